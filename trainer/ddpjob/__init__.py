@@ -1,0 +1,21 @@
+"""Makes a single-process PyTorch loop distributed, resumable and observable. Start with `ddpjob.init`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ddpjob.errors import Error
+
+if TYPE_CHECKING:
+    from ddpjob.state.weights import load_weights
+    from ddpjob.training.run import Run, init
+
+__all__ = ["Error", "Run", "init", "load_weights"]
+
+# Imported on first use: the agent and the operator import this package, and must not load torch.
+_HOMES = {"init": "ddpjob.training.run", "Run": "ddpjob.training.run", "load_weights": "ddpjob.state.weights"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ddpjob' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,202 @@
+"""One attempt on one node: its processes, from their start until none is left."""
+
+import os
+import shutil
+import signal
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from ddpjob.agent import blame, hang, launch, processes
+from ddpjob.agent.forker import Child, Forker
+from ddpjob.link import cgroup
+from ddpjob.link.channel import Message
+from ddpjob.protocol import BLAME_SECONDS, AgentConfig, Assignment, Failure, Outcome, Progress
+
+# How long the worker that failed may take over its `atexit` handlers.
+_EXIT_SECONDS = 5.0
+
+
+class Attempt:
+    def __init__(
+        self, number: int, config: AgentConfig, arguments: Sequence[str], forker: Forker, scratch_dir: Path
+    ) -> None:
+        self.number = number
+        self.workers: dict[int, Child] = {}
+        self.trainees: dict[int, hang.Trainee] = {}
+        self.paused = False
+        # Processes of this attempt may exist.
+        self.busy = False
+        self._config = config
+        self._arguments = [config.target, *arguments]
+        self._forker = forker
+        self._log_dir = scratch_dir / f"attempt-{number}"
+        self._torchrun: Child | None = None
+        self._size = 1 if config.entry == "command" else config.workers_per_node
+        self._failures: dict[int | None, Failure] = {}
+        self._oom_kills = cgroup.oom_kills()
+        self._watch = hang.HangWatch()
+        self._terminated = False
+        self._ending = False
+        self._spared: tuple[Child, float] | None = None
+
+    def start(self, assignment: Assignment, socket_name: str) -> None:
+        self.busy = True
+        environment = launch.attempt_environment(self._config, self.number, assignment)
+        if self._config.entry == "command":
+            environment |= launch.command_environment(self._config, assignment)
+            self.workers[assignment.node_rank] = self._forker.fork("exec", "command", self._arguments, environment)
+            return
+        arguments = launch.torchrun_arguments(self._config, assignment, socket_name, self._log_dir)
+        master = (assignment.addresses[0], assignment.master_port) if assignment.node_rank else None
+        self._torchrun = self._forker.fork("torchrun", "ddpjob-torchrun", arguments, environment, master=master)
+
+    def start_worker(self, environment: dict[str, str]) -> None:
+        if self._ending:
+            return
+        rank, arguments = int(environment["RANK"]), [self._config.entry, *self._arguments]
+        if not self._config.warm_start:
+            arguments = [*processes.python_command("ddpjob.agent.script"), *arguments]
+        do = "script" if self._config.warm_start else "exec"
+        self.workers[rank] = self._forker.fork(do, f"ddpjob-rank{rank}", arguments, environment)
+
+    def note_failing(self, report: Message) -> None:
+        """A worker says why it is about to exit."""
+        rank = report["rank"]
+        if rank in self.workers:
+            text = report["message"] or self._last_words(self.workers[rank])
+            self._record(blame.failure_of(rank, report["code"], text, report["time"], report["fatal"]))
+
+    @property
+    def failure(self) -> Failure | None:
+        return min(self._failures.values(), key=lambda failure: (failure.collateral, failure.time), default=None)
+
+    @property
+    def finished_rank(self) -> int | None:
+        finished = [rank for rank, worker in self.workers.items() if worker.exit_code == 0]
+        return min(finished, key=lambda rank: self.workers[rank].ended_at, default=None)
+
+    @property
+    def can_pause(self) -> bool:
+        return any(trainee.board.can_pause for trainee in self.trainees.values())
+
+    @property
+    def outcome(self) -> Outcome | None:
+        codes = [worker.exit_code for worker in self.workers.values()]
+        if self._terminated:  # exit code 0 then means "saved", not "done"
+            return "stopped" if None not in codes else None
+        if self.paused:
+            return "saved"
+        if self._failures:
+            return "failed"
+        if codes == [0] * self._size:
+            return "succeeded"
+        return "stopped" if self._ending else None
+
+    @property
+    def progress(self) -> Progress | None:
+        ranks = [self.trainees[rank] for rank in sorted(self.trainees) if self.trainees[rank].board.can_pause]
+        if not ranks:
+            return None
+        metrics = {name: value for trainee in reversed(ranks) for name, value in trainee.metrics.items()}
+        board = ranks[0].board
+        return Progress(board.step, board.epoch, board.passed_step, metrics)
+
+    def stalled(self, timeout: int) -> bool | None:
+        if self.outcome is not None:
+            return None
+        return self._watch.stalled(self._live_pids().values(), self.trainees.values(), timeout)
+
+    def stop(self, save: bool) -> None:
+        """The planned stop. One rank that pauses between two steps holds all others back."""
+        if self._ending or self._terminated or self.outcome is not None:
+            return
+        if self.can_pause:
+            if save:
+                self.trainees[min(self.trainees)].board.pause_wanted = 1
+        elif sum(worker.pid is not None for worker in self.workers.values()) < self._size:
+            self.kill()
+        else:
+            self._terminated = True
+            for worker in self.workers.values():
+                if worker.alive and worker.pid is not None:
+                    # A command may be a shell, which passes no signal on. A worker's group holds its loader processes.
+                    processes.send_signal(
+                        -worker.pid if self._config.entry == "command" else worker.pid, signal.SIGTERM
+                    )
+
+    def dump_stacks(self, timeout: int) -> None:
+        if self.outcome is None:
+            folder = Path(self._config.output_dir, "stacks", f"attempt-{self.number}")
+            if failure := hang.diagnose(self._live_pids(), self.trainees, timeout, folder):
+                self._failures[failure.rank] = failure
+
+    def kill(self) -> None:
+        if self._ending or not self.busy:
+            return
+        self._ending = True
+        cause = self.failure
+        failing = self.workers.get(cause.rank) if cause and cause.rank is not None and cause.exit_code else None
+        if failing is not None and failing.pid is not None and failing.alive and cause and not cause.collateral:
+            self._spared = failing, time.monotonic() + _EXIT_SECONDS
+            self._forker.kill(spare=[failing.pid])
+        else:
+            self._forker.kill()
+
+    def advance(self) -> None:
+        if not self.busy:
+            return
+        self._collect_exits()
+        cause = self.failure
+        # After a hang the operator says when: other nodes may still be taking their stacks.
+        acts = cause is not None and cause.reason != "Hung" and not self._terminated
+        if cause and acts and (not cause.collateral or time.time() > cause.time + BLAME_SECONDS):
+            self.kill()
+        if self._spared and (not self._spared[0].alive or time.monotonic() > self._spared[1]):
+            self._spared = None
+            self._forker.kill()
+        if self._ending and self._forker.clear:
+            self._release()
+
+    def _collect_exits(self) -> None:
+        if self._forker.dead and not self._ending:
+            lost = Failure("WorkerCrashed", "the warm process was killed, and its workers with it", time.time())
+            self._record(blame.out_of_memory(None, lost.time) if self._ran_out_of_memory() else lost)
+        children: dict[int | None, Child | None] = {None: self._torchrun}
+        children.update(self.workers.items())
+        for rank, child in children.items():
+            if child is None or not child.exit_code or child.killed or rank in self._failures:
+                continue
+            # A shell or a loader process between us and the victim hides the signal.
+            if self._ran_out_of_memory() and (child.exit_code == -signal.SIGKILL or self._config.entry == "command"):
+                self._record(blame.out_of_memory(rank, child.ended_at))
+            else:
+                self._record(blame.failure_of(rank, child.exit_code, self._last_words(child), child.ended_at))
+
+    def _record(self, failure: Failure) -> None:
+        if not self._terminated and not any(known.reason == "Hung" for known in self._failures.values()):
+            self._failures.setdefault(failure.rank, failure)
+
+    def _ran_out_of_memory(self) -> bool:
+        return cgroup.oom_kills() > self._oom_kills
+
+    def _live_pids(self) -> dict[int, int]:
+        trainees = {rank: trainee.pid for rank, trainee in self.trainees.items() if trainee.connected}
+        if self._config.entry == "command" and trainees:
+            return trainees
+        return {rank: worker.pid for rank, worker in self.workers.items() if worker.alive and worker.pid is not None}
+
+    def _release(self) -> None:
+        self.busy = False
+        for worker in self.workers.values():
+            worker.stdout.drain(0.5)
+            worker.stderr.drain(0.5)
+        for trainee in self.trainees.values():
+            os.close(trainee.stack_file)
+        shutil.rmtree(self._log_dir, ignore_errors=True)
+
+    @staticmethod
+    def _last_words(child: Child) -> str:
+        if child.exit_code != -signal.SIGKILL:
+            child.stderr.drain(0.05)
+        return child.stderr.tail

@@ -1,0 +1,92 @@
+"""The agent's long poll to the rendezvous service."""
+
+import contextlib
+import dataclasses
+import http.client
+import itertools
+import socket
+import threading
+import time
+import urllib.parse
+from collections.abc import Callable
+
+from ddpjob import protocol
+from ddpjob.agent.output import say
+from ddpjob.protocol import AgentState, Answer, Call, Directive
+
+_TIMEOUT_SECONDS = protocol.POLL_SECONDS + 3
+_COMPLAIN_AFTER_SECONDS = 10
+
+
+class RendezvousClient:
+    def __init__(self, url: str, token: Callable[[], str], state: AgentState, on_answer: Callable[[], None]) -> None:
+        self.directive = Directive("wait")
+        # The last call failed.
+        self.unreachable = False
+        # The last state that the operator is known to have.
+        self.acknowledged: AgentState | None = None
+        self._url = url
+        self._token = token
+        self._state = state
+        self._on_answer = on_answer
+        self._news = threading.Event()
+        self._lock = threading.Lock()
+        self._waiting_on: socket.socket | None = None
+        threading.Thread(target=self._poll, name="ddpjob-rendezvous", daemon=True).start()
+
+    def publish(self, state: AgentState, progress_is_news: bool) -> None:
+        """News cuts the held call short. Mere progress travels with the next one."""
+        with self._lock:
+            before, self._state = self._state, state
+            if state != (before if progress_is_news else dataclasses.replace(before, progress=state.progress)):
+                self._news.set()
+                if self._waiting_on is not None:
+                    with contextlib.suppress(OSError):
+                        self._waiting_on.shutdown(socket.SHUT_RDWR)
+
+    def _poll(self) -> None:
+        connection = http.client.HTTPConnection(urllib.parse.urlsplit(self._url).netloc, timeout=_TIMEOUT_SECONDS)
+        last_success, delay, complained = time.monotonic(), 0.0, False
+        for sequence in itertools.count(1):
+            try:
+                self._call(connection, sequence)
+            except (OSError, http.client.HTTPException, protocol.MalformedMessage) as error:
+                connection.close()
+                if self._news.is_set():
+                    continue
+                self.unreachable = True
+                if not complained and time.monotonic() - last_success > _COMPLAIN_AFTER_SECONDS:
+                    say(f"cannot reach the operator at {self._url}: {error}. Training goes on; recovery waits for it.")
+                    complained = True
+                self._on_answer()
+                delay = min(1.0, 2 * delay or 0.05)
+                self._news.wait(delay)
+            else:
+                last_success, delay, complained = time.monotonic(), 0.0, False
+                self.unreachable = False
+                self._on_answer()
+
+    def _call(self, connection: http.client.HTTPConnection, sequence: int) -> None:
+        self._news.clear()
+        if connection.sock is None:
+            connection.connect()
+        with self._lock:
+            self._news.clear()
+            state, self._waiting_on = self._state, connection.sock
+        try:
+            # An agent that is about to exit wants to know at once that it was heard.
+            following = None if state.leaving and state != self.acknowledged else self.directive
+            body = protocol.encode(Call(sequence, state, following)).encode()
+            headers = {"Authorization": f"Bearer {self._token()}", "Content-Type": "application/json"}
+            connection.request("POST", protocol.SYNC_PATH, body, headers)
+            response = connection.getresponse()
+            text = response.read()
+        finally:
+            with self._lock:
+                self._waiting_on = None
+        if response.status != 200:
+            raise http.client.HTTPException(f"{response.status} {text.decode(errors='replace')[:200]}")
+        self.directive = protocol.decode(Answer, text).directive or self.directive
+        self.acknowledged = state
+        if self._news.is_set():  # the socket may have been shut down after the answer
+            connection.close()

@@ -1,0 +1,102 @@
+"""Notices that a node's workers make no progress, and finds out which of them holds the others up."""
+
+import os
+import re
+import signal
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ddpjob.agent import processes
+from ddpjob.agent.output import say
+from ddpjob.link.board import Board
+from ddpjob.protocol import Failure
+
+# Unlike SIGUSR1, no script uses it.
+DUMP_SIGNAL = signal.SIGRTMIN + 7
+
+_DUMP_SECONDS = 1.0
+_WAITING = re.compile(r"torch/(distributed|autograd|nn/parallel|cuda)/")
+
+
+@dataclass(eq=False)
+class Trainee:
+    """A worker that has called `ddpjob.init`. Under a `command` it is no direct child of ours."""
+
+    rank: int
+    pid: int
+    board: Board
+    # Where its faulthandler writes, which works even while it is stuck in C.
+    stack_file: int
+    connected: bool = True
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+class HangWatch:
+    def __init__(self) -> None:
+        self._frozen_since: dict[int, float] = {}
+
+    def stalled(self, pids: Collection[int], trainees: Collection[Trainee], timeout: int) -> bool | None:
+        """None while there is no telling: the first step may take any time."""
+        if not timeout:
+            return None
+        now = time.monotonic()
+        if not any(trainee.board.steps_done for trainee in trainees):
+            self._frozen_since = {pid: self._frozen_since.get(pid, now) for pid in pids if processes.is_stopped(pid)}
+            return any(now - since > timeout for since in self._frozen_since.values()) or None
+        last = max(max(trainee.board.last_progress, trainee.board.busy_until) for trainee in trainees)
+        return now - last / 1e9 > timeout
+
+
+def diagnose(pids: dict[int, int], trainees: dict[int, Trainee], timeout: int, folder: Path) -> Failure | None:
+    """Writes each rank's stack into `folder`, and names the likeliest culprit among `pids`, which are by rank."""
+    frozen = {rank for rank, pid in pids.items() if processes.is_stopped(pid)}
+    stacks = _stacks([trainees[rank] for rank in pids if rank in trainees], frozen)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for rank, stack in stacks.items():
+            (folder / f"rank-{rank}.txt").write_text(stack or "The process did not answer the request for its stack.\n")
+    except OSError as error:
+        say(f"cannot write the workers' stacks to {folder}: {error.strerror}")
+
+    def suspect(rank: int) -> Failure:
+        frames = _main_thread_frames(stacks.get(rank, ""))
+        how = "was stopped by a signal" if rank in frozen else "is stuck"
+        since = trainees[rank].board.last_progress / 1e9 if rank in trainees else 0.0
+        return Failure(
+            reason="Hung",
+            message="\n".join(
+                [
+                    *reversed(frames[:10]),
+                    f"no progress for {timeout} s: rank {rank} {how}. Every rank's stack is in stacks/{folder.name}",
+                ]
+            ),
+            # Among equals, the one that has been still for longest.
+            time=0.0 if rank in frozen else time.time() - (time.monotonic() - since),
+            rank=rank,
+            collateral=rank not in frozen and any(_WAITING.search(frame) for frame in frames[:1]),
+        )
+
+    return min(map(suspect, pids), key=lambda failure: (failure.collateral, failure.time), default=None)
+
+
+def _stacks(trainees: list[Trainee], frozen: set[int]) -> dict[int, str]:
+    for trainee in trainees:
+        processes.send_signal(trainee.pid, DUMP_SIGNAL)
+        if trainee.rank in frozen:
+            processes.send_signal(trainee.pid, signal.SIGCONT)
+    deadline = time.monotonic() + _DUMP_SECONDS
+    stacks: dict[int, str] = {}
+    while time.monotonic() < deadline:
+        time.sleep(0.02)
+        earlier = stacks
+        stacks = {each.rank: os.pread(each.stack_file, 2**20, 0).decode(errors="replace") for each in trainees}
+        if stacks == earlier and all(stacks.values()):
+            break
+    return stacks
+
+
+def _main_thread_frames(dump: str) -> list[str]:
+    """Innermost first. faulthandler prints the main thread last."""
+    return [line for line in dump.strip().split("\n\n")[-1].splitlines() if line.startswith("  File")]

@@ -1,0 +1,35 @@
+"""The init container: copies the agent and the library into a pod whose image has neither.
+
+DESTINATION/library/ddpjob     joins the workers' PYTHONPATH, and holds nothing that could shadow the image's own
+DESTINATION/agent              the agent's entry point, and the packages that only the agent sees
+"""
+
+import shutil
+import sys
+from pathlib import Path
+
+import prometheus_client
+
+import ddpjob
+
+_ENTRY_POINT = """\
+import os, sys
+if sys.version_info < (3, 10):
+    problem = "ddpjob needs Python 3.10 or later, and this image's python3 is " + sys.version.split()[0]
+    sys.exit(problem)
+library = os.path.join(os.path.dirname(sys.path[0]), "library")
+sys.path.insert(0, library)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [library, os.environ.get("PYTHONPATH")]))
+from ddpjob.agent.main import main
+main()
+"""
+
+
+def install(destination: Path) -> None:
+    for package, folder in ((ddpjob, "library"), (prometheus_client, "agent")):
+        shutil.copytree(package.__path__[0], destination / folder / package.__name__, dirs_exist_ok=True)
+    (destination / "agent" / "__main__.py").write_text(_ENTRY_POINT)
+
+
+if __name__ == "__main__":
+    install(Path(sys.argv[1]))

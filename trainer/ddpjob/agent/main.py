@@ -1,0 +1,58 @@
+"""Starts an agent from its environment."""
+
+import asyncio
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from ddpjob import protocol
+from ddpjob.agent import metrics, processes, workplace
+from ddpjob.agent.node import Agent
+from ddpjob.agent.output import say
+from ddpjob.errors import Error
+from ddpjob.protocol import AgentConfig
+
+
+def main() -> None:
+    config = protocol.decode(AgentConfig, os.environ.pop(protocol.CONFIG_VARIABLE))
+    processes.set_name("ddpjob-agent")
+    processes.adopt_orphans()
+    with tempfile.TemporaryDirectory(prefix="ddpjob-", dir=config.scratch_dir, ignore_cleanup_errors=True) as scratch:
+        code = asyncio.run(_run(config, Path(scratch)))
+    sys.exit(code)
+
+
+async def _run(config: AgentConfig, scratch_dir: Path) -> int:
+    problem = None
+    try:
+        workplace.prepare(config, scratch_dir)
+    except Error as error:
+        problem = str(error)
+        say(problem)
+    address = os.environ.pop(protocol.ADDRESS_VARIABLE)
+    agent = Agent(config, sys.argv[1:], address, scratch_dir, problem)
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, agent.leave)
+    try:
+        metrics.serve(config, address, agent.readings)
+    except OSError as error:
+        say(f"cannot serve metrics on port {config.metrics_port}: {error.strerror}. Training goes on without them.")
+    return await agent.run(_token_source(config, agent))
+
+
+def _token_source(config: AgentConfig, agent: Agent) -> Callable[[], str]:
+    if (file := config.token_file) is not None:
+        return lambda: Path(file).read_text().strip()
+    token = sys.stdin.readline().strip()
+    loop = asyncio.get_running_loop()
+
+    def input_ended() -> None:
+        loop.remove_reader(sys.stdin)
+        agent.leave()
+
+    loop.add_reader(sys.stdin, input_ended)
+    return lambda: token

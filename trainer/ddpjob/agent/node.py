@@ -1,0 +1,213 @@
+"""The agent itself: it follows the operator's directive, and reports what its node is doing."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ddpjob.agent import launch, metrics
+from ddpjob.agent.attempt import Attempt
+from ddpjob.agent.client import RendezvousClient
+from ddpjob.agent.forker import Forker
+from ddpjob.agent.hang import DUMP_SIGNAL, Trainee
+from ddpjob.agent.listener import Caller, Listener
+from ddpjob.agent.output import say
+from ddpjob.checkpoint.committer import Committer, Volume
+from ddpjob.checkpoint.slots import Slot
+from ddpjob.checkpoint.store import Store
+from ddpjob.link.board import Board
+from ddpjob.link.channel import Message
+from ddpjob.protocol import AgentConfig, AgentState, Checkpoint, Directive
+
+_TICK_SECONDS = 0.25
+_STOPPING_TICK_SECONDS = 0.02
+# After SIGTERM the operator normally directs the stop. This long without a word, the agent does it alone.
+_OPERATOR_SECONDS = 2.0
+
+
+class Agent:
+    def __init__(
+        self, config: AgentConfig, arguments: Sequence[str], address: str, scratch_dir: Path, problem: str | None
+    ) -> None:
+        self._config = config
+        self._arguments = arguments
+        self._address = address
+        self._scratch_dir = scratch_dir
+        self._setup_problem = problem
+        self._changed = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._listener = Listener(self._hear)
+        self._forker = self._new_forker()
+        self._volume = Volume(Store(Path(config.output_dir), config.keep), say)
+        self._committer = Committer([Slot.create(), Slot.create()], self._volume, self._wake_from_thread)
+        self._reserved_port = self._reserve_port()
+        self._attempt = self._new_attempt(0)
+        self._wrapped_up = True
+        self._earlier_samples = 0
+        self._leaving_since: float | None = None
+        self._stops_alone = False
+
+    def leave(self) -> None:
+        if self._leaving_since is None:
+            self._leaving_since = time.monotonic()
+        self._changed.set()
+
+    def readings(self) -> metrics.Readings:
+        attempt = self._attempt
+        up = {rank: worker.alive for rank, worker in list(attempt.workers.items())}
+        return metrics.Readings(up, attempt.progress, self._samples(), self._volume.last)
+
+    async def run(self, token: Callable[[], str]) -> int:
+        """Returns the exit code."""
+        state = self._state(Directive("wait"))
+        client = RendezvousClient(self._config.rendezvous_url, token, state, self._wake_from_thread)
+        done_at = None
+        try:
+            while True:
+                directive = client.directive
+                self._follow(directive)
+                if self._leaving_since is not None:
+                    self._stop_alone_if_needed(self._leaving_since, directive, client.unreachable)
+                self._attempt.advance()
+                self._wrap_up()
+                state = self._state(directive)
+                stopping = directive.action in ("save", "stop")
+                client.publish(state, progress_is_news=stopping and state.progress is not None)
+                if not state.busy and not state.committing:
+                    if directive.action == "exit":
+                        return directive.exit_code
+                    if state.leaving:
+                        done_at = done_at or time.monotonic()
+                        heard = client.acknowledged == state or client.unreachable
+                        if heard or time.monotonic() > done_at + _OPERATOR_SECONDS:
+                            return 0
+                self._changed.clear()
+                timer = self._loop.call_later(_STOPPING_TICK_SECONDS if stopping else _TICK_SECONDS, self._changed.set)
+                await self._changed.wait()
+                timer.cancel()
+        finally:
+            self._forker.close()
+
+    def _follow(self, directive: Directive) -> None:
+        if directive.attempt > self._attempt.number:
+            self._attempt.kill()
+            starts = directive.action == "run" and self._leaving_since is None
+            if self._attempt.busy or not self._wrapped_up or (starts and not self._forker.ready):
+                return
+            self._earlier_samples = self._samples()
+            self._attempt = self._new_attempt(directive.attempt)
+            used, self._reserved_port = self._reserved_port, self._reserve_port()
+            used.close()
+            if starts and directive.assignment is not None:
+                self._wrapped_up = False
+                self._attempt.start(directive.assignment, self._listener.name)
+        elif directive.action in ("save", "stop"):
+            self._attempt.stop(save=directive.action == "save")
+        elif directive.action == "dump":
+            self._attempt.dump_stacks(directive.hang_timeout_seconds)
+        elif directive.action != "run":
+            self._attempt.kill()
+
+    def _stop_alone_if_needed(self, since: float, directive: Directive, unreachable: bool) -> None:
+        waited = time.monotonic() - since
+        self._stops_alone |= unreachable or (directive.action == "run" and waited > _OPERATOR_SECONDS)
+        if self._stops_alone:
+            self._attempt.stop(save=True)
+        if (self._stops_alone and self._attempt.outcome) or waited > self._config.save_timeout_seconds:
+            self._attempt.kill()
+
+    def _wrap_up(self) -> None:
+        """Once no worker can write any more, the newest snapshot goes to the volume."""
+        attempt = self._attempt
+        succeeded = attempt.outcome == "succeeded"
+        if not self._wrapped_up and (succeeded or not attempt.busy):
+            self._wrapped_up = True
+            if not succeeded or 0 in attempt.trainees:
+                self._committer.commit_newest(confirm=succeeded)
+        if self._forker.dead and self._forker.problem is None and not attempt.busy:
+            self._forker = self._new_forker()
+
+    def _state(self, directive: Directive) -> AgentState:
+        attempt = self._attempt
+        committing = self._committer.busy  # read first, so that a finished commit's result is not missed
+        return AgentState(
+            address=self._address,
+            port=self._reserved_port.getsockname()[1],
+            ready=self._forker.ready and self._setup_problem is None,
+            leaving=self._leaving_since is not None,
+            attempt=attempt.number,
+            busy=attempt.busy,
+            outcome=attempt.outcome,
+            failure=attempt.failure,
+            finished_rank=attempt.finished_rank,
+            uses_library=bool(attempt.trainees),
+            can_pause=attempt.can_pause,
+            stalled=attempt.stalled(directive.hang_timeout_seconds),
+            progress=attempt.progress,
+            committing=committing,
+            checkpoint=self._last_checkpoint(),
+            checkpoint_problem=self._volume.problem,
+            setup_problem=self._setup_problem or self._forker.problem,
+        )
+
+    def _hear(self, caller: Caller, message: Message) -> None:
+        attempt = self._attempt
+        trainee = caller.known_as if caller.known_as in attempt.trainees.values() else None
+        match message["event"]:
+            case "placeholder":
+                attempt.start_worker(launch.environment_of(caller.pid))
+            case "failing":
+                attempt.note_failing(message)
+                caller.channel.send({})
+            case "hello" if attempt.busy:
+                self._volume.store = Store(Path(message["output_dir"]), self._config.keep)
+                caller.known_as = attempt.trainees[message["rank"]] = self._welcome(caller, message["rank"])
+            case "metrics" if trainee:
+                trainee.metrics = message["values"]
+            case "commit":
+                self._committer.wake()
+            case "volume":  # the worker writes to the volume itself, or refuses to
+                self._volume.problem = message["problem"]
+                self._volume.last = Checkpoint(*message["last"]) if message["last"] else self._volume.last
+            case "paused" if trainee:
+                attempt.paused = True
+            case "gone" if trainee:
+                trainee.connected = False
+        self._changed.set()
+
+    def _welcome(self, caller: Caller, rank: int) -> Trainee:
+        board_file, stack_file = os.memfd_create("ddpjob-board"), os.memfd_create("ddpjob-stack")
+        try:
+            trainee = Trainee(rank, caller.pid, Board(board_file), stack_file)
+            slots = [slot.file for slot in self._committer.slots]
+            with contextlib.suppress(OSError):  # it has died, which we hear of next
+                caller.channel.send({"dump_signal": DUMP_SIGNAL}, [board_file, stack_file, *slots])
+        finally:
+            os.close(board_file)
+        return trainee
+
+    def _last_checkpoint(self) -> Checkpoint | None:
+        last = self._volume.last
+        return last and Checkpoint(last.step, last.path.removeprefix(f"{self._config.output_dir}/"))
+
+    def _samples(self) -> int:
+        return self._earlier_samples + sum(each.board.samples_done for each in list(self._attempt.trainees.values()))
+
+    def _new_attempt(self, number: int) -> Attempt:
+        return Attempt(number, self._config, self._arguments, self._forker, self._scratch_dir)
+
+    def _new_forker(self) -> Forker:
+        environment = launch.node_environment(self._config, self._listener.name)
+        return Forker(environment, self._scratch_dir, self._config.entry != "command", self._changed.set)
+
+    def _reserve_port(self) -> socket.socket:
+        reservation = socket.socket(socket.AF_INET6 if ":" in self._address else socket.AF_INET)
+        reservation.bind(("", 0))
+        return reservation
+
+    def _wake_from_thread(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has ended
+            self._loop.call_soon_threadsafe(self._changed.set)

@@ -1,0 +1,1 @@
+"""Which samples form which step, and how they get to the device."""

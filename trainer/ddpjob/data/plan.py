@@ -1,0 +1,59 @@
+"""Splits global batches over ranks and micro-batches. Plain arithmetic."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Share(NamedTuple):
+    """One rank's part of one micro-batch, as positions in the epoch's order."""
+
+    start: int
+    stop: int
+    # What makes the average of the ranks' mean losses the mean over the step. 0 marks a stand-in.
+    weight: float = 1.0
+    micro_batch: int = 0
+    is_last: bool = True
+    # Where the cursor stands once the step is finished.
+    step_end: int = 0
+
+    @property
+    def samples(self) -> int:
+        return self.stop - self.start if self.weight else 0
+
+
+@dataclass(frozen=True)
+class Split:
+    batch_size: int
+    global_batch_size: int
+    drop_last: bool
+    rank: int
+    world_size: int
+
+    def steps_in(self, length: int) -> int:
+        return length // self.global_batch_size if self.drop_last else -(-length // self.global_batch_size)
+
+    def training_shares(self, length: int, position: int) -> Iterator[Share]:
+        for start in range(position, length, self.global_batch_size):
+            yield from self.shares_of_step(start, min(self.global_batch_size, length - start))
+
+    def shares_of_step(self, start: int, count: int) -> Iterator[Share]:
+        """Parts differ by one sample at most, so few are empty and none exceeds `batch_size`."""
+        if self.drop_last and count < self.global_batch_size:
+            return
+        micro_batches = -(-count // (self.batch_size * self.world_size))
+        size, larger = divmod(count, micro_batches * self.world_size)
+        for index in range(micro_batches):
+            part = index * self.world_size + self.rank
+            first, own = start + part * size + min(part, larger), size + (part < larger)
+            span = (first, first + own) if own else (start, start + min(count, self.batch_size))
+            yield Share(*span, own * self.world_size / count, index, index == micro_batches - 1, start + count)
+
+    def evaluation_shares(self, length: int) -> list[Share]:
+        """The batches of a single process, dealt out in runs: gathered results are then in the dataset's order."""
+        batches = length // self.batch_size if self.drop_last else -(-length // self.batch_size)
+        first, last = (-(-rank * batches // self.world_size) for rank in (self.rank, self.rank + 1))
+        return [
+            Share(index * self.batch_size, min(length, (index + 1) * self.batch_size), micro_batch=index)
+            for index in range(first, last)
+        ]

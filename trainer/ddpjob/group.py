@@ -1,0 +1,124 @@
+"""The process group: which device a worker uses, and the few things that ranks tell each other outside a step."""
+
+import contextlib
+import os
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ddpjob.errors import Error
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    device: torch.device
+
+    @classmethod
+    def join(cls, gpus_per_node: int | None) -> "Group":
+        """`gpus_per_node` is what the job asked for. Outside a job it is None, and a GPU is used if there is one."""
+        local_rank, local_size = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        device = _choose_device(gpus_per_node, local_rank, local_size)
+        on_gpu = device.type == "cuda"
+        if on_gpu:
+            torch.cuda.set_device(device)
+        if not dist.is_initialized():
+            # Even a lone process gets a group, so that a script's own collectives work on a laptop too.
+            alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": _lone_store(), "rank": 0, "world_size": 1}
+            dist.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu else None, **alone)
+        return cls(dist.get_rank(), dist.get_world_size(), local_rank, local_size, device)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's value. Collective. PyTorch's own object collectives need NumPy, which an image may lack."""
+        if self.size == 1:
+            return [value]
+        data = pickle.dumps(value)
+        lengths = [int(length) for length in self._all_gather(torch.tensor([len(data)]))]
+        padded = torch.frombuffer(bytearray(data.ljust(max(lengths), b"\0")), dtype=torch.uint8)
+        return [pickle.loads(_to_bytes(part)) for part in self._all_gather(padded)]
+
+    def decide(self, source: int, compute: Callable[[], Any]) -> Any:
+        """Runs `compute` on one rank. Every rank gets its value, or raises its Error. Collective."""
+        outcome = None
+        if self.rank == source:
+            try:
+                outcome = compute()
+            except Error as error:
+                outcome = error
+        if self.size > 1:
+            data = bytearray(pickle.dumps(outcome))
+            length = int(self.broadcast(torch.tensor([len(data)]), source))
+            buffer = torch.frombuffer(data if self.rank == source else bytearray(length), dtype=torch.uint8)
+            outcome = pickle.loads(_to_bytes(self.broadcast(buffer, source)))
+        if isinstance(outcome, Error):
+            raise outcome
+        return outcome
+
+    def broadcast(self, tensor: torch.Tensor, source: int) -> torch.Tensor:
+        """Fills `tensor`, wherever it lives, with that of rank `source`. Collective."""
+        if self.size > 1 and tensor.numel():
+            travelling = tensor.to(self.device).contiguous()
+            dist.broadcast(travelling, source)
+            if travelling is not tensor and self.rank != source:
+                tensor.copy_(travelling)
+        return tensor
+
+    def main_first(self, key: str, action: Callable[[], None]) -> None:
+        """Rank 0 acts, and other ranks that call this wait for it. Unlike a barrier, it is safe on rank 0 alone."""
+        if self.is_main:
+            action()
+        if self.size == 1:
+            return
+        store = dist.distributed_c10d._get_default_store()
+        if self.is_main:
+            store.set(f"ddpjob/{key}", "done")
+        else:
+            with contextlib.suppress(dist.DistNetworkError):  # rank 0 hosted the store, and has finished
+                store.wait([f"ddpjob/{key}"])
+
+    def _all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        tensor = tensor.to(self.device)
+        parts = [torch.empty_like(tensor) for _ in range(self.size)]
+        dist.all_gather(parts, tensor)
+        return parts
+
+
+def _lone_store() -> Any:
+    return dist.HashStore()  # type: ignore[attr-defined]
+
+
+def _to_bytes(tensor: torch.Tensor) -> bytearray:
+    data = bytearray(tensor.numel())
+    torch.frombuffer(data, dtype=torch.uint8).copy_(tensor)
+    return data
+
+
+def _choose_device(gpus_per_node: int | None, local_rank: int, local_size: int) -> torch.device:
+    visible = 0 if gpus_per_node == 0 else torch.cuda.device_count()
+    if not visible and not gpus_per_node:
+        return torch.device("cpu")
+    if visible >= local_size:
+        return torch.device("cuda", local_rank)
+    if torch.version.cuda is None and torch.version.hip is None:
+        fix = f"torch {torch.__version__} is built without CUDA: use an image with a CUDA build"
+    elif "CUDA_VISIBLE_DEVICES" in os.environ:
+        fix = f"Check CUDA_VISIBLE_DEVICES={os.environ['CUDA_VISIBLE_DEVICES']!r}, or start fewer workers"
+    else:
+        fix = "Check the node's driver and container runtime, or start fewer workers"
+    if not visible:
+        raise Error(
+            f"the job asked for {gpus_per_node} GPU(s) per node, but this worker finds none, and will not train on "
+            f"the CPU instead. {fix}. To train on CPUs, set gpusPerNode: 0."
+        )
+    raise Error(f"{local_size} workers on this node need a GPU each, but only {visible} can be seen. {fix}.")

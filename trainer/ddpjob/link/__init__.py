@@ -1,0 +1,1 @@
+"""How the processes of one node talk to their agent. No torch."""

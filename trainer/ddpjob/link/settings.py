@@ -1,0 +1,41 @@
+"""What a job's spec tells the library, through the workers' environment."""
+
+import os
+from dataclasses import dataclass, fields
+
+from ddpjob.errors import Error
+
+
+@dataclass(frozen=True)
+class JobSettings:
+    """Each field is the variable DDPJOB_<NAME>. The defaults hold under plain `python` and `torchrun`."""
+
+    output_dir: str | None = None
+    init_from: str | None = None
+    attempt: int = 1
+    gpus_per_node: int | None = None
+    full_nodes: int | None = None
+    min_nodes: int | None = None
+    checkpoint_every_seconds: int = 300
+    checkpoint_every_steps: int = 0
+    checkpoint_keep: int = 3
+
+    def as_environment(self) -> dict[str, str]:
+        return {_variable(name): str(value) for name, value in vars(self).items() if value is not None}
+
+    @classmethod
+    def from_environment(cls) -> "JobSettings":
+        values: dict[str, str | int] = {}
+        for field in fields(cls):
+            text = os.environ.get(_variable(field.name))
+            if not text:
+                continue
+            is_path = field.name in ("output_dir", "init_from")
+            if not is_path and not text.isdecimal():
+                raise Error(f"{_variable(field.name)} is {text!r}. Set it to a whole number, or unset it.")
+            values[field.name] = text if is_path else int(text)
+        return cls(**values)  # type: ignore[arg-type]
+
+
+def _variable(name: str) -> str:
+    return f"DDPJOB_{name.upper()}"

@@ -1,0 +1,30 @@
+"""Random state as a function of where a run is, so that none of it needs saving."""
+
+import hashlib
+import random
+import sys
+
+import torch
+
+Key = tuple[int | str, ...]
+
+
+def derive(*key: int | str) -> int:
+    """The same key gives the same number in every release: stored runs resume by it."""
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=7).digest(), "little")
+
+
+def seed_host(*key: int | str) -> int:
+    """Seeds the generators one by one, since `torch.manual_seed` visits every device back end."""
+    number = derive(*key)
+    torch.default_generator.manual_seed(number)
+    random.seed(number)
+    if (numpy := sys.modules.get("numpy")) is not None:
+        numpy.random.seed(number % 2**32)
+    return number
+
+
+def seed_all(device: torch.device, *key: int | str) -> None:
+    number = seed_host(*key)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(number)

@@ -1,0 +1,88 @@
+"""A model's weights under its own keys, and reading them from a checkpoint or an export."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ddpjob.checkpoint.manifest import MANIFEST, MODEL_FILE, STATE_FILE, Damaged, verify
+from ddpjob.checkpoint.store import Store
+from ddpjob.errors import Error
+from ddpjob.state import layout, trees
+
+_COMPILED = "_orig_mod."
+_KEYS_SHOWN = 5
+
+
+def own_state(model: torch.nn.Module) -> dict[str, Any]:
+    """The live tensors, without the prefix that `torch.compile` gives a model or any part of it."""
+    return {key.replace(_COMPILED, ""): value for key, value in model.state_dict(keep_vars=True).items()}
+
+
+def load_into(model: torch.nn.Module, weights: Mapping[str, Any], origin: object) -> None:
+    """Changes nothing unless every key and shape fits."""
+    state = model.state_dict()
+    keys = {key.replace(_COMPILED, ""): key for key in state}
+    reshaped = [
+        f"{own} {list(weights[own].shape)} -> {list(state[key].shape)}"
+        for own, key in keys.items()
+        if isinstance(state[key], torch.Tensor) and own in weights and weights[own].shape != state[key].shape
+    ]
+    differences = {
+        "only in the model": [key for key in keys if key not in weights],
+        "only in the checkpoint": [key for key in weights if key not in keys],
+        "another shape": reshaped,
+    }
+    if any(differences.values()):
+        listed = "; ".join(f"{kind}: {_some(found)}" for kind, found in differences.items() if found)
+        raise Error(f"{origin} is of another model ({listed}). Use the same model, or another output folder.")
+    state.update({key: weights[own] for own, key in keys.items()})
+    model.load_state_dict(state)
+
+
+def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The state dict of a checkpoint's first model, on the CPU, for `model.load_state_dict`. Needs no job.
+
+    `path` is a checkpoint's folder, an output folder (for its newest whole checkpoint), or an exported `.pt` or
+    `.safetensors` file. Not collective.
+    """
+    path = Path(path)
+    try:
+        if path.is_file():
+            return _load_export(path)
+        if (path / MANIFEST).exists():
+            verify(path)
+        elif newest := Store(path.parent if path.name == "checkpoints" else path).newest_whole(_warn):
+            path = newest[0]
+        else:
+            raise Error(f"there is no checkpoint at {path}. Give a checkpoint's folder, an output folder or an export.")
+        stored = trees.load((path / STATE_FILE).read_bytes(), path / STATE_FILE)["objects"]
+        if "model 0" not in stored:
+            raise Error(f"the checkpoint {path} holds no model. Pass the model to run.prepare when training.")
+        return dict(trees.join(stored["model 0"]["state"], _load_export(path / MODEL_FILE).__getitem__))
+    except (Damaged, ValueError) as damage:
+        raise Error(f"{path} is damaged: {damage}. Use another checkpoint.") from None
+    except OSError as error:
+        raise Error(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def _load_export(path: Path) -> dict[str, Any]:
+    if path.suffix == ".safetensors":
+        file = layout.map_file(path)
+        return {key: entry.view(file).clone() for key, entry in layout.read_entries(file).items()}
+    state = trees.load(path.read_bytes(), path)
+    if not isinstance(state, Mapping):
+        raise Error(f"{path} holds a {type(state).__name__}, not a state dict.")
+    return dict(state)
+
+
+def _some(keys: list[str]) -> str:
+    more = len(keys) - _KEYS_SHOWN
+    return ", ".join(keys[:_KEYS_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def _warn(message: str) -> None:
+    logging.getLogger("ddpjob").warning(message)

@@ -1,0 +1,71 @@
+"""What a worker leans on to keep its state: its agent, or under plain `python` and `torchrun` a thread of its own."""
+
+import contextlib
+import faulthandler
+import os
+import time
+from collections.abc import Iterator
+
+from ddpjob.checkpoint.committer import Committer, Volume
+from ddpjob.checkpoint.slots import Slot
+from ddpjob.link.board import Board
+from ddpjob.link.channel import SOCKET_VARIABLE, Channel, Message
+
+
+class Host:
+    def __init__(self, rank: int, volume: Volume) -> None:
+        self._channel: Channel | None = None
+        self._committer: Committer | None = None
+        if name := os.environ.get(SOCKET_VARIABLE):
+            self._channel = Channel.connect(name)
+            self._channel.send({"event": "hello", "rank": rank, "output_dir": str(volume.store.folder.parent)})
+            welcome, (board_file, stack_file, *slot_files) = self._channel.receive()
+            for file in (board_file, stack_file, *slot_files):
+                os.set_inheritable(file, False)
+            faulthandler.register(welcome["dump_signal"], stack_file, all_threads=True)
+            self.board, self.slots = Board(board_file), [Slot(file) for file in slot_files]
+        else:
+            self.board, self.slots = Board(), [Slot.create(), Slot.create()]
+            self._committer = Committer(self.slots, volume)
+        self.note_progress()
+
+    @property
+    def has_agent(self) -> bool:
+        return self._channel is not None
+
+    def tell(self, message: Message) -> None:
+        if self._channel is not None:
+            with contextlib.suppress(OSError):  # without its agent, a worker is about to be killed
+                self._channel.send(message)
+
+    def start_commit(self) -> None:
+        if self._committer is not None:
+            self._committer.wake()
+        self.tell({"event": "commit"})
+
+    def commit_provisional(self) -> None:
+        """An agent does this by itself, once its workers have succeeded."""
+        if self._committer is not None:
+            self._committer.commit_newest(confirm=True)
+
+    @property
+    def committing(self) -> bool:
+        return any(slot.pinned for slot in self.slots)
+
+    def wait_for_commits(self) -> None:
+        while self.committing:
+            self.note_progress()
+            time.sleep(0.001)
+
+    def note_progress(self) -> None:
+        self.board.last_progress = time.monotonic_ns()
+
+    @contextlib.contextmanager
+    def busy(self, seconds: float) -> Iterator[None]:
+        outer = self.board.busy_until
+        self.board.busy_until = max(outer, time.monotonic_ns() + int(min(seconds, 1e9) * 1e9))
+        try:
+            yield
+        finally:
+            self.note_progress()
+            self.board.busy_until = outer

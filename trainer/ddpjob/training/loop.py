@@ -1,0 +1,214 @@
+"""Counts steps, moves the cursor, and finds the moments between two steps at which the state may be saved."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import torch
+
+from ddpjob import seeds
+from ddpjob.data.plan import Share
+from ddpjob.errors import Error
+from ddpjob.group import Group
+from ddpjob.state.capture import Cursor
+from ddpjob.state.registry import Registry
+from ddpjob.training.host import Host
+from ddpjob.training.loaders import EvaluationLoader, TrainingLoader
+from ddpjob.training.models import Mode
+from ddpjob.training.saver import Saver
+from ddpjob.training.stepper import Stepper
+
+
+class Loop:
+    def __init__(
+        self,
+        group: Group,
+        host: Host,
+        cursor: Cursor,
+        registry: Registry,
+        saver: Saver,
+        stepper: Stepper,
+        mode: Mode,
+        on_end: Callable[[], None],
+        log: logging.Logger,
+    ) -> None:
+        self.running = False
+        self.closed = False
+        self._group = group
+        self._host = host
+        self._cursor = cursor
+        self._registry = registry
+        self._saver = saver
+        self._stepper = stepper
+        self._mode = mode
+        self._on_end = on_end
+        self._log = log
+        self._loops_begun = 0
+        self._loader: TrainingLoader | None = None
+        self._pass_is_over = False
+        self._current_pass: object = None
+        # A step is finished, but code that belongs to it may still run.
+        self._step_is_pending = False
+
+    def epochs(self, count: int) -> Iterator[int]:
+        cursor = self._cursor
+        if not self._begin():
+            return
+        with self._running():
+            while cursor.epoch < count:
+                self._between_steps()
+                self._seed("epoch", cursor.loop, cursor.epoch)
+                yield cursor.epoch
+                self._leave_step()
+                if self._loader is None:  # an epoch without a loader is one step
+                    self._finish_step(0)
+                self._next_epoch()
+
+    def steps(self, loader: TrainingLoader, count: int) -> Iterator[Any]:
+        cursor = self._cursor
+        if not self._begin():
+            return
+        with self._running():
+            while cursor.step < cursor.loop_start + count:
+                yield from self._counted_pass(loader, until_step=cursor.loop_start + count)
+                if self._pass_is_over:
+                    self._next_epoch()
+
+    def training_pass(self, loader: TrainingLoader) -> Iterator[Any]:
+        if not self.running or (self._pass_is_over and loader is self._loader):
+            return self._uncounted_pass(loader)
+        if self._loader not in (None, loader):
+            raise Error(
+                "one epoch reads two training loaders, but a run has one position in its data. "
+                "Prepare an evaluation loader with train=False, or combine the datasets."
+            )
+        return self._counted_pass(loader)
+
+    def evaluation_pass(self, loader: EvaluationLoader) -> Iterator[Any]:
+        with torch.no_grad():
+            for model in self._stepper.models:  # only rank 0's batch-norm statistics are the job's
+                for buffer in model.buffers() if getattr(model, "broadcast_buffers", False) else ():
+                    self._group.broadcast(buffer.data, 0)
+        self._mode.evaluating += 1
+        try:
+            for share, batch in loader.batches(self._cursor.seed):
+                self._host.note_progress()
+                self._seed("evaluation", self._cursor.step, share.start)
+                yield batch
+        finally:
+            self._mode.evaluating -= 1
+        self._seed("evaluated", self._cursor.step, self._group.rank)
+
+    def _begin(self) -> bool:
+        """False for a loop that an earlier attempt has finished and left behind."""
+        if self.running:
+            raise Error("run.epochs and run.steps cannot be nested. Use one after the other.")
+        index, cursor = self._loops_begun, self._cursor
+        self._loops_begun += 1
+        if index < cursor.loop:
+            return False
+        self._registry.finish_resume()
+        if index > cursor.loop:
+            cursor.loop, cursor.loop_start, cursor.epoch, cursor.position = index, cursor.step, 0, 0
+        board = self._host.board
+        board.step, board.passed_step, board.epoch, board.can_pause = cursor.step, cursor.step, cursor.epoch, 1
+        self._host.note_progress()
+        return True
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        self.running = True
+        try:
+            yield
+        except GeneratorExit:
+            if not self.closed:
+                self._leave_step()
+                if self._pass_is_over:
+                    self._next_epoch()
+                self._saver.loop_was_left()
+            raise
+        finally:
+            self.running = self._pass_is_over = self._step_is_pending = False
+            self._loader = self._current_pass = None
+        self._on_end()
+        self._group.main_first(f"loop {self._cursor.loop}", lambda: self._saver.save_and_wait(at_loop_end=True))
+        self._host.board.passed_step = self._cursor.step
+        self._seed("end", self._cursor.step)
+
+    def _counted_pass(self, loader: TrainingLoader, until_step: float = math.inf) -> Generator[Any, None, None]:
+        cursor, stepper, why_accumulate = self._cursor, self._stepper, loader.why_accumulate
+        self._leave_step()
+        self._loader, self._current_pass = loader, (this_pass := object())
+        try:
+            for share, batch in loader.batches((cursor.seed, cursor.loop, cursor.epoch), cursor.epoch, cursor.position):
+                self._between_steps()
+                self._host.note_progress()
+                self._seed("step", cursor.step, self._group.rank, share.micro_batch)
+                stepper.begin(share, why_accumulate)
+                yield batch
+                if self._current_pass is not this_pass:
+                    raise Error(
+                        "this iterator over the training loader is from an earlier pass. "
+                        "To read on across epochs, use `for batch in run.steps(loader, n)`."
+                    )
+                self._end_micro_batch(share)
+                if cursor.step >= until_step:
+                    return
+        except GeneratorExit:
+            if self._current_pass is this_pass and not self.closed:
+                self._leave_step()
+                self._seed("passed", cursor.step, self._group.rank)
+            raise
+        if not cursor.position:
+            raise Error("the training loader gave no batch. Give it more data, a smaller batch, or drop_last=False.")
+        self._pass_is_over = True
+        self._seed("passed", cursor.step, self._group.rank)
+
+    def _uncounted_pass(self, loader: TrainingLoader) -> Iterator[Any]:
+        """For a look at a batch, or a second pass in one epoch."""
+        cursor = self._cursor
+        for index, (_, batch) in enumerate(loader.batches((cursor.seed, cursor.loop, cursor.epoch), cursor.epoch, 0)):
+            if index == 1 and not self._loops_begun:
+                self._log.warning("batches read outside run.epochs and run.steps are no steps, and nothing is saved")
+            self._host.note_progress()
+            yield batch
+
+    def _end_micro_batch(self, share: Share) -> None:
+        self._stepper.end()
+        self._host.board.samples_done += share.samples
+        if share.is_last:
+            self._finish_step(share.step_end)
+
+    def _leave_step(self) -> None:
+        """The script has stopped asking for batches. The step counts if its work was done."""
+        if (share := self._stepper.share) is None:
+            return
+        if self._stepper.has_trained:
+            self._end_micro_batch(share)
+        else:
+            self._stepper.abandon()
+
+    def _finish_step(self, position: int) -> None:
+        board = self._host.board
+        self._cursor.step += 1
+        self._cursor.position, self._step_is_pending = position, True
+        board.step = self._cursor.step
+        board.steps_done += 1
+        self._host.note_progress()
+
+    def _next_epoch(self) -> None:
+        self._cursor.epoch += 1
+        self._cursor.position, self._host.board.epoch = 0, self._cursor.epoch
+        self._loader, self._current_pass, self._pass_is_over = None, None, False
+
+    def _between_steps(self) -> None:
+        if self._step_is_pending:
+            self._step_is_pending = False
+            if not self._stepper.holds_unused_gradients():
+                self._saver.between_steps()
+            self._host.board.passed_step = self._cursor.step
+
+    def _seed(self, *key: int | str) -> None:
+        seeds.seed_all(self._group.device, self._cursor.seed, *key)

@@ -1,0 +1,107 @@
+"""The wrappers that `prepare` puts around a model. They behave alike on one worker and on many."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ddpjob.data.transfer import map_leaves
+from ddpjob.errors import Error
+from ddpjob.group import Group
+
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass
+class Mode:
+    """What the loop is doing, as far as a model must know. One for all models of a run."""
+
+    device_type: str
+    half: torch.dtype | None
+    evaluating: int = 0
+    # Gradients of this step's earlier micro-batches are waiting for the optimizer.
+    accumulating: bool = False
+
+
+class Prepared(nn.Module):
+    """A model that has no replicas to keep in step: there is one worker, or nothing to train."""
+
+    module: nn.Module
+    ddpjob_mode: Mode
+
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        return self._forward_with(self.module, arguments, options)
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not self.ddpjob_mode.accumulating:
+            super().zero_grad(set_to_none)
+
+    def __getattr__(self, name: str) -> Any:
+        """So that `model.config` and `model.generate` work as they did before `prepare`."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module" or name.startswith("_"):
+                raise
+            return getattr(self.module, name)
+
+    def _forward_with(self, call: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        mode = self.ddpjob_mode
+        if mode.half is None:
+            return call(*arguments, **options)
+        with torch.autocast(mode.device_type, mode.half):
+            output = call(*arguments, **options)
+        # The loss is computed outside autocast, where half and full precision do not mix.
+        return map_leaves(output, lambda leaf: leaf.float() if getattr(leaf, "dtype", None) == mode.half else leaf)
+
+
+class Replicated(Prepared, DistributedDataParallel):
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        # DDP's forward runs collectives, and in evaluation ranks get different numbers of batches.
+        trains = torch.is_grad_enabled() and not self.ddpjob_mode.evaluating
+        return self._forward_with(super(Prepared, self).forward if trains else self.module, arguments, options)
+
+    no_sync = DistributedDataParallel.no_sync
+
+
+def place(model: nn.Module, device: torch.device, sync_batch_norm: bool, log: logging.Logger) -> nn.Module:
+    if isinstance(model, Prepared | DistributedDataParallel | nn.DataParallel):
+        raise Error(f"this model is wrapped in {type(model).__name__} already. Give run.prepare the bare model, once.")
+    if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
+        raise Error("this model has lazy parameters. Call it once on an example batch before run.prepare.")
+    if sync_batch_norm and device.type == "cpu":
+        log.warning("synchronized batch norm needs GPUs, so on CPUs batch norm is left as it is")
+    elif sync_batch_norm:
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    return model.to(device)
+
+
+def wrap(model: nn.Module, group: Group, mode: Mode, ddp_kwargs: Mapping[str, Any]) -> Prepared:
+    wrapped: Prepared
+    if group.size > 1 and any(parameter.requires_grad for parameter in model.parameters()):
+        wrapped = Replicated.__new__(Replicated)
+        device_ids = [group.device.index] if group.device.type == "cuda" else None
+        DistributedDataParallel.__init__(wrapped, model, **{"device_ids": device_ids, **ddp_kwargs})
+    else:
+        wrapped = Prepared()
+        wrapped.module = model
+    wrapped.ddpjob_mode, wrapped.training = mode, model.training
+    return wrapped
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    while True:
+        if "_orig_mod" in model._modules:  # torch.compile
+            model = model.get_submodule("_orig_mod")
+        elif isinstance(model, Prepared | DistributedDataParallel | nn.DataParallel):
+            model = model.module
+        else:
+            return model

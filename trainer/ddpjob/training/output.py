@@ -1,0 +1,43 @@
+"""A run's output folder and its log."""
+
+import datetime
+import logging
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+from ddpjob.errors import Error
+
+
+def make_folder(chosen: str | os.PathLike[str] | None) -> Path:
+    new = f"ddpjob-runs/{datetime.datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+    folder = Path(new if chosen is None else chosen).expanduser().absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise Error(f"cannot write to the output folder {folder}: {error.strerror}. Choose another one.") from None
+    return folder
+
+
+class _LogFile(logging.FileHandler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            super().emit(record)
+        except OSError:  # from opening the file
+            self.handleError(record)
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        """The console has the line too, and a full volume is reported by the checkpoints."""
+
+
+def make_log(rank: int, output_dir: Path) -> logging.Logger:
+    log = logging.getLogger("ddpjob")
+    log.setLevel(logging.INFO if rank == 0 else logging.WARNING)
+    log.propagate = False
+    formatter = logging.Formatter(f"%(asctime)s %(levelname)s rank {rank}: %(message)s", "%Y-%m-%d %H:%M:%S")
+    for handler in (logging.StreamHandler(), _LogFile(output_dir / "train.log", encoding="utf-8", delay=True)):
+        handler.setFormatter(formatter)
+        log.addHandler(handler)
+    return log

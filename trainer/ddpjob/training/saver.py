@@ -1,0 +1,179 @@
+"""Decides, between two steps, whether this rank takes a snapshot, commits it, or pauses for a planned stop."""
+
+import collections
+import logging
+import math
+import statistics
+import time
+
+import torch
+
+from ddpjob.checkpoint.committer import Volume
+from ddpjob.checkpoint.slots import Label, Slot, State
+from ddpjob.checkpoint.store import Stamp, check_name
+from ddpjob.errors import Error
+from ddpjob.group import Group
+from ddpjob.link.settings import JobSettings
+from ddpjob.state.capture import Capture, Cursor, capture
+from ddpjob.state.registry import Registry
+from ddpjob.state.snapshots import NoRoom, SlotWriter
+from ddpjob.training.host import Host
+
+# Any rank's snapshot stalls all ranks, so the two that take them split the 1% of training time.
+_SHARE_ALONE, _SHARE_MAIN, _SHARE_BACKUP = 0.009, 0.007, 0.002
+_MAX_NAMES = 16
+_SAVE_SECONDS = 3600
+
+
+class Saver:
+    def __init__(
+        self,
+        group: Group,
+        host: Host,
+        volume: Volume,
+        registry: Registry,
+        cursor: Cursor,
+        settings: JobSettings,
+        log: logging.Logger,
+    ) -> None:
+        self._group = group
+        self._host = host
+        self._volume = volume
+        self._registry = registry
+        self._cursor = cursor
+        self._settings = settings
+        self._log = log
+        self._writer: SlotWriter | None = SlotWriter(host.slots)
+        main_share = _SHARE_ALONE if group.size == group.local_size else _SHARE_MAIN
+        self._share = {0: main_share, group.local_size: _SHARE_BACKUP}.get(group.rank) if host.has_agent else None
+        self._costs: collections.deque[float] = collections.deque(maxlen=5)
+        self._snapshot_at = 0.0 if self._share else math.inf
+        self._commit_at = self._next_commit_time()
+        self._committed_step = cursor.step
+        self._requested = False
+        self._names: list[str] = []
+        self._provisional: Slot | None = None
+        self._refusing = False
+
+    def request(self, name: str | None) -> None:
+        if name is None:
+            self._requested = self._group.is_main
+            return
+        check_name(name)
+        if self._group.is_main and name not in self._names:
+            if len(self._names) == _MAX_NAMES:
+                raise Error(f"one step can be saved under {_MAX_NAMES} names at most.")
+            self._names.append(name)
+
+    def between_steps(self) -> None:
+        if self._provisional is not None:
+            # One more step is done, so rank 0 has run all its code of the step that the snapshot holds.
+            self._provisional.confirm()
+            self._provisional = None
+        if self._host.board.pause_wanted:
+            self._pause()
+        now = time.monotonic()
+        if self._group.is_main and (self._requested or self._commit_is_due(now)):
+            self._save(State.WHOLE, commit=True)
+        elif self._names:
+            self._save(State.WHOLE, commit=False)
+        elif now >= self._snapshot_at:
+            self._provisional = self._save(State.WHOLE if self._group.is_main else State.PROVISIONAL, commit=False)
+
+    def save_and_wait(self, at_loop_end: bool) -> None:
+        """Rank 0 only. Outside a loop the state may hold the script's later changes, so only a request stores it."""
+        commit = self._requested or (at_loop_end and self._cursor.step > self._committed_step)
+        if commit or self._names:
+            self._save(State.WHOLE if commit else State.PROVISIONAL, commit)
+        self._host.wait_for_commits()
+
+    def loop_was_left(self) -> None:
+        """A `break` and an exception look alike from inside a loop. Only a clean exit confirms this snapshot."""
+        writer = self._writer
+        has_room = self._host.has_agent and writer is not None and writer.free_slot(evict_newest=False) is not None
+        if self._group.is_main and (self._names or self._requested or has_room):
+            named = bool(self._names)
+            self._save(State.PROVISIONAL, commit=False)
+            if named:
+                self._host.wait_for_commits()
+
+    def close(self, clean_exit: bool) -> None:
+        if not self._host.has_agent:
+            self._host.wait_for_commits()
+            if clean_exit and self._requested:  # `run.save()`, then `break`
+                self._host.commit_provisional()
+                self._host.wait_for_commits()
+
+    def _commit_is_due(self, now: float) -> bool:
+        every = self._settings.checkpoint_every_steps
+        if every and self._cursor.step // every > self._committed_step // every:
+            return True
+        return now >= self._commit_at and not self._host.committing
+
+    def _next_commit_time(self) -> float:
+        return time.monotonic() + (self._settings.checkpoint_every_seconds or math.inf)
+
+    def _pause(self) -> None:
+        self._save(State.WHOLE, commit=True)
+        self._host.board.passed_step = self._cursor.step
+        self._host.tell({"event": "paused"})
+        while True:  # until the agent ends the attempt
+            time.sleep(3600)
+
+    @torch.no_grad()
+    def _save(self, state: State, commit: bool) -> Slot | None:
+        names, self._names = tuple(self._names), []
+        if commit:
+            self._requested, self._committed_step, self._commit_at = False, self._cursor.step, self._next_commit_time()
+        if commit or names:
+            self._host.wait_for_commits()
+        if self._group.device.type == "cuda":
+            torch.cuda.synchronize()  # finishing the queued steps is training, and no cost of the snapshot
+        started = time.perf_counter()
+        stamp = Stamp(self._cursor.step, self._settings.attempt, time.time())
+        with self._host.busy(_SAVE_SECONDS):
+            slot = self._store(stamp, state, commit, names)
+        if self._share and self._writer is not None:
+            self._costs.append(time.perf_counter() - started - self._writer.set_up_seconds)
+            self._snapshot_at = time.monotonic() + statistics.median_low(self._costs) / self._share
+        return slot
+
+    def _store(self, stamp: Stamp, state: State, commit: bool, names: tuple[str, ...]) -> Slot | None:
+        captured = capture(self._cursor, self._registry.objects)
+        if not self._is_finite(captured):
+            return None
+        if self._writer is not None:
+            if (slot := self._writer.free_slot()) is None:
+                return None
+            try:
+                slot.publish(Label(stamp, self._writer.copy(captured, slot), names), state, commit)
+            except NoRoom as reason:
+                self._log.warning(
+                    "%s. Checkpoints go straight to the volume, and a crash goes back to the last", reason
+                )
+                self._writer, self._snapshot_at = None, math.inf
+            else:
+                if commit or names:
+                    self._host.start_commit()
+                return slot
+        for name in ([None] if commit else []) + list(names):
+            self._volume.write(stamp, captured.contents(), name)
+            self._report_volume()
+        return None
+
+    def _is_finite(self, captured: Capture) -> bool:
+        key = captured.first_non_finite()
+        if (key is not None) != self._refusing:
+            self._refusing = key is not None
+            self._volume.problem = key and (
+                f"{key} is not finite at step {self._cursor.step}, so nothing is saved until it is. "
+                "The last good snapshot and checkpoint are kept."
+            )
+            if self._refusing:
+                self._log.warning("%s", self._volume.problem)
+            self._report_volume()
+        return key is None
+
+    def _report_volume(self) -> None:
+        last = self._volume.last
+        self._host.tell({"event": "volume", "problem": self._volume.problem, "last": last and (last.step, last.path)})
