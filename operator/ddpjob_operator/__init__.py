@@ -1,0 +1,1 @@
+"""Manages DDPJobs, on a cluster or on this machine. Never imports torch."""

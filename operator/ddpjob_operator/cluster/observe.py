@@ -1,0 +1,89 @@
+"""Reads a pod's status as the lifecycle's Node."""
+
+import re
+from datetime import datetime
+
+from ddpjob_operator.cluster.api import Object
+from ddpjob_operator.cluster.pods import TRAINER
+from ddpjob_operator.lifecycle.situation import SILENCE_SECONDS, Cause, Node
+
+_OWN_DISK_LIMIT = re.compile(r"ephemeral local storage usage exceeds|exceeded its local ephemeral|Usage of EmptyDir")
+_ON_ITS_WAY = ("ContainerCreating", "PodInitializing")
+_KILLED = 137
+
+
+def node_of(pod: Object, now: datetime) -> Node:
+    status = pod.get("status", {})
+    deleted = "deletionTimestamp" in pod["metadata"]
+    # The trainer container counts, not the pod: a sidecar may keep that running.
+    terminated = _container(status, TRAINER).get("state", {}).get("terminated")
+    ended = terminated is not None or status.get("phase") in ("Succeeded", "Failed")
+    if deleted or ended:
+        cause = _why_gone(status, terminated, deleted)
+    elif _was_never_picked_up(pod, now):
+        ended, cause = True, Cause("NodeLost", f"the node {pod['spec']['nodeName']} does not start the pod")
+    else:
+        cause = _why_waiting(status)
+    return Node(pod["metadata"]["name"], pod["spec"].get("nodeName"), deleted, ended, cause)
+
+
+def pulled_digest(pod: Object, image: str) -> str | None:
+    """`image` by digest, if the pod got it from its registry. One that was loaded onto the node has no such name."""
+    found = str(_container(pod.get("status", {}), TRAINER).get("imageID", ""))
+    repository = re.sub(r":[\w.-]+$", "", image)
+    source, _, digest = found.rpartition("://")[2].partition("@")
+    return f"{image}@{digest}" if digest and f"/{source}".endswith(f"/{repository}") else None
+
+
+def _why_gone(status: Object, terminated: Object | None, deleted: bool) -> Cause | None:
+    if terminated and terminated.get("reason") == "OOMKilled" and terminated["exitCode"] == _KILLED:
+        return Cause(
+            "OOMKilled", "the pod went over its memory limit. Raise resources.limits.memory, or use less.", _KILLED
+        )
+    if status.get("reason") == "Evicted" and _OWN_DISK_LIMIT.search(status.get("message", "")):
+        return Cause("DiskLimitExceeded", status["message"].strip())
+    if disruption := _condition(status, "DisruptionTarget", "True"):
+        return Cause("Preempted", disruption.get("message") or disruption["reason"])
+    if deleted:
+        return None
+    for each in [*status.get("initContainerStatuses", []), _container(status, TRAINER)]:
+        if (end := each.get("state", {}).get("terminated")) and (end["exitCode"] or each["name"] == TRAINER):
+            return _container_end(each["name"], end)
+    return Cause("PodLost", status.get("message") or "the pod ended")
+
+
+def _container_end(name: str, end: Object) -> Cause:
+    last_line = (end.get("message", "").strip().splitlines() or [""])[-1][:500]
+    if re.search(r'"python3": executable file not found|ddpjob needs Python', last_line):
+        return Cause("NoPython", "the image has no python3 of version 3.10 or later on its PATH. Use one that has")
+    return Cause(
+        "PodLost", f"the container {name} exited with code {end['exitCode']}. {last_line}".strip(), end["exitCode"]
+    )
+
+
+def _why_waiting(status: Object) -> Cause | None:
+    if unscheduled := _condition(status, "PodScheduled", "False"):
+        return Cause(unscheduled.get("reason", "Unschedulable"), unscheduled.get("message", ""))
+    for each in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
+        if (waiting := each.get("state", {}).get("waiting")) and waiting.get("reason") not in (None, *_ON_ITS_WAY):
+            return Cause(waiting["reason"], waiting.get("message", ""))
+    return None
+
+
+def _was_never_picked_up(pod: Object, now: datetime) -> bool:
+    """A dead node stays Ready for most of a minute, and the scheduler goes on using it."""
+    scheduled = _condition(pod.get("status", {}), "PodScheduled", "True")
+    if scheduled is None or "startTime" in pod["status"]:
+        return False
+    since = datetime.fromisoformat(scheduled["lastTransitionTime"].replace("Z", "+00:00"))
+    return (now - since).total_seconds() > 2 * SILENCE_SECONDS
+
+
+def _container(status: Object, name: str) -> Object:
+    return next((each for each in status.get("containerStatuses", []) if each["name"] == name), {})
+
+
+def _condition(status: Object, kind: str, value: str) -> Object | None:
+    return next(
+        (each for each in status.get("conditions", []) if (each["type"], each["status"]) == (kind, value)), None
+    )

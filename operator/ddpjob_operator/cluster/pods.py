@@ -1,0 +1,169 @@
+"""Renders a job's pods: our defaults, then the user's template, then what the job cannot work without."""
+
+import posixpath
+
+from ddpjob import protocol
+from ddpjob_operator.cluster.api import Object
+from ddpjob_operator.cluster.settings import Settings
+from ddpjob_operator.cluster.template import BadTemplate, merge
+from ddpjob_operator.lifecycle.restarts import machines_to_avoid
+from ddpjob_operator.lifecycle.situation import Job
+from ddpjob_operator.rendezvous.agent_config import agent_config
+from ddpjob_operator.spec.job import API_VERSION, GROUP, KIND, JobSpec
+from ddpjob_operator.spec.status import Images, JobStatus
+
+JOB_LABEL = f"{GROUP}/job"
+INDEX_LABEL = f"{GROUP}/index"
+TOKEN_AUDIENCE = f"{GROUP}/rendezvous"
+TRAINER = "trainer"
+
+_USER = 65532
+_COMMIT_SECONDS = 30
+_VOLUME, _KIT, _TOKEN, _CODE = "/ddpjob/volume", "/ddpjob/kit", "/ddpjob/token", "/ddpjob/code"
+_RESTRICTED = {
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "runAsNonRoot": True,
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+
+
+def owned_by(job: Job) -> Object:
+    """Metadata that has Kubernetes delete an object with its job."""
+    owner = {"apiVersion": API_VERSION, "kind": KIND, "name": job.name, "uid": job.uid, "controller": True}
+    return {"labels": {JOB_LABEL: job.name}, "ownerReferences": [{**owner, "blockOwnerDeletion": True}]}
+
+
+def code_copy_name(job: Job) -> str:
+    return f"{job.name}-code-{job.uid[:8]}"
+
+
+def images_for(spec: JobSpec, settings: Settings) -> Images:
+    if spec.image in (None, settings.trainer_image):
+        return Images(trainer=settings.trainer_image)
+    return Images(trainer=spec.image, agent=settings.operator_image)
+
+
+def render(job: Job, status: JobStatus, index: int, name: str, settings: Settings) -> Object:
+    """Raises BadTemplate. What else is wrong with a template, the API server says."""
+    images = status.images or images_for(job.spec, settings)
+    if unknown := job.spec.pod_template.keys() - {"metadata", "spec"}:
+        raise BadTemplate(f"podTemplate takes metadata and spec, and not {', '.join(sorted(unknown))}")
+    pod = merge(_defaults(job, status, images, settings), job.spec.pod_template)
+    _check_gpus(job.spec, pod["spec"]["containers"][0])
+    pod = merge(pod, _essentials(job, status, images, settings))
+    pod["metadata"]["labels"][INDEX_LABEL] = str(index)
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": {**pod["metadata"], "name": name}, "spec": pod["spec"]}
+
+
+def _defaults(job: Job, status: JobStatus, images: Images, settings: Settings) -> Object:
+    spec = job.spec
+    claim = spec.checkpoint.claim_name
+    container: Object = {
+        "name": TRAINER,
+        "env": [variable.model_dump(by_alias=True, exclude_none=True) for variable in spec.env],
+        "resources": merge({"limits": {}, "requests": {}}, spec.resources, "resources"),
+        "ports": [{"name": "metrics", "containerPort": protocol.METRICS_PORT}],
+        "volumeMounts": [
+            {"name": "ddpjob-shm", "mountPath": "/dev/shm"},
+            {"name": "ddpjob-volume", "mountPath": _VOLUME},
+        ],
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    pod: Object = {
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": spec.checkpoint.save_timeout_seconds + _COMMIT_SECONDS,
+        "initContainers": [] if images.agent is None else [_init_container(images.agent, settings)],
+        "containers": [container],
+        "volumes": [
+            {"name": "ddpjob-shm", "emptyDir": {"medium": "Memory"}},
+            {
+                "name": "ddpjob-volume",
+                **({"persistentVolumeClaim": {"claimName": claim}} if claim else {"emptyDir": {}}),
+            },
+        ],
+        **_placement(job, status),
+    }
+    if images.agent is None:  # a user's image may need root
+        container |= {"securityContext": _RESTRICTED, "imagePullPolicy": settings.image_pull_policy}
+        pod["securityContext"] = {"fsGroup": _USER, "fsGroupChangePolicy": "OnRootMismatch"}
+    if spec.gpus_per_node:
+        pod["tolerations"] = [{"key": spec.gpu_resource_name, "operator": "Exists", "effect": "NoSchedule"}]
+    annotations = {"kubectl.kubernetes.io/default-container": TRAINER}
+    if settings.scrape_annotations:
+        annotations |= {"prometheus.io/scrape": "true", "prometheus.io/port": str(protocol.METRICS_PORT)}
+    return {"metadata": {"labels": {}, "annotations": annotations}, "spec": pod}
+
+
+def _placement(job: Job, status: JobStatus) -> Object:
+    """Both are preferences. They are never set together, since they would outweigh each other."""
+    if avoided := machines_to_avoid(status):
+        elsewhere = [{"key": "metadata.name", "operator": "NotIn", "values": [machine]} for machine in avoided]
+        preferred = [{"weight": 100, "preference": {"matchFields": [term]}} for term in elsewhere]
+        return {"affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}}
+    own = job.spec.pod_template.get("spec")
+    if isinstance(own, dict) and own.keys() & {"affinity", "topologySpreadConstraints"}:
+        return {}
+    # On separate machines, a second node's snapshot outlives the loss of the first.
+    spread = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
+    return {"topologySpreadConstraints": [{**spread, "labelSelector": {"matchLabels": {JOB_LABEL: job.name}}}]}
+
+
+def _init_container(image: str, settings: Settings) -> Object:
+    return {
+        "name": "ddpjob-init",
+        "image": image,
+        "imagePullPolicy": settings.image_pull_policy,
+        "command": ["python", "-m", "ddpjob.agent.install", _KIT],
+        "volumeMounts": [{"name": "ddpjob-kit", "mountPath": _KIT}],
+        "securityContext": {**_RESTRICTED, "runAsUser": _USER, "readOnlyRootFilesystem": True},
+        "resources": {"requests": {"cpu": "10m", "memory": "64Mi"}, "limits": {"cpu": "1", "memory": "64Mi"}},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+
+
+def _essentials(job: Job, status: JobStatus, images: Images, settings: Settings) -> Object:
+    spec = job.spec
+    config = agent_config(
+        job,
+        settings.rendezvous_url,
+        posixpath.normpath(f"{_VOLUME}/{status.output_path}"),
+        spec.checkpoint.init_from and f"{_VOLUME}/{spec.checkpoint.init_from}",
+        token_file=f"{_TOKEN}/token",
+        code_dir=_CODE if spec.code else None,
+        scratch_dir=_KIT,
+    )
+    token = {"serviceAccountToken": {"audience": TOKEN_AUDIENCE, "path": "token", "expirationSeconds": 3600}}
+    volumes: Object = {
+        _KIT: {"name": "ddpjob-kit", "emptyDir": {}},
+        _TOKEN: {"name": "ddpjob-token", "projected": {"sources": [token]}},
+    }
+    if spec.code is not None:
+        volumes[_CODE] = {"name": "ddpjob-code", "configMap": {"name": code_copy_name(job), "defaultMode": 0o755}}
+    container = {
+        "name": TRAINER,
+        "image": images.trainer,
+        "command": ["python3", f"{_KIT}/agent"] if images.agent else ["python3", "-c", protocol.AGENT_PROGRAM],
+        "args": [_literal(argument) for argument in spec.program[1:]],
+        "env": [
+            {"name": protocol.CONFIG_VARIABLE, "value": _literal(protocol.encode(config))},
+            {"name": protocol.ADDRESS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+        ],
+        "volumeMounts": [{"name": volume["name"], "mountPath": path} for path, volume in volumes.items()],
+        "resources": {"limits": {spec.gpu_resource_name: spec.gpus_per_node} if spec.gpus_per_node else {}},
+    }
+    pod = {"restartPolicy": "Never", "containers": [container], "volumes": list(volumes.values())}
+    return {"metadata": owned_by(job), "spec": pod}
+
+
+def _check_gpus(spec: JobSpec, container: Object) -> None:
+    """Otherwise a pod would hold GPUs and train on its CPUs."""
+    for kind in ("limits", "requests"):
+        if str(container["resources"][kind].get(spec.gpu_resource_name, spec.gpus_per_node)) != str(spec.gpus_per_node):
+            raise BadTemplate(f"resources.{kind} has {spec.gpu_resource_name}: ask for GPUs with gpusPerNode instead")
+
+
+def _literal(text: str) -> str:
+    """The kubelet would expand $(NAME)."""
+    return text.replace("$", "$$")

@@ -1,0 +1,18 @@
+"""How the operator is set up. The chart writes this as JSON into DDPJOB_OPERATOR_SETTINGS."""
+
+from pydantic import BaseModel, ConfigDict
+from pydantic.alias_generators import to_camel
+
+SETTINGS_VARIABLE = "DDPJOB_OPERATOR_SETTINGS"
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, populate_by_name=True, frozen=True)
+
+    trainer_image: str
+    # Holds the agent, for the init container of pods that run a user's image.
+    operator_image: str
+    image_pull_policy: str = "IfNotPresent"
+    rendezvous_url: str
+    rendezvous_port: int = 8080
+    scrape_annotations: bool = True

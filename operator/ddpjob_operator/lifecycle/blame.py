@@ -1,0 +1,50 @@
+"""Finds the first cause of a fault. When one rank dies, its peers crash too."""
+
+from dataclasses import dataclass
+
+from ddpjob_operator.lifecycle.situation import Situation
+from ddpjob_operator.spec.status import Ending, FailureRecord
+
+# What a job does to itself. All else is done to it, and does not count toward maxRestarts.
+OWN_FAULTS = ("WorkerCrashed", "OOMKilled", "DiskLimitExceeded", "Hung")
+
+
+@dataclass(frozen=True)
+class Fault:
+    record: FailureRecord
+    # A restart cannot cure it.
+    fatal: bool = False
+
+    @property
+    def counts(self) -> bool:
+        return self.record.reason in OWN_FAULTS
+
+
+def first_cause(now: Situation, ending: Ending) -> Fault | None:
+    """None if the attempt ended as planned, or if a hang went away by itself."""
+    fault = _lost_member(now) or (None if ending.planned else _first_failure(now))
+    if fault is not None:
+        fault.record.attempt, fault.record.time = now.status.attempt, now.now
+    return fault
+
+
+def _lost_member(now: Situation) -> Fault | None:
+    losses = [member.loss for member in now.members if member.loss]
+    return Fault(min(losses, key=lambda loss: loss.reason not in OWN_FAULTS).model_copy()) if losses else None
+
+
+def _first_failure(now: Situation) -> Fault | None:
+    reports = [(member, report) for member in now.members if (report := now.report_of(member))]
+    failures = [(member, report.failure) for member, report in reports if report.failure]
+    if not failures:
+        return None
+    member, failure = min(failures, key=lambda each: (each[1].collateral, each[1].time))
+    rank, exit_code, message = failure.rank, failure.exit_code, failure.message
+    early = next(((member, report) for member, report in reports if report.finished_rank is not None), None)
+    if failure.collateral and early is not None:
+        member, rank, exit_code = early[0], early[1].finished_rank, 0
+        message += f"\n\nrank {rank} exited with code 0 while rank {failure.rank} still needed it"
+    record = FailureRecord(
+        reason=failure.reason, message=message, rank=rank, pod=member.pod, node=member.node, exit_code=exit_code
+    )
+    return Fault(record, failure.fatal)

@@ -1,0 +1,32 @@
+"""What each agent should be doing. It follows from the stored status alone, so every operator says the same."""
+
+from typing import Literal
+
+from ddpjob.protocol import Assignment, Directive
+from ddpjob_operator.lifecycle.situation import Situation
+
+
+def for_all(now: Situation) -> dict[str, Directive]:
+    status = now.status
+    if status.is_final:
+        return dict.fromkeys(now.nodes, Directive("exit", exit_code=int(status.phase == "Failed")))
+    listed = {record.name for record in status.pods}
+    directives = {name: Directive("wait" if name in listed else "exit") for name in now.nodes}
+    addresses = tuple(member.address for member in now.members)
+    for rank, member in enumerate(now.members):
+        if not member.gone:
+            directives[member.pod] = _for_member(now, rank, addresses)
+    return directives
+
+
+def _for_member(now: Situation, rank: int, addresses: tuple[str, ...]) -> Directive:
+    status, attempt = now.status, now.status.current_attempt
+    assert attempt is not None
+    timeout, ending = now.spec.failure_policy.hang_timeout_seconds, attempt.ending
+    if ending is None or ending.step == "blame":
+        full_nodes = status.initial_nodes or now.spec.nodes
+        assignment = Assignment(rank, addresses, attempt.master_port, full_nodes, now.spec.fewest_nodes)
+        return Directive("run", status.attempt, assignment, timeout)
+    saves = ending.step == "stop" and ending.saver == attempt.members[rank].pod
+    action: Literal["save", "stop", "dump", "kill"] = "save" if saves else ending.step
+    return Directive(action, status.attempt, hang_timeout_seconds=timeout)

@@ -1,0 +1,78 @@
+"""Keeps the parts of the status that only inform: progress, the last checkpoint, conditions, and why a job waits."""
+
+import math
+import posixpath
+from typing import Literal
+
+from ddpjob_operator.lifecycle import roster
+from ddpjob_operator.lifecycle.situation import Cause, Event, Situation, summary_of
+from ddpjob_operator.spec.status import CheckpointRecord, Condition, ProgressRecord
+
+MAX_METRICS = 64
+_CHECKPOINTS = "CheckpointsWritten"
+
+
+def note_progress(now: Situation) -> None:
+    reported = [report.progress for report in now.reports() if report.progress]
+    if not reported:
+        return
+    metrics = dict(now.status.progress.metrics) if now.status.progress else {}
+    for progress in reversed(reported):
+        for name, value in progress.metrics.items():
+            if name in metrics or len(metrics) < MAX_METRICS:
+                metrics[name] = value if math.isfinite(value) else str(value)
+    now.status.progress = ProgressRecord(step=reported[0].step, epoch=reported[0].epoch, metrics=metrics)
+
+
+def note_checkpoints(now: Situation) -> None:
+    status = now.status
+    agents = [node.agent for node in now.nodes.values() if node.agent]
+    for checkpoint in (agent.checkpoint for agent in agents if agent.checkpoint):
+        if status.last_checkpoint is None or checkpoint.step > status.last_checkpoint.step:
+            path = posixpath.join(status.output_path, checkpoint.path)
+            status.last_checkpoint = CheckpointRecord(step=checkpoint.step, path=path)
+    # Rank 0's node does the regular commits. Another's old refusal would never be cleared.
+    first = now.report_of(now.members[0]) if now.members else None
+    if first is not None and first.checkpoint_problem is not None:
+        if _set(now, _CHECKPOINTS, False, "CheckpointFailed", first.checkpoint_problem):
+            now.events.append(Event("CheckpointFailed", first.checkpoint_problem, warning=True))
+    elif first is not None and first.checkpoint is not None:
+        _set(now, _CHECKPOINTS, True, "Committed", "the last commit succeeded")
+
+
+def explain_wait(now: Situation, obstacle: Cause | None) -> None:
+    status = now.status
+    nodes = [now.nodes.get(record.name) for record in status.pods]
+    ready = sum(map(roster.is_ready, nodes))
+    stuck = [Cause(node.cause.reason, f"{node.name}: {node.cause.message}") for node in nodes if node and node.cause]
+    phase: Literal["Restarting", "Pending"] = "Restarting" if status.phase == "Restarting" else "Pending"
+    if cause := obstacle or next(iter(stuck), None):
+        if (status.reason, status.message) != cause[:2]:
+            now.events.append(Event(cause.reason, cause.message, warning=True))
+        now.enter(phase, cause.reason, cause.message)
+    elif ready >= now.spec.fewest_nodes and status.last_failure and status.recovery.not_before:
+        now.enter(phase, "BackOff", f"waiting a moment, after faults in a row: {summary_of(status.last_failure)}")
+    elif not any(record.failed_starts and not record.ready_since for record in status.pods):
+        # Otherwise the reason for the failed start stays up, while the next pod tries.
+        now.enter(phase, "WaitingForPods", f"{ready} of {now.spec.nodes} pod(s) are ready")
+
+
+def note_conditions(now: Situation) -> None:
+    status = now.status
+    for phase in ("Running", "Suspended", "Succeeded", "Failed"):
+        known = any(condition.type == phase for condition in status.conditions)
+        if known or phase in ("Running", status.phase):
+            _set(now, phase, status.phase == phase, status.reason, status.message)
+
+
+def _set(now: Situation, kind: str, holds: bool, reason: str, message: str) -> bool:
+    """True if the condition's status has changed."""
+    conditions = now.status.conditions
+    value: Literal["True", "False"] = "True" if holds else "False"
+    index = next((index for index, known in enumerate(conditions) if known.type == kind), len(conditions))
+    changed = index == len(conditions) or conditions[index].status != value
+    since = now.now.replace(microsecond=0) if changed else conditions[index].last_transition_time
+    conditions[index : index + 1] = [
+        Condition(type=kind, status=value, reason=reason, message=message, last_transition_time=since)
+    ]
+    return changed

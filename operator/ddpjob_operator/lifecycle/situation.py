@@ -1,0 +1,98 @@
+"""What a back end tells the lifecycle, and the working copy that one decision fills in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import NamedTuple
+
+from ddpjob.protocol import AgentState
+from ddpjob_operator.spec.job import JobSpec
+from ddpjob_operator.spec.status import FailureRecord, JobStatus, Member, Phase
+
+# Several missed heartbeats, and well before Kubernetes marks a node NotReady.
+SILENCE_SECONDS = 15.0
+
+
+class Cause(NamedTuple):
+    reason: str
+    message: str
+    exit_code: int | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    uid: str
+    generation: int
+    spec: JobSpec
+
+
+@dataclass(frozen=True)
+class Node:
+    """A pod, or a local agent process."""
+
+    name: str
+    machine: str | None = None
+    # It was told to go, and may still be saving.
+    deleted: bool = False
+    ended: bool = False
+    # Why it was deleted or has ended. Otherwise, why it has not started.
+    cause: Cause | None = None
+    agent: AgentState | None = None
+    # Counted from this operator's own start, so that an outage is not taken for a dead node.
+    silent_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Event:
+    reason: str
+    message: str
+    warning: bool = False
+
+
+@dataclass
+class Situation:
+    job: Job
+    status: JobStatus
+    nodes: Mapping[str, Node]
+    now: datetime
+    events: list[Event] = field(default_factory=list)
+
+    @property
+    def spec(self) -> JobSpec:
+        return self.job.spec
+
+    @property
+    def members(self) -> list[Member]:
+        return self.status.current_attempt.members if self.status.current_attempt else []
+
+    def seconds_since(self, moment: datetime) -> float:
+        return (self.now - moment).total_seconds()
+
+    def report_of(self, member: Member) -> AgentState | None:
+        """What the member's agent has said about the current attempt."""
+        node = self.nodes.get(member.pod)
+        agent = node.agent if node else None
+        return agent if agent and agent.attempt == self.status.attempt else None
+
+    def reports(self) -> list[AgentState]:
+        return [report for member in self.members if (report := self.report_of(member))]
+
+    def enter(self, phase: Phase, reason: str, message: str) -> None:
+        self.status.phase, self.status.reason, self.status.message = phase, reason, message
+
+    def finish(self, phase: Phase, reason: str, message: str) -> None:
+        self.enter(phase, reason, message)
+        self.status.completion_time, self.status.current_attempt, self.status.nodes = self.now, None, 0
+        self.events.append(Event(reason, message, warning=phase == "Failed"))
+
+
+def summary_of(failure: FailureRecord) -> str:
+    """One line. A traceback says what happened at its end."""
+    lines = failure.message.strip().splitlines() or [failure.reason]
+    line = lines[-1]
+    if lines[0].startswith("Traceback"):  # an exception's own text may have several lines
+        last_frame = max((index for index, text in enumerate(lines) if text.startswith("  File ")), default=0)
+        line = next((text for text in lines[last_frame:] if text and not text.startswith(" ")), line)
+    names_rank = failure.rank is None or f"rank {failure.rank} " in line
+    return line[:600] if names_rank else f"rank {failure.rank}: {line[:600]}"

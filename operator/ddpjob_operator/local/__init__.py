@@ -1,0 +1,1 @@
+"""The lifecycle on this machine: each node is an agent process."""

@@ -1,0 +1,110 @@
+"""Checks that this machine can run a job, before anything is started."""
+
+import errno
+import fcntl
+import importlib.util
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import IO
+
+from ddpjob_operator.spec.job import JobSpec
+
+
+class CannotRun(Exception):
+    """Its text is one line for the user."""
+
+
+def visible_gpus() -> list[str]:
+    """Entries for CUDA_VISIBLE_DEVICES. Asks the driver's own tool, since torch takes seconds to import."""
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []
+    present = [str(index) for index in range(len(re.findall(r"^GPU \d+:", listing, re.MULTILINE)))]
+    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return present
+    visible = []
+    for entry in map(str.strip, chosen.split(",")):
+        if entry not in present and not entry.startswith(("GPU-", "MIG-")):
+            break  # as CUDA does
+        visible.append(entry)
+    return visible
+
+
+def check(spec: JobSpec) -> None:
+    if sys.platform != "linux":
+        raise CannotRun("`ddpjob run` needs Linux. Elsewhere, run the script with python, or use the trainer image")
+    if spec.script is not None and not Path(spec.script).is_file():
+        raise CannotRun(f"the script {spec.script!r} is not a file in {Path.cwd()}. Check its name and folder")
+    if spec.command is None and importlib.util.find_spec("torch") is None:
+        raise CannotRun(f"{sys.executable} has no torch. Install ddpjob with its extra [trainer]")
+    if spec.command is not None and shutil.which(spec.command[0], path=environment_for(spec).get("PATH")) is None:
+        raise CannotRun(f"the command {spec.command[0]!r} was not found, or is not executable. Check its name and PATH")
+    wanted = spec.nodes * spec.gpus_per_node
+    if wanted and wanted > (found := len(visible_gpus())):
+        raise CannotRun(
+            f"the job needs {wanted} GPU(s), and this machine has {found}. Lower --gpus-per-node or --nodes"
+        )
+    if (source := spec.checkpoint.init_from) is not None and not Path(source).exists():
+        raise CannotRun(f"checkpoint.initFrom is {source!r}, which is not in {Path.cwd()}. Check the path")
+
+
+def environment_for(spec: JobSpec) -> dict[str, str]:
+    own: dict[str, str] = {}
+    for variable in spec.env:
+        if variable.value_from is None:
+            own[variable.name] = re.sub(
+                r"\$\$|\$\(([^)]*)\)",
+                lambda found: "$" if found[1] is None else own.get(found[1], found[0]),
+                variable.value or "",
+            )
+        elif variable.name in os.environ:
+            own[variable.name] = os.environ[variable.name]
+        else:
+            raise CannotRun(
+                f"env {variable.name} has valueFrom, which needs a cluster. Export it in your shell instead"
+            )
+    # So that `command: [torchrun, ...]` is found in a virtual environment that was not activated.
+    environment = {**os.environ, "PATH": f"{os.environ.get('PATH', os.defpath)}:{Path(sys.executable).parent}", **own}
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        environment.setdefault(name, "lo")
+    if spec.nodes > 1:
+        environment.setdefault("OMP_NUM_THREADS", "1")  # the nodes share this machine's cores
+    return environment
+
+
+def claim_output(folder: Path) -> IO[bytes]:
+    """Keeps other runs out of the folder for as long as the returned file is open."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("wb")
+    except OSError as error:
+        raise CannotRun(f"cannot write to the output folder {folder}: {error.strerror}. Choose another one") from None
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno == errno.EWOULDBLOCK:  # any other error: a file system without locks
+            lock.close()
+            raise CannotRun(f"another `ddpjob run` is using {folder}. Wait for it, or choose another folder") from None
+    return lock
+
+
+def metrics_ports(host: str, first: int, count: int, required: bool) -> list[int]:
+    """One for each node, from `first` on. Unless that one is `required`, any free port replaces one that is taken."""
+    ports = []
+    for port in range(first, first + count) if first else [0] * count:
+        with socket.socket() as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                probe.bind((host, port))
+            except (OSError, OverflowError):
+                if required:
+                    raise CannotRun(f"port {port} is not free for metrics. Choose another --metrics-port") from None
+                probe.bind((host, 0))
+            ports.append(probe.getsockname()[1])
+    return ports

@@ -1,0 +1,115 @@
+"""Runs one job on this machine, with the lifecycle and the rendezvous that the cluster uses."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import os
+import uuid
+from collections.abc import Callable, Sequence
+from datetime import datetime, timezone
+from pathlib import Path
+
+from ddpjob_operator.lifecycle import roster
+from ddpjob_operator.lifecycle.decide import Decision, decide
+from ddpjob_operator.lifecycle.situation import Event, Job, Node
+from ddpjob_operator.local import machine
+from ddpjob_operator.local.agents import Agents
+from ddpjob_operator.rendezvous import server
+from ddpjob_operator.rendezvous.agent_config import agent_config
+from ddpjob_operator.rendezvous.hub import Caller, Hub
+from ddpjob_operator.spec.job import JobSpec
+from ddpjob_operator.spec.status import JobStatus
+
+# On a cluster a pod's cause can be mended while the job waits. Here the user would rather hear of it.
+_FAILED_STARTS = 3
+
+
+class LocalJob:
+    def __init__(
+        self,
+        name: str,
+        spec: JobSpec,
+        output_dir: Path,
+        metrics_host: str,
+        metrics_ports: Sequence[int],
+        on_event: Callable[[Event], None],
+    ) -> None:
+        self.status = JobStatus(output_path=str(output_dir))
+        self._job = Job(name, str(uuid.uuid4()), 1, spec)
+        self._output_dir = output_dir
+        self._metrics_host = metrics_host
+        self._metrics_ports = metrics_ports
+        self._on_event = on_event
+        self._environment = machine.environment_for(spec)
+        self._gpus = machine.visible_gpus() if spec.gpus_per_node else []
+        self._changed = asyncio.Event()
+        self._hub = Hub(lambda _: self._changed.set())
+        self._agents = Agents(self._changed.set)
+
+    def change(self, **fields: object) -> None:
+        """As an edit of the spec on a cluster: `suspend=True` is a planned stop, and ends the run."""
+        spec = self._job.spec.model_copy(update=fields)
+        self._job = dataclasses.replace(self._job, spec=spec, generation=self._job.generation + 1)
+        self._changed.set()
+
+    async def run(self) -> JobStatus:
+        """Returns when the job has succeeded, failed or been suspended, and no agent is left."""
+        clock = asyncio.create_task(self._hub.keep_time())
+        try:
+            async with server.serve(self._hub, self._authenticate, "127.0.0.1", 0) as port:
+                while not (self.status.is_final or self.status.phase == "Suspended") or self._agents.any_running:
+                    self._changed.clear()
+                    decision = await self._reconcile(f"http://127.0.0.1:{port}")
+                    if decision.again_in_seconds is not None:
+                        with contextlib.suppress(asyncio.TimeoutError):
+                            await asyncio.wait_for(self._changed.wait(), decision.again_in_seconds)
+                    else:
+                        await asyncio.sleep(0)
+        finally:
+            clock.cancel()
+            await self._agents.kill_all()
+        return self.status
+
+    async def _authenticate(self, token: str) -> Caller | None:
+        name = self._agents.name_for(token)
+        return None if name is None else Caller(self._job.uid, name)
+
+    async def _reconcile(self, url: str) -> Decision:
+        nodes = {node.name: self._hub.with_agent(self._job.uid, node) for node in self._agents.observe()}
+        decision = decide(self._job, self.status, nodes, datetime.now(timezone.utc))
+        if decision.status != self.status:
+            self.status = decision.status
+            self._write_status()
+        if any(record.failed_starts >= _FAILED_STARTS for record in self.status.pods):
+            raise machine.CannotRun(f"the agent does not start: {self.status.message}")
+        for event in decision.events:
+            self._on_event(event)
+        self._hub.announce(self._job.uid, decision.directives, set(nodes))
+        for name in decision.delete:
+            self._delete(nodes[name])
+        for index, name in decision.create.items():
+            await self._start(index, name, url)
+        return decision
+
+    def _delete(self, node: Node) -> None:
+        self._agents.delete(node.name, at_once=roster.is_silent(node))
+        self._changed.set()
+
+    async def _start(self, index: int, name: str, url: str) -> None:
+        spec = self._job.spec
+        init_from = spec.checkpoint.init_from and str(Path(spec.checkpoint.init_from).absolute())
+        port = self._metrics_ports[index] if index < len(self._metrics_ports) else 0
+        config = agent_config(
+            self._job, url, str(self._output_dir), init_from, metrics_host=self._metrics_host, metrics_port=port
+        )
+        own_gpus = self._gpus[index * spec.gpus_per_node : (index + 1) * spec.gpus_per_node]
+        # As in a pod, a node sees only its own GPUs.
+        environment = {**self._environment, "CUDA_VISIBLE_DEVICES": ",".join(own_gpus)}
+        await self._agents.start(name, config, spec.program[1:], environment)
+
+    def _write_status(self) -> None:
+        unfinished = self._output_dir / f".status-{os.getpid()}.json"
+        with contextlib.suppress(OSError):  # a full volume is reported by the checkpoints
+            unfinished.write_text(json.dumps(self.status.as_json(), indent=2) + "\n")
+            unfinished.replace(self._output_dir / "status.json")

@@ -1,0 +1,1 @@
+"""The HTTP service that agents talk to, for both back ends."""

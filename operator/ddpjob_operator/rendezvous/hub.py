@@ -1,0 +1,80 @@
+"""What each agent last said, and what it is to be told. All of it can be lost: agents repeat themselves."""
+
+import asyncio
+import contextlib
+import dataclasses
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ddpjob.protocol import POLL_SECONDS, AgentState, Answer, Call, Directive
+from ddpjob_operator.lifecycle.situation import Node
+
+_TICK_SECONDS = 0.5
+
+
+class Caller(NamedTuple):
+    job_uid: str
+    node: str
+
+
+@dataclass
+class _Line:
+    heard_at: float
+    sequence: int = 0
+    state: AgentState | None = None
+    directive: Directive | None = None
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Hub:
+    def __init__(self, on_news: Callable[[str], None]) -> None:
+        """`on_news` gets the uid of a job that needs a new decision."""
+        self._on_news = on_news
+        self._lines: defaultdict[str, dict[str, _Line]] = defaultdict(dict)
+        self._listened_seconds = 0.0
+
+    async def keep_time(self) -> None:
+        """Silence is measured on this clock, which stands still while this process is stopped or starved."""
+        while True:
+            before = time.monotonic()
+            await asyncio.sleep(_TICK_SECONDS)
+            self._listened_seconds += min(time.monotonic() - before, 2 * _TICK_SECONDS)
+
+    async def answer(self, caller: Caller, call: Call) -> Answer:
+        line = self._line(*caller)
+        line.heard_at = self._listened_seconds
+        if call.sequence > line.sequence:
+            before, line.sequence, line.state = line.state, call.sequence, call.state
+            stopping = line.directive is not None and line.directive.action in ("save", "stop")
+            if stopping or before is None or dataclasses.replace(before, progress=call.state.progress) != call.state:
+                self._on_news(caller.job_uid)
+        if call.following is not None and line.directive in (None, call.following):
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(line.changed.wait(), POLL_SECONDS)
+        return Answer(None if line.directive == call.following else line.directive)
+
+    def with_agent(self, job_uid: str, node: Node) -> Node:
+        line = self._line(job_uid, node.name)
+        return dataclasses.replace(node, agent=line.state, silent_seconds=self._listened_seconds - line.heard_at)
+
+    def announce(self, job_uid: str, directives: Mapping[str, Directive], existing: set[str]) -> None:
+        lines = self._lines[job_uid]
+        for name in lines.keys() - existing:
+            del lines[name]
+        for name, directive in directives.items():
+            if (line := lines.get(name)) is not None and line.directive != directive:
+                line.directive = directive
+                line.changed.set()
+                line.changed = asyncio.Event()
+
+    def forget(self, job_uid: str) -> None:
+        self._lines.pop(job_uid, None)
+
+    def _line(self, job_uid: str, node: str) -> _Line:
+        lines = self._lines[job_uid]
+        if node not in lines:
+            lines[node] = _Line(heard_at=self._listened_seconds)
+        return lines[node]

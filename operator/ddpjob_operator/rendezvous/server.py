@@ -1,0 +1,50 @@
+"""Serves the hub over HTTP. A caller's token alone says which node of which job it is."""
+
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from aiohttp import web
+
+from ddpjob import protocol
+from ddpjob_operator.rendezvous.hub import Caller, Hub
+
+MAX_BODY_BYTES = 256 * 1024
+
+# Returns None for a token that belongs to no node of a job.
+Authenticate = Callable[[str], Awaitable[Caller | None]]
+
+
+class CannotAuthenticate(Exception):
+    """There is no telling just now. The agent should call again."""
+
+
+@contextlib.asynccontextmanager
+async def serve(hub: Hub, authenticate: Authenticate, host: str | None, port: int) -> AsyncIterator[int]:
+    """Yields the port."""
+
+    async def sync(request: web.Request) -> web.Response:
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        try:
+            caller = await authenticate(token) if scheme == "Bearer" and token else None
+        except CannotAuthenticate as error:
+            raise web.HTTPServiceUnavailable(text=str(error)) from None
+        if caller is None:
+            raise web.HTTPUnauthorized(text="the token is not that of a pod of a DDPJob")
+        try:
+            call = protocol.decode(protocol.Call, await request.read())
+        except protocol.MalformedMessage as error:
+            raise web.HTTPBadRequest(text=str(error)) from None
+        return web.Response(text=protocol.encode(await hub.answer(caller, call)), content_type="application/json")
+
+    async def health(_: web.Request) -> web.Response:
+        return web.Response(text="ok")
+
+    application = web.Application(client_max_size=MAX_BODY_BYTES)
+    application.add_routes([web.post(protocol.SYNC_PATH, sync), web.get("/healthz", health)])
+    runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1, handler_cancellation=True)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, host, port, backlog=2048).start()
+        yield runner.addresses[0][1]
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,177 @@
+"""What a user writes under `spec`."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+
+GROUP = "ddpjob.dev"
+VERSION = "v1"
+API_VERSION = f"{GROUP}/{VERSION}"
+KIND = "DDPJob"
+PLURAL = "ddpjobs"
+
+MAX_NODES = 1024
+MAX_NAME_LENGTH = 63
+_INT32 = 2**31 - 1
+_OBJECT_NAME = r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+_NO_NUL = r"^[^\x00]*$"
+
+Count = Annotated[int, Field(ge=0, le=_INT32)]
+NodeCount = Annotated[int, Field(ge=1, le=MAX_NODES)]
+Argument = Annotated[str, Field(max_length=4096, pattern=_NO_NUL)]
+Text = Annotated[str, Field(min_length=1, max_length=1024, pattern=_NO_NUL)]
+ObjectName = Annotated[str, Field(max_length=253, pattern=_OBJECT_NAME)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel, extra="forbid", frozen=True, strict=True, use_attribute_docstrings=True
+    )
+
+
+class EnvVar(Section):
+    name: Annotated[str, Field(max_length=253, pattern=r"^[ -<>-~]+$")]
+    """The variable's name."""
+    value: Annotated[str, Field(max_length=32768, pattern=_NO_NUL)] | None = None
+    """Its value. As in a container, $(NAME) stands for an earlier variable."""
+    value_from: dict[str, Any] | None = None
+    """Its source, as in a container: secretKeyRef, configMapKeyRef, fieldRef or resourceFieldRef."""
+
+
+class Code(Section):
+    config_map: ObjectName
+    """A ConfigMap in the job's namespace. It is copied when the job starts, so later edits do not reach the job."""
+
+
+class CheckpointPolicy(Section):
+    claim_name: ObjectName | None = None
+    """A PersistentVolumeClaim that all the job's pods can mount. Without one, checkpoints end with their pod."""
+    path: Text | None = None
+    """The job's output folder on the volume. A given path resumes what it holds. Default: <name>-<start of uid>."""
+    init_from: Text | None = None
+    """A checkpoint's folder or an exported file on the volume, whose weights the first start takes."""
+    every_seconds: Count = 300
+    """Commit a checkpoint this often. 0: not by time."""
+    every_steps: Count = 0
+    """Also commit a checkpoint every this many steps. 0: not by steps."""
+    keep: Annotated[int, Field(ge=1, le=_INT32)] = 3
+    """How many checkpoints stay on the volume. Named checkpoints do not count."""
+    save_timeout_seconds: Annotated[int, Field(ge=0, le=86400)] = 60
+    """How long a planned stop waits for the workers to save. The pod's grace period is 30 s more, for the commit."""
+
+
+class FailurePolicy(Section):
+    max_restarts: Count = 5
+    """How many crashes and hangs the job survives. Lost pods, lost nodes and resizes do not count."""
+    fatal_exit_codes: Annotated[list[Annotated[int, Field(ge=1, le=255)]], Field(max_length=255)] = []
+    """Exit codes that fail the job at once. A signal counts as 128 plus its number."""
+    hang_timeout_seconds: Count = 600
+    """Restart when no worker has made progress for this long. Armed by the library's first step. 0: never."""
+
+
+class JobSpec(Section):
+    image: Text | None = None
+    """Any image with python3 (3.10 or later) and, unless `command` is used, torch 2.6 or later. Default: the chart's
+    trainer image."""
+    script: Text | None = None
+    """A Python file to run on every worker. Set exactly one of script, module and command."""
+    module: Text | None = None
+    """A Python module to run on every worker, as with python -m."""
+    command: Annotated[list[Argument], Field(min_length=1, max_length=256)] | None = None
+    """A program to run once on every node, as given. It gets MASTER_ADDR, MASTER_PORT, WORLD_SIZE and RANK, which
+    count nodes, and torchrun's PET_* variables."""
+    args: Annotated[list[Argument], Field(max_length=256)] = []
+    """Arguments for the script, module or command. They reach it exactly as written."""
+    env: Annotated[list[EnvVar], Field(max_length=256)] = []
+    """Environment variables, as in a container."""
+    code: Code | None = None
+    """Files that appear in the working directory, so that a change needs no new image."""
+    nodes: NodeCount = 1
+    """How many pods train together. kubectl scale changes it."""
+    min_nodes: NodeCount | None = None
+    """The job carries on with this many nodes while others are away. Default: nodes."""
+    gpus_per_node: Annotated[int, Field(ge=0, le=256)] = 0
+    """GPUs for each pod. With 0 the job trains on CPUs."""
+    gpu_resource_name: Text = "nvidia.com/gpu"
+    """The extended resource that stands for a GPU, and the key of the taint that GPU pods tolerate."""
+    workers_per_node: Annotated[int, Field(ge=1, le=256)] | None = None
+    """Training processes in each pod. Default: gpusPerNode, or 1."""
+    resources: dict[str, Any] = {}
+    """Requests and limits of the trainer container, as in a container. GPUs go under gpusPerNode."""
+    warm_start: bool = True
+    """Fork workers from a process that has imported torch already. With false each attempt starts new interpreters,
+    for scripts that must set something before torch is imported."""
+    checkpoint: CheckpointPolicy = CheckpointPolicy()
+    """Where and how often the job saves."""
+    failure_policy: FailurePolicy = FailurePolicy()
+    """When the job restarts, and when it gives up."""
+    suspend: bool = False
+    """With true the job stops between two steps, saves and frees its pods. With false again it resumes."""
+    pod_template: dict[str, Any] = {}
+    """The metadata and spec of a pod template, merged into every pod, lists by name. The container named trainer is
+    the job's."""
+
+    @property
+    def entry(self) -> Literal["script", "module", "command"]:
+        return "script" if self.script else "module" if self.module else "command"
+
+    @property
+    def program(self) -> list[str]:
+        """The script, module or executable, and all its arguments."""
+        return [*(self.command or [self.script or self.module or ""]), *self.args]
+
+    @property
+    def workers(self) -> int:
+        return self.workers_per_node or self.gpus_per_node or 1
+
+    @property
+    def fewest_nodes(self) -> int:
+        return self.min_nodes or self.nodes
+
+
+# All other fields are fixed once the job exists, so that a replaced pod runs what its peers run.
+MUTABLE_FIELDS = ("nodes", "minNodes", "suspend", "failurePolicy")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A rule across fields: in CEL for the API server and in Python for `ddpjob run`, with one message."""
+
+    field: str
+    message: str
+    cel: str
+    holds: Callable[[JobSpec], bool]
+
+
+_LEAVES_VOLUME = "^/|(^|/)[.][.](/|$)"
+
+
+def _stays_on_volume(field: str, read: Callable[[CheckpointPolicy], str | None]) -> Rule:
+    return Rule(
+        f"checkpoint.{field}",
+        "must stay on the volume: give a relative path without '..'",
+        f"!has(self.checkpoint.{field}) || !self.checkpoint.{field}.matches('{_LEAVES_VOLUME}')",
+        lambda spec: not re.search(_LEAVES_VOLUME, read(spec.checkpoint) or ""),
+    )
+
+
+RULES = (
+    Rule(
+        "",
+        "set exactly one of script, module and command",
+        "[has(self.script), has(self.module), has(self.command)].exists_one(given, given)",
+        lambda spec: sum(entry is not None for entry in (spec.script, spec.module, spec.command)) == 1,
+    ),
+    Rule(
+        "minNodes",
+        "must not be above nodes: lower minNodes first",
+        "!has(self.minNodes) || self.minNodes <= self.nodes",
+        lambda spec: spec.fewest_nodes <= spec.nodes,
+    ),
+    _stays_on_volume("path", lambda checkpoint: checkpoint.path),
+    _stays_on_volume("initFrom", lambda checkpoint: checkpoint.init_from),
+)

@@ -1,0 +1,183 @@
+"""What the operator writes under `status`. It is all that a new operator needs to carry a job on."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+from pydantic.alias_generators import to_camel
+
+Phase = Literal["Pending", "Running", "Restarting", "Suspended", "Succeeded", "Failed"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, populate_by_name=True, use_attribute_docstrings=True)
+
+    def as_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+class Condition(Record):
+    type: str
+    """Running, Suspended, Succeeded, Failed or CheckpointsWritten."""
+    status: Literal["True", "False"]
+    """Whether it holds."""
+    reason: str
+    """Why, in one word."""
+    message: str
+    """Why, for a person."""
+    last_transition_time: datetime
+    """When `status` last changed."""
+
+
+class ProgressRecord(Record):
+    step: int
+    """Finished steps."""
+    epoch: int
+    """Finished epochs."""
+    metrics: dict[str, Any]
+    """The last values given to run.report, each from the lowest rank that gave one. NaN and infinity are strings."""
+
+
+class CheckpointRecord(Record):
+    step: int
+    """The step that it holds."""
+    path: str
+    """Its folder on the volume."""
+
+
+class FailureRecord(Record):
+    reason: str
+    """WorkerCrashed, OOMKilled, Hung, Preempted, PodLost, NodeLost, DiskLimitExceeded or SetupFailed."""
+    message: str
+    """The end of the traceback, or what else is known."""
+    attempt: int = 0
+    """The attempt that it ended."""
+    time: datetime | None = None
+    """When that attempt ended."""
+    rank: int | None = None
+    """The rank that failed first."""
+    pod: str | None = None
+    """Its pod."""
+    node: str | None = None
+    """The cluster node of that pod."""
+    exit_code: int | None = None
+    """The process's exit code. A signal counts as 128 plus its number."""
+
+
+class PodRecord(Record):
+    name: str
+    """Stored before the pod is created, so that no operator creates it twice."""
+    since: datetime
+    """When the name was chosen."""
+    seen: bool = False
+    """The pod has existed. If it is missing, it was deleted."""
+    ready_since: datetime | None = None
+    """When its agent could first have started workers."""
+    failed_starts: int = 0
+    """How many of its predecessors in a row ended before they trained."""
+
+
+class Member(Record):
+    pod: str
+    """The pod's name."""
+    address: str
+    """Its IP address."""
+    node: str | None = None
+    """The cluster node that it runs on."""
+    finished: bool = False
+    """All its workers have succeeded."""
+    loss: FailureRecord | None = None
+    """Why it is leaving the attempt, or has left."""
+    gone: bool = False
+    """Nothing more is awaited from it."""
+
+
+class Ending(Record):
+    step: Literal["stop", "blame", "dump", "kill"]
+    """stop: saving at a planned stop. blame: waiting to hear the cause. dump: taking stacks. kill: ending workers."""
+    since: datetime
+    """When that began."""
+    planned: Literal["Resizing", "Suspending", "PodLeaving"] | None = None
+    """The reason for a planned stop."""
+    saver: str | None = None
+    """The pod that saves at a planned stop."""
+
+
+class AttemptRecord(Record):
+    members: list[Member]
+    """In rank order."""
+    master_port: int
+    """Where the workers meet, on the first member."""
+    start_time: datetime
+    """When it was opened."""
+    ending: Ending | None = None
+    """Set once it is being ended."""
+
+
+class Recovery(Record):
+    furthest_step: int = 0
+    """The furthest step that an ended attempt reached."""
+    setbacks: int = 0
+    """Faults since the last new step. They set the back-off."""
+    crashes: int = 0
+    """Crashes in a row without a new step."""
+    first_crash: FailureRecord | None = None
+    """The first of those."""
+    not_before: datetime | None = None
+    """The end of the back-off."""
+    node_faults: dict[str, int] = {}
+    """Faults by cluster node. New pods prefer nodes with fewer than two."""
+
+
+class Images(Record):
+    trainer: str
+    """What the trainer container runs: by digest, once a pod has pulled it from a registry."""
+    agent: str | None = None
+    """Where the init container copies the agent from. Unset for the chart's trainer image, which has it."""
+
+
+class JobStatus(Record):
+    phase: Phase = "Pending"
+    """Pending, Running, Restarting, Suspended, Succeeded or Failed. The last two are final."""
+    reason: str = "Starting"
+    """Why the job is in that phase, in one word."""
+    message: str = ""
+    """Why the job is in that phase, for a person."""
+    conditions: list[Condition] = []
+    """Standard conditions, as for kubectl wait --for=condition=Succeeded."""
+    observed_generation: int = 0
+    """The generation of the spec that this status answers."""
+    attempt: int = 0
+    """The number of the current or last attempt, from 1."""
+    restarts: int = 0
+    """Restarts that count toward maxRestarts."""
+    nodes: int = 0
+    """Nodes in the current attempt."""
+    output_path: str = ""
+    """The job's output folder on the volume."""
+    start_time: datetime | None = None
+    """When the first attempt was opened."""
+    completion_time: datetime | None = None
+    """When the job succeeded or failed."""
+    progress: ProgressRecord | None = None
+    """How far training is. Needs the library."""
+    last_checkpoint: CheckpointRecord | None = None
+    """The newest checkpoint on the volume. Needs the library."""
+    last_failure: FailureRecord | None = None
+    """The first cause of the last fault."""
+    initial_nodes: int | None = None
+    """`nodes` at the first attempt, which fixes the default global batch."""
+    images: Images | None = None
+    """The images that the job started with."""
+    pods: list[PodRecord] = []
+    """The operator's own: the pod for each index."""
+    pods_named: int = 0
+    """The operator's own: how many pod names the job has used."""
+    current_attempt: AttemptRecord | None = None
+    """The operator's own: the attempt that is open."""
+    recovery: Recovery = Recovery()
+    """The operator's own: what the failure rules remember."""
+
+    @property
+    def is_final(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")
