@@ -1,0 +1,53 @@
+PYTHON ?= python3
+BIN := .venv/bin
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
+
+DDPJOB_OPERATOR_BASE ?= python:3.11-slim
+DDPJOB_TRAINER_BASE ?= python:3.11-slim
+BUILD := docker build --force-rm $(if $(DDPJOB_BUILD_NETWORK),--network $(DDPJOB_BUILD_NETWORK)) \
+	--build-arg OPERATOR_BASE=$(DDPJOB_OPERATOR_BASE) --build-arg TRAINER_BASE=$(DDPJOB_TRAINER_BASE)
+
+.PHONY: install demo test lint format generate images cluster cluster-down bench
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[trainer,onnx,transformers,dev]'
+	touch $@
+
+demo: install
+	$(BIN)/ddpjob run --workers-per-node 2 -m ddpjob.examples.linear_regression
+
+# For a part of the tests: make test TESTS="tests/unit -k lifecycle"
+test: install
+	$(BIN)/pytest $(TESTS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python -m ddpjob_operator.spec.generate --check
+	helm lint --strict charts/ddpjob --set metrics.podMonitor.enabled=true
+
+format: install
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+generate: install
+	$(BIN)/python -m ddpjob_operator.spec.generate
+
+images:
+	$(BUILD) --target operator -t ddpjob-operator -t ddpjob-operator:$(VERSION) .
+	$(BUILD) --target trainer -t ddpjob-trainer -t ddpjob-trainer:$(VERSION) .
+
+cluster: images
+	dev/cluster up $(VERSION)
+
+cluster-down:
+	dev/cluster down
+
+bench: install
+	$(BIN)/python benchmarks/snapshots.py
+	$(BIN)/python benchmarks/recovery.py

@@ -1,0 +1,678 @@
+# Generated from operator/ddpjob_operator/spec by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: ddpjobs.ddpjob.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: ddpjob.dev
+  scope: Namespaced
+  names:
+    kind: DDPJob
+    plural: ddpjobs
+    singular: ddpjob
+  versions:
+  - name: v1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Nodes
+      type: integer
+      jsonPath: .spec.nodes
+    - name: Step
+      type: integer
+      jsonPath: .status.progress.step
+    - name: Restarts
+      type: integer
+      jsonPath: .status.restarts
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Reason
+      type: string
+      jsonPath: .status.reason
+      priority: 1
+    subresources:
+      status: {}
+      scale:
+        specReplicasPath: .spec.nodes
+        statusReplicasPath: .status.nodes
+    schema:
+      openAPIV3Schema:
+        description: A PyTorch data-parallel training job.
+        type: object
+        required:
+        - spec
+        properties:
+          spec:
+            description: What to run, and how to keep it running.
+            type: object
+            properties:
+              image:
+                type: string
+                description: 'Any image with python3 (3.10 or later) and, unless `command` is used, torch 2.6 or later. Default:
+                  the chart''s trainer image.'
+                pattern: ^[^\x00]*$
+                minLength: 1
+                maxLength: 1024
+              script:
+                type: string
+                description: A Python file to run on every worker. Set exactly one of script, module and command.
+                pattern: ^[^\x00]*$
+                minLength: 1
+                maxLength: 1024
+              module:
+                type: string
+                description: A Python module to run on every worker, as with python -m.
+                pattern: ^[^\x00]*$
+                minLength: 1
+                maxLength: 1024
+              command:
+                type: array
+                description: A program to run once on every node, as given. It gets MASTER_ADDR, MASTER_PORT, WORLD_SIZE and
+                  RANK, which count nodes, and torchrun's PET_* variables.
+                minItems: 1
+                maxItems: 256
+                items:
+                  type: string
+                  pattern: ^[^\x00]*$
+                  maxLength: 4096
+              args:
+                type: array
+                description: Arguments for the script, module or command. They reach it exactly as written.
+                default: []
+                maxItems: 256
+                items:
+                  type: string
+                  pattern: ^[^\x00]*$
+                  maxLength: 4096
+              env:
+                type: array
+                description: Environment variables, as in a container.
+                default: []
+                maxItems: 256
+                items:
+                  type: object
+                  required:
+                  - name
+                  properties:
+                    name:
+                      type: string
+                      description: The variable's name.
+                      pattern: ^[ -<>-~]+$
+                      maxLength: 253
+                    value:
+                      type: string
+                      description: Its value. As in a container, $(NAME) stands for an earlier variable.
+                      pattern: ^[^\x00]*$
+                      maxLength: 32768
+                    valueFrom:
+                      type: object
+                      description: 'Its source, as in a container: secretKeyRef, configMapKeyRef, fieldRef or resourceFieldRef.'
+                      x-kubernetes-preserve-unknown-fields: true
+              code:
+                type: object
+                description: Files that appear in the working directory, so that a change needs no new image.
+                required:
+                - configMap
+                properties:
+                  configMap:
+                    type: string
+                    description: A ConfigMap in the job's namespace. It is copied when the job starts, so later edits do not
+                      reach the job.
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    maxLength: 253
+              nodes:
+                type: integer
+                description: How many pods train together. kubectl scale changes it.
+                default: 1
+                minimum: 1
+                maximum: 1024
+              minNodes:
+                type: integer
+                description: 'The job carries on with this many nodes while others are away. Default: nodes.'
+                minimum: 1
+                maximum: 1024
+              gpusPerNode:
+                type: integer
+                description: GPUs for each pod. With 0 the job trains on CPUs.
+                default: 0
+                minimum: 0
+                maximum: 256
+              gpuResourceName:
+                type: string
+                description: The extended resource that stands for a GPU, and the key of the taint that GPU pods tolerate.
+                default: nvidia.com/gpu
+                pattern: ^[^\x00]*$
+                minLength: 1
+                maxLength: 1024
+              workersPerNode:
+                type: integer
+                description: 'Training processes in each pod. Default: gpusPerNode, or 1.'
+                minimum: 1
+                maximum: 256
+              resources:
+                type: object
+                description: Requests and limits of the trainer container, as in a container. GPUs go under gpusPerNode.
+                default: {}
+                x-kubernetes-preserve-unknown-fields: true
+              warmStart:
+                type: boolean
+                description: Fork workers from a process that has imported torch already. With false each attempt starts new
+                  interpreters, for scripts that must set something before torch is imported.
+                default: true
+              checkpoint:
+                type: object
+                description: Where and how often the job saves.
+                default: {}
+                properties:
+                  claimName:
+                    type: string
+                    description: A PersistentVolumeClaim that all the job's pods can mount. Without one, checkpoints end with
+                      their pod.
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    maxLength: 253
+                  path:
+                    type: string
+                    description: 'The job''s output folder on the volume. A given path resumes what it holds. Default: <name>-<start
+                      of uid>.'
+                    pattern: ^[^\x00]*$
+                    minLength: 1
+                    maxLength: 1024
+                  initFrom:
+                    type: string
+                    description: A checkpoint's folder or an exported file on the volume, whose weights the first start takes.
+                    pattern: ^[^\x00]*$
+                    minLength: 1
+                    maxLength: 1024
+                  everySeconds:
+                    type: integer
+                    description: 'Commit a checkpoint this often. 0: not by time.'
+                    default: 300
+                    minimum: 0
+                    maximum: 2147483647
+                  everySteps:
+                    type: integer
+                    description: 'Also commit a checkpoint every this many steps. 0: not by steps.'
+                    default: 0
+                    minimum: 0
+                    maximum: 2147483647
+                  keep:
+                    type: integer
+                    description: How many checkpoints stay on the volume. Named checkpoints do not count.
+                    default: 3
+                    minimum: 1
+                    maximum: 2147483647
+                  saveTimeoutSeconds:
+                    type: integer
+                    description: How long a planned stop waits for the workers to save. The pod's grace period is 30 s more,
+                      for the commit.
+                    default: 60
+                    minimum: 0
+                    maximum: 86400
+              failurePolicy:
+                type: object
+                description: When the job restarts, and when it gives up.
+                default: {}
+                properties:
+                  maxRestarts:
+                    type: integer
+                    description: How many crashes and hangs the job survives. Lost pods, lost nodes and resizes do not count.
+                    default: 5
+                    minimum: 0
+                    maximum: 2147483647
+                  fatalExitCodes:
+                    type: array
+                    description: Exit codes that fail the job at once. A signal counts as 128 plus its number.
+                    default: []
+                    maxItems: 255
+                    items:
+                      type: integer
+                      minimum: 1
+                      maximum: 255
+                  hangTimeoutSeconds:
+                    type: integer
+                    description: 'Restart when no worker has made progress for this long. Armed by the library''s first step.
+                      0: never.'
+                    default: 600
+                    minimum: 0
+                    maximum: 2147483647
+              suspend:
+                type: boolean
+                description: With true the job stops between two steps, saves and frees its pods. With false again it resumes.
+                default: false
+              podTemplate:
+                type: object
+                description: The metadata and spec of a pod template, merged into every pod, lists by name. The container
+                  named trainer is the job's.
+                default: {}
+                x-kubernetes-preserve-unknown-fields: true
+            x-kubernetes-validations:
+            - rule: '[has(self.script), has(self.module), has(self.command)].exists_one(given, given)'
+              message: set exactly one of script, module and command
+            - rule: '!has(self.minNodes) || self.minNodes <= self.nodes'
+              message: 'must not be above nodes: lower minNodes first'
+              fieldPath: .minNodes
+            - rule: '!has(self.checkpoint.path) || !self.checkpoint.path.matches(''^/|(^|/)[.][.](/|$)'')'
+              message: 'must stay on the volume: give a relative path without ''..'''
+              fieldPath: .checkpoint.path
+            - rule: '!has(self.checkpoint.initFrom) || !self.checkpoint.initFrom.matches(''^/|(^|/)[.][.](/|$)'')'
+              message: 'must stay on the volume: give a relative path without ''..'''
+              fieldPath: .checkpoint.initFrom
+            - rule: 'has(self.image) ? has(oldSelf.image) && self.image == oldSelf.image : !has(oldSelf.image)'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
+                may change'
+              fieldPath: .image
+              reason: FieldValueForbidden
+            - rule: 'has(self.script) ? has(oldSelf.script) && self.script == oldSelf.script : !has(oldSelf.script)'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
+                may change'
+              fieldPath: .script
+              reason: FieldValueForbidden
+            - rule: 'has(self.module) ? has(oldSelf.module) && self.module == oldSelf.module : !has(oldSelf.module)'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
+                may change'
+              fieldPath: .module
+              reason: FieldValueForbidden
+            - rule: 'has(self.command) ? has(oldSelf.command) && self.command == oldSelf.command : !has(oldSelf.command)'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
+                may change'
+              fieldPath: .command
+              reason: FieldValueForbidden
+            - rule: 'has(self.args) ? has(oldSelf.args) && self.args == oldSelf.args : !has(oldSelf.args)'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
+                may change'
+              fieldPath: .args
+              reason: FieldValueForbidden
+            - rule: 'has(self.env) ? has(oldSelf.env) && self.env == oldSelf.env : !has(oldSelf.env)'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
+                may change'
+              fieldPath: .env
+              reason: FieldValueForbidden
+            - rule: 'has(self.code) ? has(oldSelf.code) && self.code == oldSelf.code : !has(oldSelf.code)'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
+                may change'
+              fieldPath: .code
+              reason: FieldValueForbidden
+            - rule: 'has(self.gpusPerNode) ? has(oldSelf.gpusPerNode) && self.gpusPerNode == oldSelf.gpusPerNode : !has(oldSelf.gpusPerNode)'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
+                may change'
+              fieldPath: .gpusPerNode
+              reason: FieldValueForbidden
+            - rule: 'has(self.gpuResourceName) ? has(oldSelf.gpuResourceName) && self.gpuResourceName == oldSelf.gpuResourceName
+                : !has(oldSelf.gpuResourceName)'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
+                may change'
+              fieldPath: .gpuResourceName
+              reason: FieldValueForbidden
+            - rule: 'has(self.workersPerNode) ? has(oldSelf.workersPerNode) && self.workersPerNode == oldSelf.workersPerNode
+                : !has(oldSelf.workersPerNode)'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
+                may change'
+              fieldPath: .workersPerNode
+              reason: FieldValueForbidden
+            - rule: 'has(self.resources) ? has(oldSelf.resources) && self.resources == oldSelf.resources : !has(oldSelf.resources)'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
+                may change'
+              fieldPath: .resources
+              reason: FieldValueForbidden
+            - rule: 'has(self.warmStart) ? has(oldSelf.warmStart) && self.warmStart == oldSelf.warmStart : !has(oldSelf.warmStart)'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
+                may change'
+              fieldPath: .warmStart
+              reason: FieldValueForbidden
+            - rule: 'has(self.checkpoint) ? has(oldSelf.checkpoint) && self.checkpoint == oldSelf.checkpoint : !has(oldSelf.checkpoint)'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
+                may change'
+              fieldPath: .checkpoint
+              reason: FieldValueForbidden
+            - rule: 'has(self.podTemplate) ? has(oldSelf.podTemplate) && self.podTemplate == oldSelf.podTemplate : !has(oldSelf.podTemplate)'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
+                may change'
+              fieldPath: .podTemplate
+              reason: FieldValueForbidden
+          status:
+            description: What the job is doing.
+            type: object
+            properties:
+              phase:
+                type: string
+                description: Pending, Running, Restarting, Suspended, Succeeded or Failed. The last two are final.
+                enum:
+                - Pending
+                - Running
+                - Restarting
+                - Suspended
+                - Succeeded
+                - Failed
+              reason:
+                type: string
+                description: Why the job is in that phase, in one word.
+              message:
+                type: string
+                description: Why the job is in that phase, for a person.
+              conditions:
+                type: array
+                description: Standard conditions, as for kubectl wait --for=condition=Succeeded.
+                items:
+                  type: object
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  properties:
+                    type:
+                      type: string
+                      description: Running, Suspended, Succeeded, Failed or CheckpointsWritten.
+                    status:
+                      type: string
+                      description: Whether it holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                    reason:
+                      type: string
+                      description: Why, in one word.
+                    message:
+                      type: string
+                      description: Why, for a person.
+                    lastTransitionTime:
+                      type: string
+                      format: date-time
+                      description: When `status` last changed.
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
+              observedGeneration:
+                type: integer
+                description: The generation of the spec that this status answers.
+              attempt:
+                type: integer
+                description: The number of the current or last attempt, from 1.
+              restarts:
+                type: integer
+                description: Restarts that count toward maxRestarts.
+              nodes:
+                type: integer
+                description: Nodes in the current attempt.
+              outputPath:
+                type: string
+                description: The job's output folder on the volume.
+              startTime:
+                type: string
+                format: date-time
+                description: When the first attempt was opened.
+              completionTime:
+                type: string
+                format: date-time
+                description: When the job succeeded or failed.
+              progress:
+                type: object
+                description: How far training is. Needs the library.
+                required:
+                - step
+                - epoch
+                - metrics
+                properties:
+                  step:
+                    type: integer
+                    description: Finished steps.
+                  epoch:
+                    type: integer
+                    description: Finished epochs.
+                  metrics:
+                    type: object
+                    description: The last values given to run.report, each from the lowest rank that gave one. NaN and infinity
+                      are strings.
+                    x-kubernetes-preserve-unknown-fields: true
+              lastCheckpoint:
+                type: object
+                description: The newest checkpoint on the volume. Needs the library.
+                required:
+                - step
+                - path
+                properties:
+                  step:
+                    type: integer
+                    description: The step that it holds.
+                  path:
+                    type: string
+                    description: Its folder on the volume.
+              lastFailure:
+                type: object
+                description: The first cause of the last fault.
+                required: &id001
+                - reason
+                - message
+                properties:
+                  reason:
+                    type: string
+                    description: WorkerCrashed, OOMKilled, Hung, Preempted, PodLost, NodeLost, DiskLimitExceeded or SetupFailed.
+                  message:
+                    type: string
+                    description: The end of the traceback, or what else is known.
+                  attempt:
+                    type: integer
+                    description: The attempt that it ended.
+                  time:
+                    type: string
+                    format: date-time
+                    description: When that attempt ended.
+                  rank:
+                    type: integer
+                    description: The rank that failed first.
+                  pod:
+                    type: string
+                    description: Its pod.
+                  node:
+                    type: string
+                    description: The cluster node of that pod.
+                  exitCode:
+                    type: integer
+                    description: The process's exit code. A signal counts as 128 plus its number.
+              initialNodes:
+                type: integer
+                description: '`nodes` at the first attempt, which fixes the default global batch.'
+              images:
+                type: object
+                description: The images that the job started with.
+                required:
+                - trainer
+                properties:
+                  trainer:
+                    type: string
+                    description: 'What the trainer container runs: by digest, once a pod has pulled it from a registry.'
+                  agent:
+                    type: string
+                    description: Where the init container copies the agent from. Unset for the chart's trainer image, which
+                      has it.
+              pods:
+                type: array
+                description: 'The operator''s own: the pod for each index.'
+                items:
+                  type: object
+                  required:
+                  - name
+                  - since
+                  properties:
+                    name:
+                      type: string
+                      description: Stored before the pod is created, so that no operator creates it twice.
+                    since:
+                      type: string
+                      format: date-time
+                      description: When the name was chosen.
+                    seen:
+                      type: boolean
+                      description: The pod has existed. If it is missing, it was deleted.
+                    readySince:
+                      type: string
+                      format: date-time
+                      description: When its agent could first have started workers.
+                    failedStarts:
+                      type: integer
+                      description: How many of its predecessors in a row ended before they trained.
+              podsNamed:
+                type: integer
+                description: 'The operator''s own: how many pod names the job has used.'
+              currentAttempt:
+                type: object
+                description: 'The operator''s own: the attempt that is open.'
+                required:
+                - members
+                - masterPort
+                - startTime
+                properties:
+                  members:
+                    type: array
+                    description: In rank order.
+                    items:
+                      type: object
+                      required:
+                      - pod
+                      - address
+                      properties:
+                        pod:
+                          type: string
+                          description: The pod's name.
+                        address:
+                          type: string
+                          description: Its IP address.
+                        node:
+                          type: string
+                          description: The cluster node that it runs on.
+                        finished:
+                          type: boolean
+                          description: All its workers have succeeded.
+                        loss:
+                          type: object
+                          description: Why it is leaving the attempt, or has left.
+                          required: *id001
+                          properties:
+                            reason:
+                              type: string
+                              description: WorkerCrashed, OOMKilled, Hung, Preempted, PodLost, NodeLost, DiskLimitExceeded
+                                or SetupFailed.
+                            message:
+                              type: string
+                              description: The end of the traceback, or what else is known.
+                            attempt:
+                              type: integer
+                              description: The attempt that it ended.
+                            time:
+                              type: string
+                              format: date-time
+                              description: When that attempt ended.
+                            rank:
+                              type: integer
+                              description: The rank that failed first.
+                            pod:
+                              type: string
+                              description: Its pod.
+                            node:
+                              type: string
+                              description: The cluster node of that pod.
+                            exitCode:
+                              type: integer
+                              description: The process's exit code. A signal counts as 128 plus its number.
+                        gone:
+                          type: boolean
+                          description: Nothing more is awaited from it.
+                  masterPort:
+                    type: integer
+                    description: Where the workers meet, on the first member.
+                  startTime:
+                    type: string
+                    format: date-time
+                    description: When it was opened.
+                  ending:
+                    type: object
+                    description: Set once it is being ended.
+                    required:
+                    - step
+                    - since
+                    properties:
+                      step:
+                        type: string
+                        description: 'stop: saving at a planned stop. blame: waiting to hear the cause. dump: taking stacks.
+                          kill: ending workers.'
+                        enum:
+                        - stop
+                        - blame
+                        - dump
+                        - kill
+                      since:
+                        type: string
+                        format: date-time
+                        description: When that began.
+                      planned:
+                        type: string
+                        description: The reason for a planned stop.
+                        enum:
+                        - Resizing
+                        - Suspending
+                        - PodLeaving
+                      saver:
+                        type: string
+                        description: The pod that saves at a planned stop.
+              recovery:
+                type: object
+                description: 'The operator''s own: what the failure rules remember.'
+                properties:
+                  furthestStep:
+                    type: integer
+                    description: The furthest step that an ended attempt reached.
+                  setbacks:
+                    type: integer
+                    description: Faults since the last new step. They set the back-off.
+                  crashes:
+                    type: integer
+                    description: Crashes in a row without a new step.
+                  firstCrash:
+                    type: object
+                    description: The first of those.
+                    required: *id001
+                    properties:
+                      reason:
+                        type: string
+                        description: WorkerCrashed, OOMKilled, Hung, Preempted, PodLost, NodeLost, DiskLimitExceeded or SetupFailed.
+                      message:
+                        type: string
+                        description: The end of the traceback, or what else is known.
+                      attempt:
+                        type: integer
+                        description: The attempt that it ended.
+                      time:
+                        type: string
+                        format: date-time
+                        description: When that attempt ended.
+                      rank:
+                        type: integer
+                        description: The rank that failed first.
+                      pod:
+                        type: string
+                        description: Its pod.
+                      node:
+                        type: string
+                        description: The cluster node of that pod.
+                      exitCode:
+                        type: integer
+                        description: The process's exit code. A signal counts as 128 plus its number.
+                  notBefore:
+                    type: string
+                    format: date-time
+                    description: The end of the back-off.
+                  nodeFaults:
+                    type: object
+                    description: Faults by cluster node. New pods prefer nodes with fewer than two.
+                    additionalProperties:
+                      type: integer
+        x-kubernetes-validations:
+        - rule: self.metadata.name.size() <= 63
+          message: a job's name can have 63 characters at most, since it labels its pods
