@@ -1,0 +1,113 @@
+import json
+
+import pytest
+import torch
+
+from support.cluster import CLAIM, WORKERS, ClusterJob, config_map, get, kubectl, prometheus
+from support.plain import AWKWARD_ARGUMENTS, PLAIN_DDP, assert_trained_together
+from support.waiting import wait_for
+
+
+def test_the_example_trains_on_two_nodes_and_leaves_only_its_output_when_deleted():
+    kubectl("apply", "-f", "examples/linear-regression.yaml")
+    kubectl("wait", "--for=condition=Succeeded", "ddpjob/linear-regression", "--timeout=120s")
+    job = ClusterJob("linear-regression")
+    assert {pod["spec"]["nodeName"] for pod in job.pods()} == set(WORKERS)
+    header, row = (line.split() for line in kubectl("get", "ddpjob", job.name).splitlines())
+    assert (header, row[:5]) == (
+        ["NAME", "PHASE", "NODES", "STEP", "RESTARTS", "AGE"],
+        [job.name, "Succeeded", "2", "500", "0"],
+    )
+    assert job.status["lastCheckpoint"] == {"step": 500, "path": f"{job.output.name}/checkpoints/step-500-a1"}
+    wait_for(lambda: {pod["status"]["phase"] for pod in job.pods()} == {"Succeeded"}, "the pods to end", interval=0.3)
+    assert {"AttemptStarted", "Succeeded"} <= set(job.event_reasons())
+
+    kubectl("delete", "ddpjob", job.name)
+    wait_for(lambda: not get("pods", "-l", f"ddpjob.dev/job={job.name}")["items"], "the pods to go", interval=0.3)
+    torch.testing.assert_close(job.weights()["weight"], torch.tensor([[2.0, -3.5]]), atol=0.01, rtol=0)
+    assert (job.output / "checkpoints/step-500-a1/manifest.json").exists()
+
+
+def test_prometheus_scrapes_a_running_job_which_saves_when_it_is_deleted():
+    job = ClusterJob.trainee("scraped", "--pace", 0.05, "--epochs", 1000)
+    job.trains()
+    for query, series in (
+        ('ddpjob_step{ddpjob="scraped"} > 0', 2),
+        ('ddpjob_reported{ddpjob="scraped",name="loss"}', 2),
+    ):
+        wait_for(lambda query=query, series=series: len(prometheus(query)) == series, query, interval=0.5)
+    wait_for(lambda: prometheus('ddpjob_jobs{phase="Running"} >= 1'), "the operator's metrics", interval=0.5)
+    job.wait(lambda status: "loss" in status.get("progress", {}).get("metrics", {}))
+    assert len(get("configmaps", "-l", "ddpjob.dev/job=scraped")["items"]) == 1
+
+    kubectl("delete", "ddpjob", job.name)
+    wait_for(lambda: not get("pods,configmaps", "-l", "ddpjob.dev/job=scraped")["items"], "all to go", interval=0.3)
+    assert list(job.output.glob(f"checkpoints/step-{job.steps()[-1].step}-a1"))
+
+
+def test_a_plain_script_from_a_config_map_runs_in_an_image_with_only_torch(torch_image):
+    name = "9.dotted-" + "x" * 54
+    code = config_map("plain", PLAIN_DDP)
+    job = ClusterJob.apply(name, image=torch_image, script=PLAIN_DDP.name, args=AWKWARD_ARGUMENTS, code=code, nodes=2)
+    job.ends("Succeeded")
+    assert all(result["args"] == AWKWARD_ARGUMENTS for result in assert_trained_together(job.logs(), 2))
+    assert "NoCheckpointClaim" in job.event_reasons()
+
+
+def test_a_raise_on_rank_1_is_the_failure_and_not_a_peers_broken_connection(torch_image):
+    policy = {"maxRestarts": 1}
+    job = ClusterJob.trainee("raises", "--fault", "*,1,forward,5,raise", failurePolicy=policy, image=torch_image)
+    status = job.ends("Failed")
+    failure, pod = status["lastFailure"], job.pods()[1]
+    assert (status["reason"], status["attempt"], status["restarts"]) == ("RestartLimitExceeded", 2, 1)
+    assert (failure["reason"], failure["rank"], failure["exitCode"]) == ("WorkerCrashed", 1, 1)
+    assert (failure["pod"], failure["node"]) == (pod["metadata"]["name"], pod["spec"]["nodeName"])
+    assert failure["message"].endswith("ValueError: bad batch on rank 1")
+    kubectl("wait", "--for=condition=Failed", "ddpjob/raises", "--timeout=0s")
+
+    job.patch(failurePolicy={"maxRestarts": 10})
+    assert job.wait(lambda status: status["observedGeneration"] == 2)["phase"] == "Failed"
+
+
+@pytest.fixture
+def advertised_gpus():
+    def advertise(count):
+        for node in WORKERS:
+            patch = {"status": {"capacity": {"nvidia.com/gpu": count}, "allocatable": {"nvidia.com/gpu": count}}}
+            kubectl("patch", "node", node, "--subresource=status", "--type=merge", "-p", json.dumps(patch))
+
+    advertise("2")
+    kubectl("taint", "nodes", *WORKERS, "nvidia.com/gpu=present:NoSchedule", "--overwrite")
+    yield
+    kubectl("taint", "nodes", *WORKERS, "nvidia.com/gpu-")
+    advertise("0")
+
+
+def test_a_gpu_job_is_placed_on_gpu_nodes_and_never_falls_back_to_the_cpu(advertised_gpus):
+    job = ClusterJob.apply("gpus", script=PLAIN_DDP.name, code=config_map("plain", PLAIN_DDP), nodes=2, gpusPerNode=2)
+    job.ends("Succeeded")
+    assert {result["local"] for result in assert_trained_together(job.logs(), 4)} == {"2"}
+    assert {pod["spec"]["nodeName"] for pod in job.pods()} == set(WORKERS)
+    for pod in job.pods():
+        assert pod["spec"]["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": "2"}
+        assert {"name": "ddpjob-shm", "emptyDir": {"medium": "Memory"}} in pod["spec"]["volumes"]
+
+    # It can start only once the first job has given its GPUs back.
+    status = ClusterJob.apply("no-device", module="ddpjob.examples.linear_regression", gpusPerNode=2).ends("Failed")
+    assert "asked for 2 GPU(s) per node, but this worker finds none" in status["lastFailure"]["message"]
+    assert (status["attempt"], status.get("progress")) == (1, None)
+
+
+def test_a_missing_script_is_named_and_a_missing_config_map_is_waited_for():
+    kubectl("delete", "configmap", "late", "--ignore-not-found")
+    job = ClusterJob.apply("typo", script="trian.py", code={"configMap": "late"}, checkpoint=CLAIM)
+    assert job.wait(lambda status: status["reason"] == "ConfigMapNotFound")["phase"] == "Pending"
+    config_map("late", PLAIN_DDP)
+    status = job.ends("Failed")
+    assert status["reason"] == "SetupFailed"
+    assert "the script 'trian.py' is not a file in /workspace" in status["message"]
+
+
+def test_a_broken_template_gets_the_api_servers_message():
+    job = ClusterJob.apply("broken", script="a.py", podTemplate={"spec": {"nodeSelectr": {"a": "b"}}})
+    assert 'unknown field "spec.nodeSelectr"' in job.wait(lambda status: status["reason"] == "InvalidPod")["message"]

@@ -1,0 +1,68 @@
+import json
+
+import pytest
+import yaml
+
+from support.cluster import ClusterJob, attempt_command, command, get, kubectl, refusal
+from support.local import ROOT
+from support.manifests import BAD_SPECS, manifest
+
+
+@pytest.mark.parametrize(("spec", "words"), BAD_SPECS.values(), ids=BAD_SPECS)
+def test_the_api_server_refuses_a_wrong_spec(spec, words):
+    message = refusal("create", "--dry-run=server", "-f", "-", given=manifest(spec))
+    assert all(each in message for each in words), message
+
+
+def test_the_api_server_refuses_a_name_that_cannot_be_a_label():
+    assert "63 characters at most" in refusal("create", "-f", "-", given=manifest({"script": "a.py"}, "a" * 64))
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
+def test_the_api_server_takes_the_example(path):
+    assert "(server dry run)" in kubectl("apply", "--dry-run=server", "-f", path)
+
+
+def test_defaults_are_filled_in_and_only_some_fields_may_change():
+    template = {"spec": {"nodeSelector": {"a": "b"}}}
+    job = ClusterJob.apply(
+        "fixed", script="a.py", suspend=True, podTemplate=template, resources={"limits": {"cpu": 0.5}}
+    )
+    spec = get("ddpjob", "fixed")["spec"]
+    assert (spec["nodes"], spec["checkpoint"]["keep"], spec["failurePolicy"]["maxRestarts"]) == (1, 3, 5)
+    changes = {
+        "script": "b.py",
+        "image": "added",
+        "args": ["x"],
+        "checkpoint": {"keep": 4},
+        "env": [{"name": "A"}],
+        "resources": {"limits": {"cpu": 1}},
+        "podTemplate": {"spec": {"nodeSelector": {"a": "c"}}},
+    }
+    for field, value in changes.items():
+        message = refusal("patch", "ddpjob", "fixed", "--type=merge", "-p", json.dumps({"spec": {field: value}}))
+        assert f"spec.{field}: Forbidden: is fixed once the job exists" in message
+    job.patch(nodes=3, minNodes=2, failurePolicy={"maxRestarts": 9})
+    assert job.wait(lambda status: status["observedGeneration"] == 2)["phase"] == "Suspended"
+    assert "must not be above nodes" in refusal("scale", "ddpjob", "fixed", "--replicas=1")
+
+
+def test_kubectl_explains_a_field():
+    assert "How many checkpoints stay on the volume" in kubectl("explain", "ddpjob.spec.checkpoint.keep")
+
+
+def test_the_operator_cannot_read_secrets_or_change_jobs():
+    def may(*action):
+        account = "system:serviceaccount:ddpjob-system:ddpjob-operator"
+        return attempt_command("kubectl", "auth", "can-i", "--as", account, *action).stdout.strip()
+
+    assert may("create", "pods") == "yes"
+    assert {may("get", "secrets"), may("update", "ddpjobs"), may("create", "pods", "--subresource=exec")} == {"no"}
+
+
+def test_the_chart_offers_pod_monitors_and_refuses_an_unknown_value():
+    rendered = command("helm", "template", "charts/ddpjob", "--set", "metrics.podMonitor.enabled=true")
+    monitors = [each for each in yaml.safe_load_all(rendered) if each and each["kind"] == "PodMonitor"]
+    assert [each["spec"]["podMetricsEndpoints"][0]["port"] for each in monitors] == ["metrics", "metrics"]
+    assert "PodMonitor" not in command("helm", "template", "charts/ddpjob")
+    assert "podMonitr" in attempt_command("helm", "template", "charts/ddpjob", "--set", "metrics.podMonitr=1").stderr

@@ -1,0 +1,45 @@
+import os
+
+import hypothesis
+import pytest
+
+# Before torch is imported: tests fork workers from this process, and a fork breaks OpenMP's thread pool.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts `ddpjob run` in this test's folder, and ends it after the test."""
+    from support.local import LocalRun
+
+    runs = []
+
+    def start(*arguments, **options):
+        runs.append(LocalRun(tmp_path, *arguments, **options))
+        return runs[-1]
+
+    yield start
+    for run in runs:
+        run.close()
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tmp_path_factory):
+    """The weights that scripts/trainee.py reaches on 2 workers with no fault, by its arguments."""
+    import functools
+
+    from support.local import TRAINEE, LocalRun
+
+    @functools.cache
+    def train(*arguments):
+        run = LocalRun(tmp_path_factory.mktemp("undisturbed"), "--nodes", 2, TRAINEE, *arguments)
+        assert run.succeeds()["attempt"] == 1
+        return run.weights()
+
+    return train

@@ -1,0 +1,133 @@
+"""Drives the kind cluster with kubectl, as a user would."""
+
+import json
+import os
+import subprocess
+import urllib.parse
+
+from support.local import ROOT
+from support.manifests import manifest
+from support.trainee import TRAINEE, Trainee
+from support.waiting import wait_for
+
+VOLUME = ROOT / ".cluster/volume"
+ENVIRONMENT = {**os.environ, "KUBECONFIG": str(ROOT / ".cluster/kubeconfig")}
+WORKERS = ("ddpjob-worker", "ddpjob-worker2")
+CLAIM = {"claimName": "ddpjob-checkpoints"}
+
+
+def attempt_command(*command, given=None):
+    text = given if given is None or isinstance(given, str) else json.dumps(given)
+    return subprocess.run(
+        list(map(str, command)), input=text, capture_output=True, text=True, env=ENVIRONMENT, cwd=ROOT
+    )
+
+
+def command(*words, given=None):
+    done = attempt_command(*words, given=given)
+    assert done.returncode == 0, f"{words}: {done.stdout[-3000:]}{done.stderr[-3000:]}"
+    return done.stdout
+
+
+def kubectl(*arguments, given=None):
+    return command("kubectl", *arguments, given=given)
+
+
+def refusal(*arguments, given=None):
+    done = attempt_command("kubectl", *arguments, given=given)
+    assert done.returncode != 0, done.stdout
+    return done.stderr
+
+
+def get(*arguments):
+    return json.loads(kubectl("get", *arguments, "-o", "json"))
+
+
+def prometheus(query):
+    path = "/api/v1/namespaces/ddpjob-system/services/prometheus:web/proxy/api/v1/query"
+    return json.loads(kubectl("get", "--raw", f"{path}?query={urllib.parse.quote(query)}"))["data"]["result"]
+
+
+def config_map(name, *scripts):
+    data = {script.name: script.read_text() for script in scripts}
+    kubectl(
+        "apply", "-f", "-", given={"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": data}
+    )
+    return {"configMap": name}
+
+
+class ClusterJob(Trainee):
+    def __init__(self, name):
+        self.name = name
+        self._output = None
+
+    @classmethod
+    def apply(cls, name, **spec):
+        kubectl("apply", "-f", "-", given=manifest(spec, name))
+        return cls(name)
+
+    @classmethod
+    def trainee(cls, name, *arguments, **spec):
+        spec = {"nodes": 2, **spec, "checkpoint": {**CLAIM, **spec.get("checkpoint", {})}}
+        code = config_map("trainee", TRAINEE)
+        return cls.apply(name, script=TRAINEE.name, code=code, args=list(map(str, arguments)), **spec)
+
+    @property
+    def status(self):
+        return get("ddpjob", self.name).get("status", {})
+
+    @property
+    def output(self):
+        self._output = self._output or VOLUME / self.wait(lambda status: status.get("outputPath"))["outputPath"]
+        return self._output
+
+    def hurry(self):
+        # The folder belongs to the pods' user.
+        command("docker", "exec", "ddpjob-control-plane", "touch", f"/ddpjob-volume/{self.output.name}/hurry")
+
+    def pods(self):
+        """Those that are not being deleted, by index."""
+        pods = get("pods", "-l", f"ddpjob.dev/job={self.name}")["items"]
+        staying = [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+        return sorted(staying, key=lambda pod: int(pod["metadata"]["labels"]["ddpjob.dev/index"]))
+
+    def pod_names(self):
+        return [pod["metadata"]["name"] for pod in self.pods()]
+
+    def logs(self):
+        return attempt_command("kubectl", "logs", "-l", f"ddpjob.dev/job={self.name}", "--tail", 200).stdout
+
+    def event_reasons(self):
+        uid = get("ddpjob", self.name)["metadata"]["uid"]
+        return [event["reason"] for event in get("events", "--field-selector", f"involvedObject.uid={uid}")["items"]]
+
+    def describe(self):
+        operator = attempt_command(
+            "kubectl", "-n", "ddpjob-system", "logs", "deploy/ddpjob-operator", "--tail", 30
+        ).stdout
+        return f"{self.status}\n{kubectl('get', 'pods', '-o', 'wide')}\n{self.logs()[-4000:]}\n{operator}"
+
+    def wait(self, holds, seconds=120):
+        def check():
+            status = self.status
+            return status if status and holds(status) else None
+
+        return wait_for(check, lambda: f"the status of {self.name}\n{self.describe()}", seconds, interval=0.3)
+
+    def ends(self, phase):
+        status = self.wait(lambda status: status["phase"] in ("Succeeded", "Failed"), seconds=180)
+        assert status["phase"] == phase, self.describe()
+        return status
+
+    def patch(self, **spec):
+        kubectl("patch", "ddpjob", self.name, "--type=merge", "-p", json.dumps({"spec": spec}))
+
+    def signal_worker(self, rank, name):
+        attempt = self.steps()[-1].attempt
+        pid = wait_for(lambda: [each.pid for each in self.steps(rank) if each.attempt == attempt], "the worker")[-1]
+        kubectl("exec", self.pod_names()[rank], "--", "sh", "-c", f"kill -{name} {pid}")
+
+    def evict(self, index):
+        name = self.pod_names()[index]
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+        kubectl("create", "--raw", f"/api/v1/namespaces/default/pods/{name}/eviction", "-f", "-", given=eviction)

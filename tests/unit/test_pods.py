@@ -1,0 +1,138 @@
+from datetime import datetime, timezone
+
+import pytest
+
+from ddpjob_operator.cluster import observe, pods
+from ddpjob_operator.cluster.cache import Cache, own_uid
+from ddpjob_operator.cluster.settings import Settings
+from ddpjob_operator.cluster.template import BadTemplate
+from ddpjob_operator.lifecycle.situation import Job
+from ddpjob_operator.spec.manifest import parse_spec
+from ddpjob_operator.spec.status import JobStatus, Recovery
+
+SETTINGS = Settings(trainer_image="trainer:1", operator_image="operator:1", rendezvous_url="http://operator:8080")
+NOW = datetime(2026, 1, 1, 0, 1, tzinfo=timezone.utc)
+
+
+def render(status=None, **spec):
+    job = Job("demo", "uid", 1, parse_spec({"script": "train.py", **spec}))
+    return pods.render(job, status or JobStatus(output_path="out"), 1, "demo-1-a", SETTINGS)
+
+
+def by_name(items):
+    return {item["name"]: item for item in items}
+
+
+def test_only_a_users_image_gets_the_init_container():
+    assert render()["spec"]["initContainers"] == []
+    (init,) = render(image="mine:1")["spec"]["initContainers"]
+    assert (init["name"], init["image"]) == ("ddpjob-init", "operator:1")
+
+
+def test_a_template_is_merged_by_name_and_cannot_break_what_the_job_needs():
+    trainer = {"name": "trainer", "command": ["sh"], "env": [{"name": "A", "value": "2"}], "workingDir": "/src"}
+    template = {
+        "metadata": {"labels": {"team": "a", "ddpjob.dev/job": "other"}},
+        "spec": {
+            "restartPolicy": "Always",
+            "containers": [{"name": "sidecar", "image": "s"}, trainer],
+            "tolerations": [{"key": "spot"}],
+            "volumes": [{"name": "ddpjob-shm", "hostPath": {"path": "/dev/shm"}}],
+        },
+    }
+    pod = render(podTemplate=template, env=[{"name": "A", "value": "1"}, {"name": "B"}], gpusPerNode=2)
+    ours, sidecar = pod["spec"]["containers"]
+    assert pod["metadata"]["labels"] == {"team": "a", "ddpjob.dev/job": "demo", "ddpjob.dev/index": "1"}
+    assert (pod["spec"]["restartPolicy"], ours["command"][0], ours["workingDir"]) == ("Never", "python3", "/src")
+    assert sidecar == {"name": "sidecar", "image": "s"}
+    assert ours["env"][:2] == [{"name": "A", "value": "2"}, {"name": "B"}]
+    assert [each["key"] for each in pod["spec"]["tolerations"]] == ["nvidia.com/gpu", "spot"]
+    assert by_name(pod["spec"]["volumes"])["ddpjob-shm"] == template["spec"]["volumes"][0]
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ({"podTemplate": {"nodeSelector": {}}}, "takes metadata and spec, and not nodeSelector"),
+        ({"podTemplate": {"spec": {"containers": "x"}}}, r"podTemplate.spec.containers must be a list"),
+        ({"podTemplate": {"spec": {"volumes": [{}]}}}, r"volumes\[0\] must be an object with a name"),
+        ({"resources": {"limits": 3}}, "resources.limits must be an object"),
+        ({"resources": {"limits": {"nvidia.com/gpu": 1}}}, "ask for GPUs with gpusPerNode"),
+    ],
+)
+def test_a_broken_template_is_named(spec, message):
+    with pytest.raises(BadTemplate, match=message):
+        render(**spec)
+
+
+def test_new_pods_prefer_other_nodes_after_repeated_faults_on_one():
+    status = JobStatus(output_path="out", recovery=Recovery(node_faults={"flaky": 2, "unlucky": 1}))
+    (term,) = render(status)["spec"]["affinity"]["nodeAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"]
+    assert term["preference"]["matchFields"] == [{"key": "metadata.name", "operator": "NotIn", "values": ["flaky"]}]
+
+
+def pod_with(status, deleted=False):
+    metadata = {"name": "p", **({"deletionTimestamp": "2026-01-01T00:00:00Z"} if deleted else {})}
+    return {"metadata": metadata, "spec": {"nodeName": "n"}, "status": status}
+
+
+def ended(**terminated):
+    return {"containerStatuses": [{"name": "trainer", "state": {"terminated": terminated}}]}
+
+
+DISRUPTED = {"conditions": [{"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}]}
+BOUND = {"conditions": [{"type": "PodScheduled", "status": "True", "lastTransitionTime": "2026-01-01T00:00:00Z"}]}
+
+
+@pytest.mark.parametrize(
+    ("pod", "has_ended", "reason"),
+    [
+        (pod_with(ended(reason="OOMKilled", exitCode=137)), True, "OOMKilled"),
+        # The runtime keeps that reason after any process was killed for memory, even one long ago.
+        (pod_with(ended(reason="OOMKilled", exitCode=0)), True, "PodLost"),
+        (
+            pod_with({"phase": "Failed", "reason": "Evicted", "message": "Usage of EmptyDir volume"}),
+            True,
+            "DiskLimitExceeded",
+        ),
+        (
+            pod_with({"phase": "Failed", "reason": "Evicted", "message": "The node was low", **DISRUPTED}),
+            True,
+            "Preempted",
+        ),
+        (pod_with(DISRUPTED, deleted=True), False, "Preempted"),
+        (pod_with(BOUND), True, "NodeLost"),
+        (pod_with({**BOUND, "startTime": "2026-01-01T00:00:01Z"}), False, None),
+    ],
+)
+def test_a_pods_status_gives_the_cause(pod, has_ended, reason):
+    node = observe.node_of(pod, NOW)
+    assert (node.ended, node.cause and node.cause.reason) == (has_ended, reason)
+
+
+@pytest.mark.parametrize(
+    ("image", "image_id", "pinned"),
+    [
+        ("team/train:latest", "hub.example/team/train@sha256:ab", "team/train:latest@sha256:ab"),
+        ("localhost:5000/train", "localhost:5000/train@sha256:ab", "localhost:5000/train@sha256:ab"),
+        ("train:1", "hub.example/library/import-2026-01-01@sha256:ab", None),
+        ("train:1", "sha256:ab", None),
+    ],
+)
+def test_an_image_is_pinned_only_to_a_digest_that_its_registry_has(image, image_id, pinned):
+    assert (
+        observe.pulled_digest(pod_with({"containerStatuses": [{"name": "trainer", "imageID": image_id}]}), image)
+        == pinned
+    )
+
+
+def test_the_cache_never_goes_back_in_time():
+    def version(uid, number):
+        return {"metadata": {"uid": uid, "resourceVersion": str(number)}}
+
+    cache = Cache(own_uid, lambda uid: None)
+    for item in (version("updated", 10), version("updated", 9), version("missed", 3), version("new", 12)):
+        cache.put(item)
+    cache.remove(version("deleted", 11))
+    cache.replace_all([version("updated", 8), version("deleted", 5)], list_version=8)
+    assert cache.by_uid == {"updated": version("updated", 10), "new": version("new", 12)}
