@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import socket
+import sys
 import tempfile
 import traceback
 from multiprocessing import connection
@@ -79,13 +80,13 @@ def _host_store(listener, port):
 def _work(train, rank, environment, file):
     os.environ.update({name: str(value) for name, value in {"RANK": rank, "LOCAL_RANK": rank, **environment}.items()})
     atexit._clear()
+    vars(sys).pop("last_value", None)  # pytest sets it after a failure
     try:
         result = train()
-        atexit._run_exitfuncs()
-    except ddpjob.Error as error:
-        result = error
-    except BaseException:
-        result = AssertionError(f"rank {rank}: {traceback.format_exc()}")
+    except BaseException as error:
+        sys.last_value = error  # as the interpreter does
+        result = error if isinstance(error, ddpjob.Error) else AssertionError(f"rank {rank}: {traceback.format_exc()}")
+    atexit._run_exitfuncs()
     unfinished = file.with_suffix(".tmp")
     unfinished.write_bytes(pickle.dumps(result))
     unfinished.rename(file)

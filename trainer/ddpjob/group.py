@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ddpjob.errors import Error
+from ddpjob.link.names import without_dns
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,9 @@ class Group:
         if on_gpu:
             torch.cuda.set_device(device)
         if not dist.is_initialized():
-            # Even a lone process gets a group, so that a script's own collectives work on a laptop too.
-            alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": _lone_store(), "rank": 0, "world_size": 1}
-            dist.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu else None, **alone)
+            store, rank, size = _meet()
+            backend, device_id = ("nccl", device) if on_gpu else ("gloo", None)
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=device_id)
         return cls(dist.get_rank(), dist.get_world_size(), local_rank, local_size, device)
 
     @property
@@ -94,8 +95,15 @@ class Group:
         return parts
 
 
-def _lone_store() -> Any:
-    return dist.HashStore()  # type: ignore[attr-defined]
+def _meet() -> tuple[Any, int, int]:
+    if "RANK" not in os.environ:
+        # Even a lone process gets a group, so that a script's own collectives work on a laptop too.
+        return dist.HashStore(), 0, 1  # type: ignore[attr-defined]
+    timeout = dist.default_pg_timeout
+    # An agent gives the master as an address. Other launchers may give a name.
+    with without_dns() if os.environ.get("DDPJOB_NODE_IPS") else contextlib.nullcontext():
+        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))  # type: ignore[attr-defined]
+    return dist.PrefixStore("default_pg", store), rank, size  # type: ignore[attr-defined]
 
 
 def _to_bytes(tensor: torch.Tensor) -> bytearray:

@@ -18,6 +18,18 @@ _TIMEOUT_SECONDS = protocol.POLL_SECONDS + 3
 _COMPLAIN_AFTER_SECONDS = 10
 
 
+class _Connection(http.client.HTTPConnection):
+    """Asks DNS only when the address that worked last has stopped working."""
+
+    _address: str | None = None
+
+    def connect(self) -> None:
+        address, self._address = self._address or self.host, None
+        self.sock = socket.create_connection((address, self.port), self.timeout)
+        self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._address = self.sock.getpeername()[0]
+
+
 class RendezvousClient:
     def __init__(self, url: str, token: Callable[[], str], state: AgentState, on_answer: Callable[[], None]) -> None:
         self.directive = Directive("wait")
@@ -45,7 +57,7 @@ class RendezvousClient:
                         self._waiting_on.shutdown(socket.SHUT_RDWR)
 
     def _poll(self) -> None:
-        connection = http.client.HTTPConnection(urllib.parse.urlsplit(self._url).netloc, timeout=_TIMEOUT_SECONDS)
+        connection = _Connection(urllib.parse.urlsplit(self._url).netloc, timeout=_TIMEOUT_SECONDS)
         last_success, delay, complained = time.monotonic(), 0.0, False
         for sequence in itertools.count(1):
             try:

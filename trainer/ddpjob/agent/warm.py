@@ -19,6 +19,7 @@ from typing import NoReturn
 
 from ddpjob.agent import processes, script
 from ddpjob.link.channel import Channel, Message
+from ddpjob.link.names import without_dns
 
 
 def main() -> None:
@@ -130,7 +131,8 @@ def _run_torchrun(arguments: list[str], master: tuple[str, int] | None) -> None:
         with contextlib.suppress(OSError), socket.create_connection((master[0], master[1]), timeout=1):
             break
         time.sleep(0.005)
-    run.run(run.parse_args(arguments))
+    with without_dns():
+        run.run(run.parse_args(arguments))
 
 
 def _execute(command: list[str]) -> NoReturn:

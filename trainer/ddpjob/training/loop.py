@@ -108,6 +108,7 @@ class Loop:
         index, cursor = self._loops_begun, self._cursor
         self._loops_begun += 1
         if index < cursor.loop:
+            self._seed("end", index)  # the code up to the next loop draws what it drew before
             return False
         self._registry.finish_resume()
         if index > cursor.loop:
@@ -128,6 +129,7 @@ class Loop:
                 if self._pass_is_over:
                     self._next_epoch()
                 self._saver.loop_was_left()
+                self._seed("end", self._cursor.loop)
             raise
         finally:
             self.running = self._pass_is_over = self._step_is_pending = False
@@ -135,7 +137,7 @@ class Loop:
         self._on_end()
         self._group.main_first(f"loop {self._cursor.loop}", lambda: self._saver.save_and_wait(at_loop_end=True))
         self._host.board.passed_step = self._cursor.step
-        self._seed("end", self._cursor.step)
+        self._seed("end", self._cursor.loop)
 
     def _counted_pass(self, loader: TrainingLoader, until_step: float = math.inf) -> Generator[Any, None, None]:
         cursor, stepper, why_accumulate = self._cursor, self._stepper, loader.why_accumulate

@@ -1,0 +1,135 @@
+import contextlib
+import random
+
+import pytest
+
+import ddpjob
+from support.cluster import WORKERS, ClusterJob, command, get, kubectl
+from support.trainee import assert_same_bits
+from support.waiting import wait_for
+
+SIZE = ("--epochs", "200")
+PACED = (*SIZE, "--pace", "0.1")
+
+
+def delete_pod(job, index):
+    kubectl("delete", "pod", job.pod_names()[index], "--wait=false")
+
+
+@contextlib.contextmanager
+def paused(node):
+    command("docker", "pause", node)
+    try:
+        yield
+    finally:
+        command("docker", "unpause", node)
+        kubectl("wait", "--for=condition=Ready", f"node/{node}", "--timeout=120s")
+
+
+def test_pods_deleted_evicted_scaled_and_suspended_cost_no_restart_and_no_step():
+    job = ClusterJob.trainee("planned", *PACED)
+    attempt = job.trains().attempt
+    # A replaced pod must run what its peers run.
+    kubectl("patch", "configmap", "trainee", "-p", '{"data": {"trainee.py": "raise SystemExit(1)"}}')
+    for fault, reason in ((lambda: delete_pod(job, 0), "PodLost"), (lambda: job.evict(1), "Preempted")):
+        fault()
+        attempt = job.trains(after_attempt=attempt).attempt
+        assert job.status["lastFailure"]["reason"] == reason
+    for nodes in (3, 1):
+        kubectl("scale", "ddpjob", job.name, f"--replicas={nodes}")
+        attempt = job.trains(after_attempt=attempt, workers=nodes).attempt
+        assert len(job.pods()) == nodes
+    job.patch(suspend=True)
+    assert job.wait(lambda status: status["phase"] == "Suspended")["lastCheckpoint"]["step"] == job.steps()[-1].step
+    wait_for(lambda: not job.pods(), "the pods to go", interval=0.3)
+    job.patch(suspend=False)
+    last = job.trains(after_attempt=attempt)
+    assert (job.status["restarts"], job.status["attempt"]) == (0, 6)
+    assert [each.step for each in job.steps()][: last.step] == list(range(1, last.step + 1))
+
+
+def test_an_elastic_job_carries_on_with_one_pod_and_grows_back():
+    job = ClusterJob.trainee("elastic", *PACED, minNodes=1)
+    attempt = job.trains(workers=2).attempt
+    kubectl("cordon", *WORKERS)
+    try:
+        delete_pod(job, 0)
+        attempt = job.trains(after_attempt=attempt, workers=1).attempt
+        assert (job.status["phase"], job.status["nodes"]) == ("Running", 1)
+    finally:
+        kubectl("uncordon", *WORKERS)
+    job.trains(after_attempt=attempt, workers=2)
+    assert (job.status["restarts"], job.repeated_steps()) == (0, 0)
+
+
+def test_a_worker_over_the_memory_limit_is_named_and_counted():
+    limits = {"limits": {"memory": "900Mi"}}
+    job = ClusterJob.trainee("hog", "--fault", "1,1,stepped,5,hog", resources=limits)
+    status = job.ends("Succeeded")
+    assert (status["lastFailure"]["reason"], status["restarts"]) == ("OOMKilled", 1)
+
+
+def test_where_two_snapshots_do_not_fit_the_limit_checkpoints_go_straight_to_the_volume():
+    job = ClusterJob.trainee("cramped", "--ballast", 300, nodes=1, resources={"limits": {"memory": "1000Mi"}})
+    status = job.ends("Succeeded")
+    assert (status["attempt"], status["lastCheckpoint"]["step"]) == (1, 52)
+    assert "Checkpoints go straight to the volume" in job.logs()
+
+
+@pytest.mark.timeout(600)
+def test_a_storm_of_20_faults_gives_the_same_bits(undisturbed):
+    kinds = ["kill"] * 9 + ["freeze", "delete", "evict", "force"] * 2 + ["kill agent", "pause node", "kill operator"]
+    chance = random.Random(1)
+    chance.shuffle(kinds)
+    job = ClusterJob.trainee("storm", *PACED, failurePolicy={"maxRestarts": 20, "hangTimeoutSeconds": 3})
+    attempt = job.trains().attempt
+    for kind in kinds:
+        rank, names = chance.randrange(2), job.pod_names()
+        pod = job.pods()[rank]
+        with contextlib.ExitStack() as afterwards:
+            if kind == "kill operator":
+                kubectl("-n", "ddpjob-system", "delete", "pod", "-l", "app.kubernetes.io/name=ddpjob-operator")
+            if kind in ("kill", "freeze", "kill operator"):
+                job.signal_worker(rank, "STOP" if kind == "freeze" else "KILL")
+            elif kind == "delete":
+                delete_pod(job, rank)
+            elif kind == "evict":
+                job.evict(rank)
+            elif kind == "force":
+                kubectl("delete", "pod", names[rank], "--force", "--grace-period=0")
+            elif kind == "kill agent":  # as the kernel does under cgroup v2
+                container = pod["status"]["containerStatuses"][0]["containerID"].partition("://")[2]
+                command(
+                    "docker",
+                    "exec",
+                    pod["spec"]["nodeName"],
+                    "ctr",
+                    "-n",
+                    "k8s.io",
+                    "tasks",
+                    "kill",
+                    "-s",
+                    "KILL",
+                    container,
+                )
+            else:
+                afterwards.enter_context(paused(pod["spec"]["nodeName"]))
+            attempt = job.trains(after_attempt=attempt).attempt
+        failure = job.status["lastFailure"]
+        reasons = {
+            "kill": "WorkerCrashed",
+            "kill operator": "WorkerCrashed",
+            "freeze": "Hung",
+            "evict": "Preempted",
+            "pause node": "NodeLost",
+        }
+        assert failure["reason"] == reasons.get(kind, "PodLost"), kind
+        if failure["reason"] in ("WorkerCrashed", "Hung"):
+            assert (failure["rank"], job.pod_names()) == (rank, names)
+    wait_for(lambda: len(get("pods", "-l", "ddpjob.dev/job=storm")["items"]) == 2, "lost pods to go", interval=0.5)
+    job.hurry()
+    status = job.ends("Succeeded")
+    assert (status["attempt"], status["restarts"]) == (21, 12)
+    expected = undisturbed(*SIZE)
+    assert_same_bits(job.weights(), expected)
+    assert_same_bits(ddpjob.load_weights(job.output), expected)

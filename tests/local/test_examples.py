@@ -1,0 +1,44 @@
+import os
+import re
+import signal
+
+import pytest
+import torch
+
+import ddpjob
+from support.local import ROOT
+from support.waiting import wait_for
+
+
+def test_the_classifier_learns_and_exports_its_best_checkpoint(start):
+    run = start(ROOT / "examples/classifier.yaml")
+    status = run.succeeds()
+    log = (run.output / "train.log").read_text()
+    accuracies = [float(each) for each in re.findall(r"epoch \d+: accuracy (\S+),", log)]
+    assert len(accuracies) == 8
+    assert float(re.search(r"best accuracy (\S+),", log)[1]) == max(accuracies) > 0.9
+    assert status["progress"]["metrics"]["accuracy"] == pytest.approx(accuracies[-1], abs=1e-4)
+    assert log.splitlines()[-1] in run.printed
+    exported, best = (ddpjob.load_weights(run.output / path) for path in ("classifier.safetensors", "checkpoints/best"))
+    torch.testing.assert_close(exported, best, atol=0, rtol=0)
+
+
+@pytest.mark.timeout(900)
+def test_distilgpt2_is_fine_tuned_through_a_kill(start, tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name, sentence = "distilbert/distilgpt2", "A fault costs seconds and never changes the result. "
+    before, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    (tmp_path / "text.txt").write_text(sentence * 40, encoding="utf-8-sig")
+    arguments = ["text.txt", "--steps", "4", "--tokens", "16", "--batch-size", "1"]
+    run = start(module="ddpjob.examples.finetune_gpt2", args=arguments, workersPerNode=2, env={"HF_HUB_OFFLINE": "1"})
+    wait_for(lambda: "step 2: loss" in run.printed, run.describe, seconds=300)
+    os.kill(next(pid for pid, process in run.processes().items() if process == "ddpjob-rank1"), signal.SIGKILL)
+    status = run.succeeds()
+    assert (status["restarts"], status["progress"]["step"]) == (1, 4)
+    assert re.search(r"resuming at step [12] from the snapshot", run.printed)
+
+    after = AutoModelForCausalLM.from_pretrained(run.output / "model")
+    assert torch.equal(after.lm_head.weight, after.transformer.wte.weight)
+    tokens = tokenizer(sentence, return_tensors="pt")["input_ids"]
+    assert after(tokens, labels=tokens).loss < 0.8 * before(tokens, labels=tokens).loss

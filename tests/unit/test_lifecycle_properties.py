@@ -1,0 +1,96 @@
+"""Any order of events, with duplicates, lost writes and operator restarts among them."""
+
+import random
+from datetime import timedelta
+
+import pytest
+
+from support.world import World
+
+
+def happen(world, chance):
+    pod = chance.choice(list(world.pods.values())) if world.pods else None
+    roll = chance.random()
+    if roll < 0.30 or pod is None:
+        world.reconcile(write_fails=chance.random() < 0.1)
+    elif roll < 0.80:
+        world.sync(pod)
+    elif roll < 0.86:
+        world.train()
+    elif roll < 0.94:
+        world.now += timedelta(seconds=chance.choice([0.1, 0.1, 1, 4]))
+    else:
+        fault(world, pod, chance)
+
+
+def fault(world, pod, chance):
+    match chance.randrange(11):
+        case 0 | 1 if pod.works:
+            world.crash(pod, collateral=chance.random() < 0.5)
+        case 2:
+            pod.mark(deleted=True)
+        case 3:
+            world.end(pod, chance.choice(["OOMKilled", "PodLost"]))
+        case 4:
+            pod.cut_off = not pod.cut_off
+        case 5:
+            world.restart_operator()
+        case 6:
+            world.edit(nodes=chance.randint(world.job.spec.min_nodes or 1, 4))
+        case 7:
+            world.edit(suspend=chance.random() < 0.3)
+        case 8:
+            for each in world.pods.values():
+                each.set(stalled=True) if each.works else None
+        case 9 if pod.works:
+            pod.set(outcome="succeeded")
+        case 10:
+            del world.pods[pod.name]
+
+
+class Invariants:
+    def __init__(self, world):
+        self.world, self.last, self.members = world, world.status, {}
+
+    def check(self):
+        world, last, status = self.world, self.last, self.world.status
+        assert status.attempt >= last.attempt
+        assert last.restarts <= status.restarts <= min(last.restarts + 1, world.job.spec.failure_policy.max_restarts)
+        assert status.restarts <= status.attempt
+        assert not last.is_final or (status.phase, status.attempt) == (last.phase, last.attempt)
+        if status.current_attempt:
+            members = [member.pod for member in status.current_attempt.members]
+            assert self.members.setdefault(status.attempt, members) == members
+        # Only a pod that was given up for lost, and is being deleted, can still be at an old attempt.
+        live = {pod.state.attempt for pod in world.pods.values() if pod.works and not pod.node.deleted}
+        assert live <= {status.attempt}
+        assert len(set(world.names_used)) == len(world.names_used)
+        self.last = status
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_one_live_attempt_rising_numbers_final_phases_and_an_end_once_faults_stop(seed):
+    most_attempts = 0
+    for run in range(10):
+        chance = random.Random(f"{seed} {run}")
+        elastic = {"minNodes": chance.randint(1, 2)} if chance.random() < 0.5 else {}
+        policy = {"maxRestarts": chance.choice([1, 100])}
+        world = World(library=chance.random() < 0.7, nodes=chance.randint(2, 3), failurePolicy=policy, **elastic)
+        invariants = Invariants(world)
+        for _ in range(600):
+            happen(world, chance)
+            invariants.check()
+
+        world.edit(suspend=False)
+        for _ in range(150):
+            for pod in list(world.pods.values()):
+                world.sync(pod)
+            world.reconcile()
+            world.finish()
+            world.now += timedelta(seconds=1)
+            invariants.check()
+            if world.status.is_final:
+                break
+        assert world.status.is_final, world.status
+        most_attempts = max(most_attempts, world.status.attempt)
+    assert most_attempts > 3
