@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -103,21 +104,11 @@ def test_a_script_that_ignores_sigterm_is_killed_after_the_timeout_with_all_its_
     wait_for(lambda: "started" in run.printed, "the script")
     warm = int(run.printed.split("started ")[1].split()[0])
     # The orphan that has ended was reaped. Left are torchrun, the worker and the one that sleeps.
-    wait_for(lambda: len(children_of(warm)) == 3, "the orphan to be reaped")
+    wait_for(
+        lambda: len(Path(f"/proc/{warm}/task/{warm}/children").read_text().split()) == 3, "the orphan to be reaped"
+    )
     run.process.terminate()
     assert run.ends(128 + signal.SIGTERM)["phase"] == "Suspended"
-
-
-def children_of(pid):
-    from support.local import parent_of
-
-    found = []
-    for entry in filter(str.isdecimal, os.listdir("/proc")):  # noqa: PTH208
-        try:
-            found += [entry] * (parent_of(entry) == pid)
-        except OSError:
-            continue
-    return found
 
 
 def test_a_plain_script_can_save_on_sigterm(start, tmp_path):

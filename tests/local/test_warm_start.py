@@ -28,7 +28,9 @@ def test_a_script_sees_what_it_sees_under_torchrun(start, tmp_path, monkeypatch,
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", *["-m"] * (entry == "module")]
-    subprocess.run([DDPJOB.with_name("torchrun"), *options, target, "seen"], cwd=tmp_path, check=True)
+    subprocess.run(
+        [DDPJOB.with_name("torchrun"), *options, target, "seen"], cwd=tmp_path, env=dict(os.environ), check=True
+    )
     cold = seen_by_ranks(tmp_path)
 
     start(**{entry: target}, args=["seen"], workersPerNode=2, warmStart=warm).succeeds()

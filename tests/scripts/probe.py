@@ -34,7 +34,9 @@ def describe():
         "process": [multiprocessing.current_process().name, multiprocessing.parent_process()],
         "children": [multiprocessing.get_start_method(), list(loader), spawned],
         "own_session": os.getsid(0) == os.getpid(),
-        "signals": [str(signal.getsignal(each)) for each in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD)],
+        "signals": [
+            str(signal.getsignal(each)).partition(" at ")[0] for each in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD)
+        ],
         "unbuffered": sys.stdout.write_through,
         "threads": torch.get_num_threads(),
         "cuda_is_initialized": torch.cuda.is_initialized(),

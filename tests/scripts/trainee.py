@@ -74,18 +74,16 @@ def reach(place):
 def watch_saving():
     from ddpjob.checkpoint.slots import Slot
 
-    clear = Slot.clear
+    publish = Slot.publish
 
-    def clear_and_scribble(slot):
-        clear(slot)
-        os.pwrite(slot.file, b"half a snapshot" * 100, 16384)
+    def publish_unless_killed(slot, *arguments):
+        # The end of the model is not written yet, as far as anyone can tell.
+        offset, size = arguments[0].files["model.safetensors"]
+        written = os.pread(slot.file, 200, offset + size - 200)
+        os.pwrite(slot.file, bytes(200), offset + size - 200)
         reach("snapshot")
-        os.pwrite(slot.file, before, 16384)
-
-    def remember_and_clear(slot):
-        nonlocal before
-        before = os.pread(slot.file, 1500, 16384)
-        clear_and_scribble(slot)
+        os.pwrite(slot.file, written, offset + size - 200)
+        publish(slot, *arguments)
 
     def watch_commits():
         while True:
@@ -93,8 +91,7 @@ def watch_saving():
                 reach("commit")
             time.sleep(0.001)
 
-    before = b""
-    Slot.clear = remember_and_clear
+    Slot.publish = publish_unless_killed
     threading.Thread(target=watch_commits, daemon=True).start()
 
 

@@ -37,7 +37,7 @@ class World:
         self.now = datetime(2026, 1, 1, tzinfo=timezone.utc)
         self.pods, self.names_used, self.directives, self.events = {}, [], {}, []
         self.can_start = lambda pod: True
-        self.step = 0
+        self.names_seen, self.step = set(), 0
 
     def pod(self, index):
         return self.pods[self.status.pods[index].name]
@@ -56,9 +56,12 @@ class World:
         if write_fails:
             return
         self.status = JobStatus.model_validate(decision.status.as_json())
+        self.names_seen |= nodes.keys()
         self.directives = decision.directives
         self.events += decision.events
         for index, name in decision.create.items():
+            # A pod that vanished before any operator saw it may be created again. It was in no attempt.
+            assert name not in self.pods and name not in self.names_seen
             self.names_used.append(name)
             self.pods[name] = Pod(name, index, self.now)
         for name in decision.delete:
@@ -122,7 +125,7 @@ class World:
 
     def crash(self, pod, reason="WorkerCrashed", earlier=0, **details):
         failure = {"message": f"error on {pod.index}", "rank": pod.index, "exit_code": 1, **details}
-        pod.set(outcome="failed", failure=Failure(reason, time=self.now.timestamp() - earlier, **failure))
+        pod.set(outcome="failed", failure=Failure(reason, "a summary", time=self.now.timestamp() - earlier, **failure))
 
     def end(self, pod, reason):
         pod.mark(ended=True, cause=Cause(reason, "it ended"))

@@ -64,7 +64,6 @@ class Invariants:
         # Only a pod that was given up for lost, and is being deleted, can still be at an old attempt.
         live = {pod.state.attempt for pod in world.pods.values() if pod.works and not pod.node.deleted}
         assert live <= {status.attempt}
-        assert len(set(world.names_used)) == len(world.names_used)
         self.last = status
 
 

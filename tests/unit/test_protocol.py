@@ -14,7 +14,7 @@ CALL = Call(
         "10.0.0.1",
         1234,
         outcome="failed",
-        failure=Failure("Hung", "x", 1.5),
+        failure=Failure("Hung", "x", "y", 1.5),
         progress=Progress(1, 0, 1, {"a": math.inf}),
     ),
     Directive("run", 1, Assignment(0, ("10.0.0.1",), 1234, 1, 1)),

@@ -58,6 +58,8 @@ class AgentConfig:
 @dataclass(frozen=True)
 class Failure:
     reason: str
+    # One line.
+    summary: str
     message: str
     time: float
     rank: int | None = None

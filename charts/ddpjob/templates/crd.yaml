@@ -449,11 +449,15 @@ spec:
                 description: The first cause of the last fault.
                 required: &id001
                 - reason
+                - summary
                 - message
                 properties:
                   reason:
                     type: string
                     description: WorkerCrashed, OOMKilled, Hung, Preempted, PodLost, NodeLost, DiskLimitExceeded or SetupFailed.
+                  summary:
+                    type: string
+                    description: What happened, in one line.
                   message:
                     type: string
                     description: The end of the traceback, or what else is known.
@@ -559,6 +563,9 @@ spec:
                               type: string
                               description: WorkerCrashed, OOMKilled, Hung, Preempted, PodLost, NodeLost, DiskLimitExceeded
                                 or SetupFailed.
+                            summary:
+                              type: string
+                              description: What happened, in one line.
                             message:
                               type: string
                               description: The end of the traceback, or what else is known.
@@ -642,6 +649,9 @@ spec:
                       reason:
                         type: string
                         description: WorkerCrashed, OOMKilled, Hung, Preempted, PodLost, NodeLost, DiskLimitExceeded or SetupFailed.
+                      summary:
+                        type: string
+                        description: What happened, in one line.
                       message:
                         type: string
                         description: The end of the traceback, or what else is known.

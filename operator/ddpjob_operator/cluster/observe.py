@@ -38,7 +38,7 @@ def pulled_digest(pod: Object, image: str) -> str | None:
 def _why_gone(status: Object, terminated: Object | None, deleted: bool) -> Cause | None:
     if terminated and terminated.get("reason") == "OOMKilled" and terminated["exitCode"] == _KILLED:
         return Cause(
-            "OOMKilled", "the pod went over its memory limit. Raise resources.limits.memory, or use less.", _KILLED
+            "OOMKilled", "the pod went over its memory limit. Raise resources.limits.memory, or use less", _KILLED
         )
     if status.get("reason") == "Evicted" and _OWN_DISK_LIMIT.search(status.get("message", "")):
         return Cause("DiskLimitExceeded", status["message"].strip())

@@ -39,12 +39,18 @@ def _first_failure(now: Situation) -> Fault | None:
     if not failures:
         return None
     member, failure = min(failures, key=lambda each: (each[1].collateral, each[1].time))
-    rank, exit_code, message = failure.rank, failure.exit_code, failure.message
+    rank, exit_code, summary = failure.rank, failure.exit_code, failure.summary
     early = next(((member, report) for member, report in reports if report.finished_rank is not None), None)
     if failure.collateral and early is not None:
         member, rank, exit_code = early[0], early[1].finished_rank, 0
-        message += f"\n\nrank {rank} exited with code 0 while rank {failure.rank} still needed it"
+        summary = f"rank {rank} exited with code 0 while rank {failure.rank} still needed it"
     record = FailureRecord(
-        reason=failure.reason, message=message, rank=rank, pod=member.pod, node=member.node, exit_code=exit_code
+        reason=failure.reason,
+        summary=summary,
+        message=failure.message,
+        rank=rank,
+        pod=member.pod,
+        node=member.node,
+        exit_code=exit_code,
     )
     return Fault(record, failure.fatal)

@@ -68,6 +68,7 @@ def _between_attempts(now: Situation) -> None:
         if node is not None and node.agent is not None and (problem := node.agent.setup_problem):
             status.last_failure = FailureRecord(
                 reason="SetupFailed",
+                summary=problem,
                 message=problem,
                 attempt=status.attempt,
                 time=now.now,

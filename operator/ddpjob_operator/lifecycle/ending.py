@@ -43,7 +43,8 @@ def _observe(now: Situation, member: Member) -> None:
     if cause is not None and not member.finished and (node is not None or member.loss is None):
         member.loss = FailureRecord(
             reason=cause.reason,
-            message=f"{member.pod}: {cause.message}",
+            summary=f"{member.pod}: {cause.message}",
+            message=cause.message,
             pod=member.pod,
             node=member.node,
             exit_code=cause.exit_code,

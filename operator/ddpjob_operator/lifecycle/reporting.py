@@ -5,7 +5,7 @@ import posixpath
 from typing import Literal
 
 from ddpjob_operator.lifecycle import roster
-from ddpjob_operator.lifecycle.situation import Cause, Event, Situation, summary_of
+from ddpjob_operator.lifecycle.situation import Cause, Event, Situation
 from ddpjob_operator.spec.status import CheckpointRecord, Condition, ProgressRecord
 
 MAX_METRICS = 64
@@ -51,7 +51,7 @@ def explain_wait(now: Situation, obstacle: Cause | None) -> None:
             now.events.append(Event(cause.reason, cause.message, warning=True))
         now.enter(phase, cause.reason, cause.message)
     elif ready >= now.spec.fewest_nodes and status.last_failure and status.recovery.not_before:
-        now.enter(phase, "BackOff", f"waiting a moment, after faults in a row: {summary_of(status.last_failure)}")
+        now.enter(phase, "BackOff", f"waiting a moment, after faults in a row: {status.last_failure.summary}")
     elif not any(record.failed_starts and not record.ready_since for record in status.pods):
         # Otherwise the reason for the failed start stays up, while the next pod tries.
         now.enter(phase, "WaitingForPods", f"{ready} of {now.spec.nodes} pod(s) are ready")

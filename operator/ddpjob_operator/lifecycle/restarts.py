@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from ddpjob_operator.lifecycle import blame
 from ddpjob_operator.lifecycle.blame import Fault
-from ddpjob_operator.lifecycle.situation import Event, Situation, summary_of
+from ddpjob_operator.lifecycle.situation import Event, Situation
 from ddpjob_operator.spec.status import AttemptRecord, JobStatus, Recovery
 
 CRASHES_WITHOUT_PROGRESS = 3
@@ -52,13 +52,13 @@ def judge(now: Situation, attempt: AttemptRecord, fault: Fault | None) -> None:
     if give_up:
         if give_up[0] == "CrashLoop":
             status.last_failure = recovery.first_crash or fault.record
-        now.finish("Failed", give_up[0], f"{summary_of(status.last_failure)} ({give_up[1]})")
+        now.finish("Failed", give_up[0], f"{status.last_failure.summary} ({give_up[1]})")
         return
     status.restarts += fault.counts
     if fault.record.reason != "NodeLost":  # which the roster has counted, when it replaced the pod
         blame_machine(recovery, fault.record.node, faults=1)
     recovery.not_before = now.now + timedelta(seconds=back_off(recovery.setbacks))
-    now.enter("Restarting", fault.record.reason, summary_of(fault.record))
+    now.enter("Restarting", fault.record.reason, fault.record.summary)
     count = f"restart {status.restarts} of {now.spec.failure_policy.max_restarts}" if fault.counts else "not counted"
     now.events.append(Event(fault.record.reason, f"{status.message} ({count})", warning=True))
 

@@ -42,10 +42,10 @@ def fill(now: Situation) -> None:
     del status.pods[0 if status.phase == "Suspended" else now.spec.nodes :]
     if now.spec.suspend:
         return
-    gone = {member.pod for member in now.members if member.gone}
     for index, record in enumerate(status.pods):
         node = now.nodes.get(record.name)
-        loss = loss_of(node, record.ready_since is not None or record.name in gone) if record.seen else None
+        was_heard = record.ready_since is not None or (node is not None and node.agent is not None)
+        loss = loss_of(node, was_heard) if record.seen else None
         if loss is None:
             continue
         failed_start = record.ready_since is None and node is not None and node.ended and not node.deleted

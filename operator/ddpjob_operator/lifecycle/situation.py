@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ddpjob.protocol import AgentState
 from ddpjob_operator.spec.job import JobSpec
-from ddpjob_operator.spec.status import FailureRecord, JobStatus, Member, Phase
+from ddpjob_operator.spec.status import JobStatus, Member, Phase
 
 # Several missed heartbeats, and well before Kubernetes marks a node NotReady.
 SILENCE_SECONDS = 15.0
@@ -85,14 +85,3 @@ class Situation:
         self.enter(phase, reason, message)
         self.status.completion_time, self.status.current_attempt, self.status.nodes = self.now, None, 0
         self.events.append(Event(reason, message, warning=phase == "Failed"))
-
-
-def summary_of(failure: FailureRecord) -> str:
-    """One line. A traceback says what happened at its end."""
-    lines = failure.message.strip().splitlines() or [failure.reason]
-    line = lines[-1]
-    if lines[0].startswith("Traceback"):  # an exception's own text may have several lines
-        last_frame = max((index for index, text in enumerate(lines) if text.startswith("  File ")), default=0)
-        line = next((text for text in lines[last_frame:] if text and not text.startswith(" ")), line)
-    names_rank = failure.rank is None or f"rank {failure.rank} " in line
-    return line[:600] if names_rank else f"rank {failure.rank}: {line[:600]}"

@@ -48,6 +48,8 @@ class CheckpointRecord(Record):
 class FailureRecord(Record):
     reason: str
     """WorkerCrashed, OOMKilled, Hung, Preempted, PodLost, NodeLost, DiskLimitExceeded or SetupFailed."""
+    summary: str
+    """What happened, in one line."""
     message: str
     """The end of the traceback, or what else is known."""
     attempt: int = 0

@@ -65,7 +65,9 @@ class Attempt:
         rank = report["rank"]
         if rank in self.workers:
             text = report["message"] or self._last_words(self.workers[rank])
-            self._record(blame.failure_of(rank, report["code"], text, report["time"], report["fatal"]))
+            self._record(
+                blame.failure_of(rank, report["code"], text, report["time"], report["exception"], report["fatal"])
+            )
 
     @property
     def failure(self) -> Failure | None:
@@ -160,8 +162,10 @@ class Attempt:
 
     def _collect_exits(self) -> None:
         if self._forker.dead and not self._ending:
-            lost = Failure("WorkerCrashed", "the warm process was killed, and its workers with it", time.time())
-            self._record(blame.out_of_memory(None, lost.time) if self._ran_out_of_memory() else lost)
+            now = time.time()
+            self._record(
+                blame.out_of_memory(None, now) if self._ran_out_of_memory() else blame.warm_process_killed(now)
+            )
         children: dict[int | None, Child | None] = {None: self._torchrun}
         children.update(self.workers.items())
         for rank, child in children.items():

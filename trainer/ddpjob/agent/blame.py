@@ -5,6 +5,7 @@ import signal
 
 from ddpjob.protocol import MAX_MESSAGE_CHARACTERS, Failure
 
+_SUMMARY_CHARACTERS = 600
 # How gloo, NCCL and the store report that a peer has gone.
 _BROKEN_CONNECTION = re.compile(
     r"gloo.*(Connection (closed|reset|refused)|Broken pipe|Read error|connectFullMesh|Timed out)"
@@ -14,17 +15,20 @@ _BROKEN_CONNECTION = re.compile(
 )
 
 
-def failure_of(rank: int | None, code: int, text: str, time: float, fatal: bool = False) -> Failure:
-    """`code` is negative for a signal. `text` is the traceback, or else the end of standard error."""
-    ending = f"exited with code {code}" if code >= 0 else f"was killed by {_signal_name(-code)}"
-    summary = f"{'torchrun' if rank is None else f'rank {rank}'} {ending}"
-    if code == -signal.SIGKILL:
-        text = ""  # what it last printed has no bearing
-    explains_itself = fatal or text.startswith("Traceback")
-    message = text if explains_itself else f"{text}\n{summary}"
+def failure_of(
+    rank: int | None, code: int, text: str, time: float, exception: str | None = None, fatal: bool = False
+) -> Failure:
+    """`code` is negative for a signal. `text` is the traceback of `exception`, or else the end of standard error."""
+    who = "torchrun" if rank is None else f"rank {rank}"
+    if exception is not None:
+        summary = f"{who}: {exception}"
+    else:
+        summary = f"{who} exited with code {code}" if code >= 0 else f"{who} was killed by {_signal_name(-code)}"
+        text = summary if code == -signal.SIGKILL else f"{text}\n{summary}"  # a kill has no last words
     return Failure(
         reason="WorkerCrashed",
-        message=message.strip()[-MAX_MESSAGE_CHARACTERS:],
+        summary=summary[:_SUMMARY_CHARACTERS],
+        message=text.strip()[-MAX_MESSAGE_CHARACTERS:],
         time=time,
         rank=rank,
         exit_code=code if code >= 0 else 128 - code,
@@ -35,8 +39,13 @@ def failure_of(rank: int | None, code: int, text: str, time: float, fatal: bool 
 
 def out_of_memory(rank: int | None, time: float) -> Failure:
     victim = "a process of the job" if rank is None else f"rank {rank}"
-    message = f"the kernel killed {victim} for lack of memory. Raise resources.limits.memory, or use less."
-    return Failure("OOMKilled", message, time, rank, exit_code=128 + signal.SIGKILL)
+    message = f"the kernel killed {victim} for lack of memory. Raise resources.limits.memory, or use less"
+    return Failure("OOMKilled", message, message, time, rank, exit_code=128 + signal.SIGKILL)
+
+
+def warm_process_killed(time: float) -> Failure:
+    message = "the warm process was killed, and its workers with it"
+    return Failure("WorkerCrashed", message, message, time)
 
 
 def _signal_name(number: int) -> str:

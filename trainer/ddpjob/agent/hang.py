@@ -11,7 +11,7 @@ from pathlib import Path
 from ddpjob.agent import processes
 from ddpjob.agent.output import say
 from ddpjob.link.board import Board
-from ddpjob.protocol import Failure
+from ddpjob.protocol import MAX_MESSAGE_CHARACTERS, Failure
 
 # Unlike SIGUSR1, no script uses it.
 DUMP_SIGNAL = signal.SIGRTMIN + 7
@@ -64,14 +64,11 @@ def diagnose(pids: dict[int, int], trainees: dict[int, Trainee], timeout: int, f
         frames = _main_thread_frames(stacks.get(rank, ""))
         how = "was stopped by a signal" if rank in frozen else "is stuck"
         since = trainees[rank].board.last_progress / 1e9 if rank in trainees else 0.0
+        summary = f"no progress for {timeout} s: rank {rank} {how}. Every rank's stack is in stacks/{folder.name}"
         return Failure(
             reason="Hung",
-            message="\n".join(
-                [
-                    *reversed(frames[:10]),
-                    f"no progress for {timeout} s: rank {rank} {how}. Every rank's stack is in stacks/{folder.name}",
-                ]
-            ),
+            summary=summary,
+            message="\n".join([*reversed(frames[:10]), summary])[-MAX_MESSAGE_CHARACTERS:],
             # Among equals, the one that has been still for longest.
             time=0.0 if rank in frozen else time.time() - (time.monotonic() - since),
             rank=rank,

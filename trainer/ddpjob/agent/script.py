@@ -24,12 +24,12 @@ def run(entry: str, target: str, *arguments: str) -> None:
     # Read now, since the script may change its environment, or fork and fail in the child.
     pid, agent, rank = os.getpid(), os.environ[SOCKET_VARIABLE], int(os.environ["RANK"])
 
-    def report(code: int, message: str, fatal: bool = False) -> None:
+    def report(code: int, message: str, exception: str | None = None, fatal: bool = False) -> None:
         if os.getpid() != pid:
             return
         failure = {"code": code, "message": message[-MAX_MESSAGE_CHARACTERS:], "fatal": fatal, "time": time.time()}
         with contextlib.suppress(OSError), contextlib.closing(Channel.connect(agent)) as channel:
-            channel.send({"event": "failing", "rank": rank, **failure})
+            channel.send({"event": "failing", "rank": rank, "exception": exception and exception[:1000], **failure})
             with contextlib.suppress(EOFError):
                 channel.receive()  # so that the agent hears of this before it hears of our exit
 
@@ -39,20 +39,27 @@ def run(entry: str, target: str, *arguments: str) -> None:
         if isinstance(leaving.code, int) and leaving.code % 256:
             report(leaving.code % 256, "")
         elif not isinstance(leaving.code, int | None):
-            report(1, str(leaving.code))
+            report(1, str(leaving.code), str(leaving.code).strip().partition("\n")[0])
         raise
     except errors.Error as error:
         sys.stderr.write(errors.describe(error))
-        report(1, str(error), fatal=True)
+        report(1, errors.describe(error), str(error), fatal=True)
         sys.exit(1)
     except BaseException as error:
         trace = error.__traceback__
         while trace is not None and trace.tb_frame.f_code.co_filename == __file__:
             trace = trace.tb_next
         sys.last_type, sys.last_value, sys.last_traceback = type(error), error.with_traceback(trace), trace
-        report(1, "".join(traceback.format_exception(error)))
+        report(1, "".join(traceback.format_exception(error)), _headline(error))
         sys.excepthook(type(error), error, trace)
         sys.exit(1)
+
+
+def _headline(error: BaseException) -> str:
+    lines = "".join(traceback.format_exception_only(error)).splitlines()
+    return next(
+        (line for line in lines if not line.startswith(" ")), type(error).__name__
+    )  # past a SyntaxError's source
 
 
 def _fresh_main(path_entry: Path, command: list[str]) -> types.ModuleType:
