@@ -29,7 +29,7 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python -m ddpjob_operator.spec.generate --check
-	helm lint --strict charts/ddpjob --set metrics.podMonitor.enabled=true
+	helm lint --strict charts/ddpjob --set metrics.podMonitor.enabled=true --set networkPolicy.enabled=true --set namespaces={a}
 
 format: install
 	$(BIN)/ruff format .
@@ -51,3 +51,5 @@ cluster-down:
 bench: install
 	$(BIN)/python benchmarks/snapshots.py
 	$(BIN)/python benchmarks/recovery.py
+	$(BIN)/python benchmarks/many_agents.py
+	$(BIN)/python benchmarks/many_jobs.py

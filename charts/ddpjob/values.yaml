@@ -3,6 +3,11 @@ operator:
   image:
     repository: ddpjob-operator
     tag: ""  # default: the chart's appVersion
+  # One leads, and the others stand by.
+  replicas: 2
+  # To the API server. A running job's recovery goes first.
+  requestsPerSecond: 50
+  burst: 100
   resources:
     requests: {cpu: 100m, memory: 128Mi}
     limits: {memory: 512Mi}
@@ -21,6 +26,24 @@ trainer:
 imagePullPolicy: IfNotPresent
 # For the operator's pod. A job's pods take theirs from their service account or from `podTemplate`.
 imagePullSecrets: []
+
+# The namespaces that the operator serves, and the only ones in which it has rights. Empty: all.
+namespaces: []
+
+tls:
+  # A Secret with tls.crt, tls.key and ca.crt, for the name ddpjob-operator.<release namespace>.svc.
+  # Empty: the chart makes one. Give your own if you render the chart without a cluster, as Argo CD does.
+  existingSecret: ""
+
+rbac:
+  # Let the built-in roles view, edit and admin cover DDPJobs.
+  aggregate: true
+
+networkPolicy:
+  # Only jobs' pods may call the rendezvous. In `namespaces`, only jobs' pods may call jobs' pods.
+  enabled: false
+  # Who may scrape metrics, as NetworkPolicy peers. Empty: anyone.
+  metricsFrom: []
 
 metrics:
   # Put prometheus.io/scrape and prometheus.io/port on the operator's pod and on every job's pods.

@@ -1,5 +1,6 @@
 import os
 import shutil
+import uuid
 
 import pytest
 
@@ -34,6 +35,15 @@ def delete_own_jobs(cluster):
     yield
     if made := set(kubectl("get", "ddpjobs", "-o", "name").split()) - before:
         kubectl("delete", *made)
+
+
+@pytest.fixture
+def namespace():
+    name = f"test-{uuid.uuid4().hex[:6]}"
+    kubectl("create", "namespace", name)
+    kubectl("-n", name, "wait", "--for=create", "serviceaccount/default", "--timeout=60s")
+    yield name
+    kubectl("delete", "namespace", name, "--wait=false")
 
 
 @pytest.fixture(scope="session")

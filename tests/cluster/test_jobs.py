@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from support.cluster import CLAIM, WORKERS, ClusterJob, config_map, get, kubectl, prometheus
+from support.cluster import SYSTEM, WORKERS, ClusterJob, attempt_command, config_map, get, kubectl, prometheus
 from support.plain import AWKWARD_ARGUMENTS, PLAIN_DDP, assert_trained_together
 from support.waiting import wait_for
 
@@ -98,16 +98,47 @@ def test_a_gpu_job_is_placed_on_gpu_nodes_and_never_falls_back_to_the_cpu(advert
     assert (status["attempt"], status.get("progress")) == (1, None)
 
 
-def test_a_missing_script_is_named_and_a_missing_config_map_is_waited_for():
-    kubectl("delete", "configmap", "late", "--ignore-not-found")
-    job = ClusterJob.apply("typo", script="trian.py", code={"configMap": "late"}, checkpoint=CLAIM)
-    assert job.wait(lambda status: status["reason"] == "ConfigMapNotFound")["phase"] == "Pending"
-    config_map("late", PLAIN_DDP)
+def test_a_finished_job_stops_its_sidecar_keeps_its_logs_and_is_deleted_after_its_time_to_live():
+    image = get(*SYSTEM, "deployment", "ddpjob-operator")["spec"]["template"]["spec"]["containers"][0]["image"]
+    sidecar = {"name": "sidecar", "image": image, "command": ["sh", "-c", "trap exit TERM; sleep 1000 & wait"]}
+    job = ClusterJob.apply("sidecar", command=["echo", "all done"], podTemplate={"spec": {"containers": [sidecar]}})
+    job.ends("Succeeded")
+    # In either phase the scheduler counts the pod's GPUs as free.
+    wait_for(lambda: job.pods()[0]["status"]["phase"] in ("Succeeded", "Failed"), "the pod to end", interval=0.3)
+    assert "all done" in job.logs()
+    job.patch(ttlSecondsAfterFinished=1)
+    kubectl("wait", "--for=delete", "ddpjob/sidecar", "--timeout=60s")
+
+
+def test_a_job_saves_and_fails_at_its_deadline():
+    job = ClusterJob.trainee("deadline", "--pace", 0.05, "--epochs", 1000, nodes=1)
+    job.trains()
+    job.patch(activeDeadlineSeconds=1)
     status = job.ends("Failed")
-    assert status["reason"] == "SetupFailed"
-    assert "the script 'trian.py' is not a file in /workspace" in status["message"]
+    assert (status["reason"], status["lastCheckpoint"]["step"]) == ("DeadlineExceeded", job.steps()[-1].step)
 
 
-def test_a_broken_template_gets_the_api_servers_message():
-    job = ClusterJob.apply("broken", script="a.py", podTemplate={"spec": {"nodeSelectr": {"a": "b"}}})
-    assert 'unknown field "spec.nodeSelectr"' in job.wait(lambda status: status["reason"] == "InvalidPod")["message"]
+def test_a_job_applied_again_under_its_name_meets_nothing_of_the_old_one():
+    old = ClusterJob.trainee("again", "--pace", 0.05, "--epochs", 1000, nodes=1)
+    old.trains()
+    old_pods = old.pod_names()
+    kubectl("delete", "ddpjob", "again", "--cascade=orphan")  # the old pods stay, as they may while they save
+    new = ClusterJob.trainee("again", nodes=1)
+    status = new.ends("Succeeded")
+    assert new.output != old.output
+    assert [each.step for each in new.steps()] == list(range(1, 53))
+    assert not {pod["name"] for pod in status["pods"]} & set(old_pods)
+    kubectl("delete", "pods,configmaps", "-l", "ddpjob.dev/job=again", "--wait=false")
+
+
+def test_jobs_pass_in_a_namespace_that_enforces_restricted_and_get_no_api_token(namespace):
+    level = "pod-security.kubernetes.io/enforce=restricted"
+    kubectl("label", "namespace", namespace, level)
+    assert (
+        "Warning"
+        not in attempt_command("kubectl", "label", "--dry-run=server", "namespace", "ddpjob-system", level).stderr
+    )
+    job = ClusterJob.apply("restricted", namespace, module="ddpjob.examples.linear_regression", nodes=2)
+    job.ends("Succeeded")
+    mounts = [mount["mountPath"] for mount in job.pods()[0]["spec"]["containers"][0]["volumeMounts"]]
+    assert not [path for path in mounts if "serviceaccount" in path]

@@ -4,7 +4,7 @@ import random
 import pytest
 
 import ddpjob
-from support.cluster import WORKERS, ClusterJob, command, get, kubectl
+from support.cluster import WORKERS, ClusterJob, command, get, kubectl, signal_container
 from support.trainee import assert_same_bits
 from support.waiting import wait_for
 
@@ -78,7 +78,7 @@ def test_where_two_snapshots_do_not_fit_the_limit_checkpoints_go_straight_to_the
 
 @pytest.mark.timeout(600)
 def test_a_storm_of_20_faults_gives_the_same_bits(undisturbed):
-    kinds = ["kill"] * 9 + ["freeze", "delete", "evict", "force"] * 2 + ["kill agent", "pause node", "kill operator"]
+    kinds = ["kill"] * 10 + ["freeze", "delete", "evict", "force"] * 2 + ["kill agent", "pause node"]
     chance = random.Random(1)
     chance.shuffle(kinds)
     job = ClusterJob.trainee("storm", *PACED, failurePolicy={"maxRestarts": 20, "hangTimeoutSeconds": 3})
@@ -87,9 +87,7 @@ def test_a_storm_of_20_faults_gives_the_same_bits(undisturbed):
         rank, names = chance.randrange(2), job.pod_names()
         pod = job.pods()[rank]
         with contextlib.ExitStack() as afterwards:
-            if kind == "kill operator":
-                kubectl("-n", "ddpjob-system", "delete", "pod", "-l", "app.kubernetes.io/name=ddpjob-operator")
-            if kind in ("kill", "freeze", "kill operator"):
+            if kind in ("kill", "freeze"):
                 job.signal_worker(rank, "STOP" if kind == "freeze" else "KILL")
             elif kind == "delete":
                 delete_pod(job, rank)
@@ -98,27 +96,13 @@ def test_a_storm_of_20_faults_gives_the_same_bits(undisturbed):
             elif kind == "force":
                 kubectl("delete", "pod", names[rank], "--force", "--grace-period=0")
             elif kind == "kill agent":  # as the kernel does under cgroup v2
-                container = pod["status"]["containerStatuses"][0]["containerID"].partition("://")[2]
-                command(
-                    "docker",
-                    "exec",
-                    pod["spec"]["nodeName"],
-                    "ctr",
-                    "-n",
-                    "k8s.io",
-                    "tasks",
-                    "kill",
-                    "-s",
-                    "KILL",
-                    container,
-                )
+                signal_container(pod, "KILL")
             else:
                 afterwards.enter_context(paused(pod["spec"]["nodeName"]))
             attempt = job.trains(after_attempt=attempt).attempt
         failure = job.status["lastFailure"]
         reasons = {
             "kill": "WorkerCrashed",
-            "kill operator": "WorkerCrashed",
             "freeze": "Hung",
             "evict": "Preempted",
             "pause node": "NodeLost",

@@ -13,6 +13,7 @@ from support.waiting import wait_for
 VOLUME = ROOT / ".cluster/volume"
 ENVIRONMENT = {**os.environ, "KUBECONFIG": str(ROOT / ".cluster/kubeconfig")}
 WORKERS = ("ddpjob-worker", "ddpjob-worker2")
+SYSTEM = ("-n", "ddpjob-system")
 CLAIM = {"claimName": "ddpjob-checkpoints"}
 
 
@@ -56,15 +57,39 @@ def config_map(name, *scripts):
     return {"configMap": name}
 
 
+def helm_upgrade(*settings):
+    options = [word for setting in settings for word in ("--set", setting)]
+    command("helm", "upgrade", "--install", "ddpjob", "charts/ddpjob", *SYSTEM, "--values", "dev/values.yaml", *options)
+    kubectl(*SYSTEM, "rollout", "status", "deployment/ddpjob-operator", "--timeout=120s")
+
+
+def leader():
+    """The operator's pod that agents reach, once there is just one."""
+
+    def labelled():
+        holder = get(*SYSTEM, "lease", "ddpjob-operator")["spec"].get("holderIdentity")
+        pods = get(*SYSTEM, "pods", "-l", "ddpjob.dev/leader")["items"]
+        is_settled = [pod["metadata"]["name"] for pod in pods] == [holder]
+        return pods[0] if is_settled and "running" in pods[0]["status"]["containerStatuses"][0]["state"] else None
+
+    return wait_for(labelled, "a leader", interval=0.3)
+
+
+def signal_container(pod, name):
+    """From its node, since PID 1 cannot be killed or stopped from inside."""
+    container = pod["status"]["containerStatuses"][0]["containerID"].partition("://")[2]
+    command("docker", "exec", pod["spec"]["nodeName"], "ctr", "-n", "k8s.io", "tasks", "kill", "-s", name, container)
+
+
 class ClusterJob(Trainee):
-    def __init__(self, name):
-        self.name = name
+    def __init__(self, name, namespace="default"):
+        self.name, self.scope = name, ("-n", namespace)
         self._output = None
 
     @classmethod
-    def apply(cls, name, **spec):
-        kubectl("apply", "-f", "-", given=manifest(spec, name))
-        return cls(name)
+    def apply(cls, name, namespace="default", **spec):
+        kubectl("apply", "-n", namespace, "-f", "-", given=manifest(spec, name))
+        return cls(name, namespace)
 
     @classmethod
     def trainee(cls, name, *arguments, **spec):
@@ -74,7 +99,7 @@ class ClusterJob(Trainee):
 
     @property
     def status(self):
-        return get("ddpjob", self.name).get("status", {})
+        return get(*self.scope, "ddpjob", self.name).get("status", {})
 
     @property
     def output(self):
@@ -87,7 +112,7 @@ class ClusterJob(Trainee):
 
     def pods(self):
         """Those that are not being deleted, by index."""
-        pods = get("pods", "-l", f"ddpjob.dev/job={self.name}")["items"]
+        pods = get(*self.scope, "pods", "-l", f"ddpjob.dev/job={self.name}")["items"]
         staying = [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
         return sorted(staying, key=lambda pod: int(pod["metadata"]["labels"]["ddpjob.dev/index"]))
 
@@ -95,16 +120,16 @@ class ClusterJob(Trainee):
         return [pod["metadata"]["name"] for pod in self.pods()]
 
     def logs(self):
-        return attempt_command("kubectl", "logs", "-l", f"ddpjob.dev/job={self.name}", "--tail", 200).stdout
+        return attempt_command(
+            "kubectl", *self.scope, "logs", "-l", f"ddpjob.dev/job={self.name}", "--tail", 200
+        ).stdout
 
     def event_reasons(self):
-        uid = get("ddpjob", self.name)["metadata"]["uid"]
+        uid = get(*self.scope, "ddpjob", self.name)["metadata"]["uid"]
         return [event["reason"] for event in get("events", "--field-selector", f"involvedObject.uid={uid}")["items"]]
 
     def describe(self):
-        operator = attempt_command(
-            "kubectl", "-n", "ddpjob-system", "logs", "deploy/ddpjob-operator", "--tail", 30
-        ).stdout
+        operator = attempt_command("kubectl", *SYSTEM, "logs", "-l", "ddpjob.dev/leader", "--tail", 30).stdout
         return f"{self.status}\n{kubectl('get', 'pods', '-o', 'wide')}\n{self.logs()[-4000:]}\n{operator}"
 
     def wait(self, holds, seconds=120):
@@ -114,13 +139,19 @@ class ClusterJob(Trainee):
 
         return wait_for(check, lambda: f"the status of {self.name}\n{self.describe()}", seconds, interval=0.3)
 
+    def waits_for(self, reason):
+        """Returns the message."""
+        status = self.wait(lambda status: status["reason"] == reason)
+        assert (status["phase"], status["conditions"][0]["reason"]) == ("Pending", reason)
+        return status["message"]
+
     def ends(self, phase):
         status = self.wait(lambda status: status["phase"] in ("Succeeded", "Failed"), seconds=180)
         assert status["phase"] == phase, self.describe()
         return status
 
     def patch(self, **spec):
-        kubectl("patch", "ddpjob", self.name, "--type=merge", "-p", json.dumps({"spec": spec}))
+        kubectl(*self.scope, "patch", "ddpjob", self.name, "--type=merge", "-p", json.dumps({"spec": spec}))
 
     def signal_worker(self, rank, name):
         attempt = self.steps()[-1].attempt

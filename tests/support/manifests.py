@@ -21,6 +21,14 @@ BAD_SPECS = {
         {"script": "a.py", "minNodes": 3, "nodes": 2},
         ["spec.minNodes: Invalid value", "must not be above nodes"],
     ),
+    "an elastic job in a queue": (
+        {"script": "a.py", "nodes": 2, "minNodes": 1, "scheduling": {"queue": "team"}},
+        ["spec.scheduling.queue: Invalid value", "cannot go with minNodes below nodes"],
+    ),
+    "an unknown gang": (
+        {"script": "a.py", "scheduling": {"gang": "x"}},
+        ['spec.scheduling.gang: Unsupported value: "x"'],
+    ),
     "an empty command": ({"command": []}, ["spec.command in body should have at least 1 items"]),
     "an empty script": ({"script": ""}, ["spec.script in body should be at least 1 chars long"]),
     "a number as an argument": ({"script": "a.py", "args": [0.001]}, ["spec.args[0] in body must be of type string"]),

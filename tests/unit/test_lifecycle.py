@@ -218,6 +218,41 @@ def test_a_pod_that_cannot_start_is_replaced_ever_more_slowly():
     assert 5 <= len(world.names_used) <= 10
 
 
+def test_a_job_that_gets_only_some_pods_gives_them_back_and_says_why():
+    world = World(failurePolicy={"startTimeoutSeconds": 30})
+    world.can_start = lambda pod: pod.index == 0 or pod.mark(cause=Cause("Unschedulable", "no GPU"))
+    assert world.settle(seconds=28).phase == "Pending"
+    status = world.settle(seconds=3)
+    assert (status.phase, status.reason) == ("Failed", "StartTimeout")
+    assert "no GPU" in status.message
+    assert all(pod.node.ended for pod in world.pods.values())
+
+
+def test_time_in_a_queue_or_suspended_counts_toward_no_limit():
+    world = World(activeDeadlineSeconds=30, failurePolicy={"startTimeoutSeconds": 10}, scheduling={"queue": "team"})
+    world.can_start = lambda pod: pod.mark(gated=True)
+    assert world.settle(seconds=100).reason == "Queued"
+    world.can_start = lambda pod: pod.mark(gated=False) or True
+    world.settle(seconds=20)
+    world.edit(suspend=True)
+    world.settle(seconds=100)
+    world.edit(suspend=False)
+    assert world.settle(seconds=7).phase == "Running"
+    assert world.settle(seconds=3).reason == "DeadlineExceeded"
+
+
+def test_a_queued_job_replaces_a_pod_within_its_group_and_resizes_into_a_new_one():
+    world = training(scheduling={"queue": "team"})
+    group, leaving, staying = world.status.pod_group, world.pod(0), world.pod(1)
+    leaving.mark(deleted=True)
+    world.reconcile()
+    assert world.pod(0) is leaving, "Kueue would delete a replacement for a pod that still runs"
+    assert (world.settle().attempt, world.status.pod_group, world.pod(1)) == (2, group, staying)
+    world.edit(nodes=3)
+    assert (world.settle().nodes, staying.name in world.pods) == (3, False)
+    assert world.status.pod_group != group
+
+
 def test_values_that_json_cannot_hold_reach_the_status_as_text():
     world = training()
     world.pod(0).set(progress=Progress(1, 0, 1, {"loss": math.nan}))

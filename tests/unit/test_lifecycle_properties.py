@@ -72,7 +72,11 @@ def test_one_live_attempt_rising_numbers_final_phases_and_an_end_once_faults_sto
     most_attempts = 0
     for run in range(10):
         chance = random.Random(f"{seed} {run}")
-        elastic = {"minNodes": chance.randint(1, 2)} if chance.random() < 0.5 else {}
+        elastic = (
+            {"minNodes": chance.randint(1, 2)}
+            if chance.random() < 0.5
+            else {"scheduling": {"queue": chance.choice(["", "q"])}}
+        )
         policy = {"maxRestarts": chance.choice([1, 100])}
         world = World(library=chance.random() < 0.7, nodes=chance.randint(2, 3), failurePolicy=policy, **elastic)
         invariants = Invariants(world)
@@ -81,6 +85,10 @@ def test_one_live_attempt_rising_numbers_final_phases_and_an_end_once_faults_sto
             invariants.check()
 
         world.edit(suspend=False)
+        for record in world.status.pods:
+            # The silence of a pod that was never heard means nothing, so that one is left to Kubernetes' eviction.
+            if record.ready_since is None and record.name in world.pods and world.pods[record.name].cut_off:
+                world.pods[record.name].mark(deleted=True)
         for _ in range(150):
             for pod in list(world.pods.values()):
                 world.sync(pod)

@@ -10,26 +10,34 @@ from ddpjob_operator.lifecycle.situation import Job
 from ddpjob_operator.spec.manifest import parse_spec
 from ddpjob_operator.spec.status import JobStatus, Recovery
 
-SETTINGS = Settings(trainer_image="trainer:1", operator_image="operator:1", rendezvous_url="http://operator:8080")
 NOW = datetime(2026, 1, 1, 0, 1, tzinfo=timezone.utc)
 
 
-def render(status=None, **spec):
-    job = Job("demo", "uid", 1, parse_spec({"script": "train.py", **spec}))
-    return pods.render(job, status or JobStatus(output_path="out"), 1, "demo-1-a", SETTINGS)
+@pytest.fixture
+def render(tmp_path):
+    (tmp_path / "ca.crt").touch()
+    settings = Settings(
+        trainer_image="trainer:1", operator_image="operator:1", rendezvous_url="", tls_dir=str(tmp_path)
+    )
+
+    def render(status=None, **spec):
+        job = Job("demo", "uid", 1, parse_spec({"script": "train.py", **spec}))
+        return pods.render(job, status or JobStatus(output_path="out"), 1, "demo-1-a", settings)
+
+    return render
 
 
 def by_name(items):
     return {item["name"]: item for item in items}
 
 
-def test_only_a_users_image_gets_the_init_container():
+def test_only_a_users_image_gets_the_init_container(render):
     assert render()["spec"]["initContainers"] == []
     (init,) = render(image="mine:1")["spec"]["initContainers"]
     assert (init["name"], init["image"]) == ("ddpjob-init", "operator:1")
 
 
-def test_a_template_is_merged_by_name_and_cannot_break_what_the_job_needs():
+def test_a_template_is_merged_by_name_and_cannot_break_what_the_job_needs(render):
     trainer = {"name": "trainer", "command": ["sh"], "env": [{"name": "A", "value": "2"}], "workingDir": "/src"}
     template = {
         "metadata": {"labels": {"team": "a", "ddpjob.dev/job": "other"}},
@@ -60,12 +68,12 @@ def test_a_template_is_merged_by_name_and_cannot_break_what_the_job_needs():
         ({"resources": {"limits": {"nvidia.com/gpu": 1}}}, "ask for GPUs with gpusPerNode"),
     ],
 )
-def test_a_broken_template_is_named(spec, message):
+def test_a_broken_template_is_named(render, spec, message):
     with pytest.raises(BadTemplate, match=message):
         render(**spec)
 
 
-def test_new_pods_prefer_other_nodes_after_repeated_faults_on_one():
+def test_new_pods_prefer_other_nodes_after_repeated_faults_on_one(render):
     status = JobStatus(output_path="out", recovery=Recovery(node_faults={"flaky": 2, "unlucky": 1}))
     (term,) = render(status)["spec"]["affinity"]["nodeAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"]
     assert term["preference"]["matchFields"] == [{"key": "metadata.name", "operator": "NotIn", "values": ["flaky"]}]
@@ -128,11 +136,13 @@ def test_an_image_is_pinned_only_to_a_digest_that_its_registry_has(image, image_
 
 def test_the_cache_never_goes_back_in_time():
     def version(uid, number):
-        return {"metadata": {"uid": uid, "resourceVersion": str(number)}}
+        return {"metadata": {"uid": uid, "namespace": "a", "resourceVersion": str(number)}}
 
     cache = Cache(own_uid, lambda uid: None)
     for item in (version("updated", 10), version("updated", 9), version("missed", 3), version("new", 12)):
         cache.put(item)
     cache.remove(version("deleted", 11))
-    cache.replace_all([version("updated", 8), version("deleted", 5)], list_version=8)
+    for listed in (version("updated", 8), version("deleted", 5)):
+        cache.put(listed)
+    cache.keep_only({"updated", "deleted"}, "", list_version=8)
     assert cache.by_uid == {"updated": version("updated", 10), "new": version("new", 12)}

@@ -9,6 +9,7 @@ from ddpjob import protocol
 from ddpjob.protocol import AgentState, Assignment, Call, Directive, Failure, Progress
 
 CALL = Call(
+    "uid",
     3,
     AgentState(
         "10.0.0.1",
@@ -26,8 +27,8 @@ def test_a_call_arrives_as_it_was_sent():
 
 
 def test_fields_of_a_newer_peer_are_ignored_and_those_that_an_older_lacks_get_defaults():
-    text = json.dumps({"sequence": 1, "state": {"address": "a", "port": 1, "newer": True}})
-    assert protocol.decode(Call, text) == Call(1, AgentState("a", 1))
+    text = json.dumps({"job_uid": "uid", "sequence": 1, "state": {"address": "a", "port": 1, "newer": True}})
+    assert protocol.decode(Call, text) == Call("uid", 1, AgentState("a", 1))
 
 
 @pytest.mark.parametrize(
@@ -36,8 +37,8 @@ def test_fields_of_a_newer_peer_are_ignored_and_those_that_an_older_lacks_get_de
         "",
         "[]",
         "{}",
-        '{"sequence": "1", "state": {"address": "a", "port": 1}}',
-        '{"sequence": 1, "state": null}',
+        '{"job_uid": "uid", "sequence": "1", "state": {"address": "a", "port": 1}}',
+        '{"job_uid": "uid", "sequence": 1, "state": null}',
         "[" * 10**5,
     ],
     ids=lambda text: text[:20],

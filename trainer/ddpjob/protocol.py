@@ -12,6 +12,7 @@ import functools
 import json
 import types
 import typing
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -27,6 +28,8 @@ POLL_SECONDS = 2.0
 # How long ranks may go on after a broken connection, so that the rank that broke it can say why.
 BLAME_SECONDS = 3.0
 MAX_MESSAGE_CHARACTERS = 4000
+# Of an agent whose job is not done. A pod that exits with 0 has Succeeded, and Kueue would take no replacement for it.
+STOPPED_EXIT_CODE = 143
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class AgentConfig:
     """What an agent is started with. The arguments of the job's program follow on the agent's command line."""
 
     job: str
+    job_uid: str
     rendezvous_url: str
     entry: Literal["script", "module", "command"]
     target: str
@@ -51,6 +55,8 @@ class AgentConfig:
     # A pod reads a token that rotates from this file. Without one, the token is the first line of standard input,
     # and the end of that input tells the agent that `ddpjob run` is gone.
     token_file: str | None = None
+    # In PEM. The only authority that an https rendezvous is trusted by.
+    certificate_authority: str | None = None
     code_dir: str | None = None
     scratch_dir: str | None = None
 
@@ -138,13 +144,19 @@ class Directive:
     hang_timeout_seconds: int = 0
     exit_code: int = 0
 
+    @property
+    def gist(self) -> "Directive":
+        """Enough to tell one directive from the next, without a thousand addresses."""
+        return Directive(self.action, self.attempt, None, self.hang_timeout_seconds, self.exit_code)
+
 
 @dataclass(frozen=True)
 class Call:
+    job_uid: str
     # Rises with every call, since an abandoned call can arrive after the one that replaced it.
     sequence: int
     state: AgentState
-    # The answer is held until there is a directive other than this.
+    # The answer is held until there is a directive with another gist than this.
     following: Directive | None = None
 
 
@@ -162,31 +174,38 @@ Message = TypeVar("Message")
 
 
 def encode(message: Any) -> str:
-    return json.dumps(dataclasses.asdict(message), separators=(",", ":"))
+    return json.dumps(message, default=vars, separators=(",", ":"))
 
 
 def decode(kind: type[Message], text: str | bytes) -> Message:
     try:
-        return typing.cast(Message, _parse(kind, json.loads(text)))
+        parse: Callable[[Any], Message] = _parser(typing.cast(Any, kind))
+        return parse(json.loads(text))
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise MalformedMessage(f"not a {kind.__name__} of protocol version {VERSION}: {error}") from None
 
 
-_field_types = functools.cache(typing.get_type_hints)
-
-
-def _parse(kind: Any, value: Any) -> Any:
+@functools.cache
+def _parser(kind: Any) -> Callable[[Any], Any]:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
-        return None if value is None else _parse(arguments[0], value)
-    if origin is Literal and value in arguments:
-        return value
-    if origin is tuple and isinstance(value, list):
-        return tuple(_parse(arguments[0], item) for item in value)
-    if origin is dict and isinstance(value, dict):
-        return {key: _parse(arguments[1], item) for key, item in value.items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        return kind(**{name: _parse(of, value[name]) for name, of in _field_types(kind).items() if name in value})
-    if type(value) is kind or (kind is float and type(value) is int):
-        return kind(value)
-    raise TypeError(f"expected {kind}, got {type(value).__name__}")
+        present = _parser(arguments[0])
+        return lambda value: None if value is None else present(value)
+    if origin is Literal:
+        return lambda value: arguments[arguments.index(value)]
+    if origin is tuple:
+        return lambda value: tuple(map(_parser(arguments[0]), _checked(value, list)))
+    if origin is dict:
+        return lambda value: {key: _parser(arguments[1])(item) for key, item in _checked(value, dict).items()}
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        fields = {name: _parser(of) for name, of in typing.get_type_hints(kind).items()}
+        return lambda value: kind(
+            **{key: fields[key](item) for key, item in _checked(value, dict).items() if key in fields}
+        )
+    return lambda value: float(value) if kind is float and type(value) is int else _checked(value, kind)
+
+
+def _checked(value: Any, kind: type) -> Any:
+    if type(value) is not kind:
+        raise TypeError(f"expected {kind.__name__}, got {type(value).__name__}")
+    return value

@@ -241,6 +241,44 @@ spec:
                     default: 600
                     minimum: 0
                     maximum: 2147483647
+                  startTimeoutSeconds:
+                    type: integer
+                    description: 'Fail, and free the pods, when the job has waited this long for enough of them: at its start
+                      or after a fault. Time in a queue does not count. 0: never.'
+                    default: 900
+                    minimum: 0
+                    maximum: 2147483647
+              scheduling:
+                type: object
+                description: Queues and gang schedulers.
+                default: {}
+                properties:
+                  queue:
+                    type: string
+                    description: A Kueue LocalQueue, which admits all the job's pods together. The job cannot be elastic.
+                    default: ''
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
+                    maxLength: 63
+                  gang:
+                    type: string
+                    description: 'A gang scheduler, which places minNodes pods together or none: volcano or coscheduling.'
+                    default: ''
+                    enum:
+                    - ''
+                    - volcano
+                    - coscheduling
+              activeDeadlineSeconds:
+                type: integer
+                description: 'Save and fail once the job has been active for this long. Time in a queue or suspended does
+                  not count. 0: never.'
+                default: 0
+                minimum: 0
+                maximum: 2147483647
+              ttlSecondsAfterFinished:
+                type: integer
+                description: 'Delete the job and its pods this long after it has succeeded or failed. Default: never.'
+                minimum: 0
+                maximum: 2147483647
               suspend:
                 type: boolean
                 description: With true the job stops between two steps, saves and frees its pods. With false again it resumes.
@@ -257,6 +295,9 @@ spec:
             - rule: '!has(self.minNodes) || self.minNodes <= self.nodes'
               message: 'must not be above nodes: lower minNodes first'
               fieldPath: .minNodes
+            - rule: self.scheduling.queue == '' || !has(self.minNodes) || self.minNodes >= self.nodes
+              message: 'cannot go with minNodes below nodes, since Kueue admits a group of a fixed size: remove one of them'
+              fieldPath: .scheduling.queue
             - rule: '!has(self.checkpoint.path) || !self.checkpoint.path.matches(''^/|(^|/)[.][.](/|$)'')'
               message: 'must stay on the volume: give a relative path without ''..'''
               fieldPath: .checkpoint.path
@@ -264,75 +305,80 @@ spec:
               message: 'must stay on the volume: give a relative path without ''..'''
               fieldPath: .checkpoint.initFrom
             - rule: 'has(self.image) ? has(oldSelf.image) && self.image == oldSelf.image : !has(oldSelf.image)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
-                may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
+                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .image
               reason: FieldValueForbidden
             - rule: 'has(self.script) ? has(oldSelf.script) && self.script == oldSelf.script : !has(oldSelf.script)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
-                may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
+                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .script
               reason: FieldValueForbidden
             - rule: 'has(self.module) ? has(oldSelf.module) && self.module == oldSelf.module : !has(oldSelf.module)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
-                may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
+                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .module
               reason: FieldValueForbidden
             - rule: 'has(self.command) ? has(oldSelf.command) && self.command == oldSelf.command : !has(oldSelf.command)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
-                may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
+                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .command
               reason: FieldValueForbidden
             - rule: 'has(self.args) ? has(oldSelf.args) && self.args == oldSelf.args : !has(oldSelf.args)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
-                may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
+                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .args
               reason: FieldValueForbidden
             - rule: 'has(self.env) ? has(oldSelf.env) && self.env == oldSelf.env : !has(oldSelf.env)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
-                may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
+                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .env
               reason: FieldValueForbidden
             - rule: 'has(self.code) ? has(oldSelf.code) && self.code == oldSelf.code : !has(oldSelf.code)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
-                may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
+                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .code
               reason: FieldValueForbidden
             - rule: 'has(self.gpusPerNode) ? has(oldSelf.gpusPerNode) && self.gpusPerNode == oldSelf.gpusPerNode : !has(oldSelf.gpusPerNode)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
-                may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
+                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .gpusPerNode
               reason: FieldValueForbidden
             - rule: 'has(self.gpuResourceName) ? has(oldSelf.gpuResourceName) && self.gpuResourceName == oldSelf.gpuResourceName
                 : !has(oldSelf.gpuResourceName)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
-                may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
+                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .gpuResourceName
               reason: FieldValueForbidden
             - rule: 'has(self.workersPerNode) ? has(oldSelf.workersPerNode) && self.workersPerNode == oldSelf.workersPerNode
                 : !has(oldSelf.workersPerNode)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
-                may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
+                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .workersPerNode
               reason: FieldValueForbidden
             - rule: 'has(self.resources) ? has(oldSelf.resources) && self.resources == oldSelf.resources : !has(oldSelf.resources)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
-                may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
+                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .resources
               reason: FieldValueForbidden
             - rule: 'has(self.warmStart) ? has(oldSelf.warmStart) && self.warmStart == oldSelf.warmStart : !has(oldSelf.warmStart)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
-                may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
+                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .warmStart
               reason: FieldValueForbidden
             - rule: 'has(self.checkpoint) ? has(oldSelf.checkpoint) && self.checkpoint == oldSelf.checkpoint : !has(oldSelf.checkpoint)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
-                may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
+                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .checkpoint
               reason: FieldValueForbidden
+            - rule: 'has(self.scheduling) ? has(oldSelf.scheduling) && self.scheduling == oldSelf.scheduling : !has(oldSelf.scheduling)'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
+                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              fieldPath: .scheduling
+              reason: FieldValueForbidden
             - rule: 'has(self.podTemplate) ? has(oldSelf.podTemplate) && self.podTemplate == oldSelf.podTemplate : !has(oldSelf.podTemplate)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy
-                may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
+                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .podTemplate
               reason: FieldValueForbidden
           status:
@@ -525,6 +571,24 @@ spec:
               podsNamed:
                 type: integer
                 description: 'The operator''s own: how many pod names the job has used.'
+              podGroup:
+                type: string
+                description: 'The operator''s own: the Kueue pod group of those pods.'
+              clock:
+                type: object
+                description: 'The operator''s own: what the time limits count.'
+                properties:
+                  activeSeconds:
+                    type: number
+                    description: Time toward activeDeadlineSeconds, before activeSince.
+                  activeSince:
+                    type: string
+                    format: date-time
+                    description: Unset while the job is queued, suspended or finished.
+                  waitingSince:
+                    type: string
+                    format: date-time
+                    description: When the wait for the next attempt began, for startTimeoutSeconds.
               currentAttempt:
                 type: object
                 description: 'The operator''s own: the attempt that is open.'
@@ -625,6 +689,7 @@ spec:
                         - Resizing
                         - Suspending
                         - PodLeaving
+                        - DeadlineExceeded
                       saver:
                         type: string
                         description: The pod that saves at a planned stop.

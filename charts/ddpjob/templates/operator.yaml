@@ -3,7 +3,11 @@
   "operatorImage" $image
   "trainerImage" (include "ddpjob.image" (list . .Values.trainer.image))
   "imagePullPolicy" .Values.imagePullPolicy
-  "rendezvousUrl" (printf "http://%s.%s.svc:8080" (include "ddpjob.name" .) .Release.Namespace)
+  "rendezvousUrl" (printf "https://%s.%s.svc:8080" (include "ddpjob.name" .) .Release.Namespace)
+  "namespace" .Release.Namespace
+  "namespaces" .Values.namespaces
+  "requestsPerSecond" .Values.operator.requestsPerSecond
+  "burst" .Values.operator.burst
   "scrapeAnnotations" .Values.metrics.annotations
 }}
 apiVersion: apps/v1
@@ -13,10 +17,7 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "ddpjob.labels" . | nindent 4 }}
 spec:
-  # Never two at once: each would hear only some of a job's agents.
-  replicas: 1
-  strategy:
-    type: Recreate
+  replicas: {{ .Values.operator.replicas }}
   selector:
     matchLabels: {{- include "ddpjob.selector" . | nindent 6 }}
   template:
@@ -34,6 +35,12 @@ spec:
       nodeSelector: {{- toYaml .Values.operator.nodeSelector | nindent 8 }}
       tolerations: {{- toYaml .Values.operator.tolerations | nindent 8 }}
       affinity: {{- toYaml .Values.operator.affinity | nindent 8 }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "ddpjob.selector" . | nindent 14 }}
       priorityClassName: {{ .Values.operator.priorityClassName | quote }}
       securityContext:
         runAsNonRoot: true
@@ -46,15 +53,18 @@ spec:
           env:
             - name: DDPJOB_OPERATOR_SETTINGS
               value: {{ toJson $settings | quote }}
+            - name: POD_NAME
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
           ports:
             - {name: rendezvous, containerPort: 8080}
             - {name: metrics, containerPort: 9464}
           startupProbe:
-            httpGet: {path: /healthz, port: rendezvous}
+            httpGet: {path: /healthz, port: rendezvous, scheme: HTTPS}
             periodSeconds: 1
             failureThreshold: 120
           livenessProbe:
-            httpGet: {path: /healthz, port: rendezvous}
+            httpGet: {path: /healthz, port: rendezvous, scheme: HTTPS}
             timeoutSeconds: 5
           resources: {{- toYaml .Values.operator.resources | nindent 12 }}
           securityContext:
@@ -62,6 +72,16 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
+          volumeMounts:
+            - {name: tls, mountPath: /tls, readOnly: true}
+      volumes:
+        - name: tls
+          secret:
+            secretName: {{ .Values.tls.existingSecret | default "ddpjob-operator-tls" }}
+            items:
+              - {key: tls.crt, path: tls.crt}
+              - {key: tls.key, path: tls.key}
+              - {key: ca.crt, path: ca.crt}
 ---
 apiVersion: v1
 kind: Service
@@ -70,6 +90,9 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "ddpjob.labels" . | nindent 4 }}
 spec:
-  selector: {{- include "ddpjob.selector" . | nindent 4 }}
+  selector:
+    {{- include "ddpjob.selector" . | nindent 4 }}
+    # The replica that holds the Lease puts this on its own pod.
+    ddpjob.dev/leader: "true"
   ports:
     - {name: rendezvous, port: 8080, targetPort: rendezvous}

@@ -4,45 +4,34 @@ metadata:
   name: {{ include "ddpjob.name" . }}
   namespace: {{ .Release.Namespace }}
   labels: {{- include "ddpjob.labels" . | nindent 4 }}
+{{- include "ddpjob.grant" (dict "chart" . "name" "ddpjob-operator-tokens" "rules" "ddpjob.rules.tokens" "namespace" "") }}
+{{- include "ddpjob.grant" (dict "chart" . "name" "ddpjob-operator-leader" "rules" "ddpjob.rules.leader" "namespace" .Release.Namespace) }}
+{{- range .Values.namespaces | default (list "") }}
+{{- include "ddpjob.grant" (dict "chart" $ "name" "ddpjob-operator" "rules" "ddpjob.rules.jobs" "namespace" .) }}
+{{- end }}
+{{- if .Values.rbac.aggregate }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: {{ include "ddpjob.name" . }}
-  labels: {{- include "ddpjob.labels" . | nindent 4 }}
+  name: ddpjob-view
+  labels:
+    {{- include "ddpjob.labels" . | nindent 4 }}
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - apiGroups: [ddpjob.dev]
-    resources: [ddpjobs]
-    verbs: [list, watch]
-  # Some clusters ask for the right to finalizers before an owner reference may block a deletion.
-  - apiGroups: [ddpjob.dev]
-    resources: [ddpjobs/status, ddpjobs/finalizers]
-    verbs: [update]
-  - apiGroups: [""]
-    resources: [pods]
-    verbs: [get, list, watch, create, delete]
-  # To copy a job's code when it starts.
-  - apiGroups: [""]
-    resources: [configmaps]
-    verbs: [get, create]
-  - apiGroups: [""]
-    resources: [events]
-    verbs: [create]
-  # To know which pod is calling the rendezvous.
-  - apiGroups: [authentication.k8s.io]
-    resources: [tokenreviews]
-    verbs: [create]
+    resources: [ddpjobs, ddpjobs/status, ddpjobs/scale]
+    verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
+kind: ClusterRole
 metadata:
-  name: {{ include "ddpjob.name" . }}
-  labels: {{- include "ddpjob.labels" . | nindent 4 }}
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: {{ include "ddpjob.name" . }}
-subjects:
-  - kind: ServiceAccount
-    name: {{ include "ddpjob.name" . }}
-    namespace: {{ .Release.Namespace }}
+  name: ddpjob-edit
+  labels:
+    {{- include "ddpjob.labels" . | nindent 4 }}
+    rbac.authorization.k8s.io/aggregate-to-edit: "true"
+rules:
+  - apiGroups: [ddpjob.dev]
+    resources: [ddpjobs, ddpjobs/scale]
+    verbs: [get, list, watch, create, update, patch, delete, deletecollection]
+{{- end }}

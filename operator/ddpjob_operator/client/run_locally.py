@@ -98,6 +98,8 @@ def _job_of_manifest(target: str, request: Request) -> tuple[str, JobSpec]:
         "code": spec.code,
         "resources": spec.resources,
         "podTemplate": spec.pod_template,
+        "scheduling": spec.scheduling.queue or spec.scheduling.gang,
+        "ttlSecondsAfterFinished": spec.ttl_seconds_after_finished is not None,
         "checkpoint.claimName": spec.checkpoint.claim_name,
     }
     if unused := [field for field, value in for_cluster.items() if value]:

@@ -13,6 +13,7 @@ from kubernetes.aio import config
 from kubernetes.aio.client.api_client import ApiClient
 from kubernetes.aio.client.configuration import Configuration
 
+from ddpjob_operator.cluster.rate import RateLimit
 from ddpjob_operator.spec import job
 
 Object = dict[str, Any]
@@ -41,24 +42,31 @@ def core_path(plural: str, namespace: str | None = None) -> str:
 
 
 class Api:
-    def __init__(self) -> None:
+    def __init__(self, limit: RateLimit) -> None:
+        self.limit = limit
         configuration = Configuration()
         config.load_incluster_config(configuration)
         self._client = ApiClient(configuration)
 
     async def request(self, method: str, path: str, body: Object | None = None, **query: str) -> Object:
+        """One try. A failed reconcile is run again as a whole, with back-off, since its request may be outdated."""
+        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        await self.limit.acquire()
         try:
             serialized = await self._client.param_serialize(
                 method,
                 path,
                 query_params=list(query.items()),
-                header_params={"Accept": "application/json", "Content-Type": "application/json"},
+                header_params={"Accept": "application/json", "Content-Type": content_type},
                 auth_settings=["BearerToken"],
             )
             response = await self._client.call_api(*serialized[:3], body, _request_timeout=_TIMEOUT_SECONDS)
             data = await response.read()
         except (aiohttp.ClientError, asyncio.TimeoutError, OSError) as error:
             raise ApiError(0, f"{method} {path}: no answer from the API server: {error!r}") from None
+        if response.status == 429:
+            asked = response.headers.get("Retry-After", "1")
+            self.limit.hold_off(min(int(asked), _TIMEOUT_SECONDS) if asked.isdecimal() else 1)
         try:
             answer: Object = json.loads(data)
         except ValueError:
@@ -74,8 +82,11 @@ class Api:
         """None if it exists already. A misspelt field is refused, not dropped."""
         return await self._unless(409, "POST", path, body, fieldValidation="Strict")
 
-    async def delete(self, path: str) -> Object | None:
-        return await self._unless(404, "DELETE", path)
+    async def patch(self, path: str, patch: Object) -> Object | None:
+        return await self._unless(404, "PATCH", path, patch)
+
+    async def delete(self, path: str, options: Object | None = None) -> Object | None:
+        return await self._unless(404, "DELETE", path, options)
 
     async def close(self) -> None:
         await self._client.close()

@@ -1,7 +1,7 @@
 """The jobs and pods as last heard of: from watches, from lists, and from the answers to our own writes."""
 
 import collections
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 
 from ddpjob_operator.cluster.api import Object
 from ddpjob_operator.spec import job
@@ -26,12 +26,18 @@ def owner_uid(pod: Object) -> str | None:
 class Cache:
     """Objects of one kind, grouped by their job. An older version never replaces a newer one."""
 
-    def __init__(self, job_of: Callable[[Object], str | None], on_change: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        job_of: Callable[[Object], str | None],
+        on_change: Callable[[str], None],
+        trim: Callable[[Object], Object] = lambda item: item,
+    ) -> None:
         self.by_uid: dict[str, Object] = {}
         self._by_job: dict[str, set[str]] = {}
         self._deleted: collections.OrderedDict[str, None] = collections.OrderedDict()
         self._job_of = job_of
         self._on_change = on_change
+        self._trim = trim
 
     def of_job(self, job_uid: str) -> list[Object]:
         return [self.by_uid[uid] for uid in self._by_job.get(job_uid, ())]
@@ -45,7 +51,7 @@ class Cache:
             self._drop(uid)
         if job_uid is not None:
             item["metadata"].pop("managedFields", None)  # most of an object's size
-            self.by_uid[uid] = item
+            self.by_uid[uid] = self._trim(item)
             self._by_job.setdefault(job_uid, set()).add(uid)
             self._on_change(job_uid)
 
@@ -55,15 +61,15 @@ class Cache:
             self._deleted.popitem(last=False)
         self._drop(own_uid(item))
 
-    def replace_all(self, items: Iterable[Object], list_version: int) -> None:
-        listed = set()
-        for item in items:
-            listed.add(own_uid(item))
-            self.put(item)
-        for uid in [
-            uid for uid, known in self.by_uid.items() if uid not in listed and version_of(known) <= list_version
-        ]:
-            self._drop(uid)
+    def keep_only(self, listed: Collection[str], namespace: str, list_version: int) -> None:
+        """Drops what a list of `namespace`, or with "" of all, should have shown and did not."""
+        for uid, known in list(self.by_uid.items()):
+            if (
+                uid not in listed
+                and version_of(known) <= list_version
+                and namespace in ("", known["metadata"]["namespace"])
+            ):
+                self._drop(uid)
 
     def _drop(self, uid: str) -> None:
         if (known := self.by_uid.pop(uid, None)) is not None and (job_uid := self._job_of(known)) is not None:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from datetime import datetime, timezone
 
+from ddpjob_operator.cluster import rate
 from ddpjob_operator.cluster.api import Api, ApiError, Object, core_path
 from ddpjob_operator.lifecycle.situation import Event
 from ddpjob_operator.spec.job import API_VERSION, KIND
@@ -37,6 +38,7 @@ class Events:
             self._waiting.put_nowait(body)
 
     async def deliver(self) -> None:
+        rate.priority.set(rate.Priority.BACKGROUND)
         while True:
             body = await self._waiting.get()
             try:

@@ -1,6 +1,7 @@
 """Reads a pod's status as the lifecycle's Node."""
 
 import re
+from collections.abc import Iterable
 from datetime import datetime
 
 from ddpjob_operator.cluster.api import Object
@@ -10,6 +11,17 @@ from ddpjob_operator.lifecycle.situation import SILENCE_SECONDS, Cause, Node
 _OWN_DISK_LIMIT = re.compile(r"ephemeral local storage usage exceeds|exceeded its local ephemeral|Usage of EmptyDir")
 _ON_ITS_WAY = ("ContainerCreating", "PodInitializing")
 _KILLED = 137
+_MOUNT_SECONDS = 4
+_NOT_HEARD = Cause(
+    "AgentNotHeard",
+    "the pod runs, but its agent has not called the operator. Read the pod's log, and check DNS and NetworkPolicies",
+)
+
+
+def trimmed(pod: Object) -> Object:
+    """What is worth keeping of thousands of pods. The spec is most of one."""
+    spec = {key: value for key, value in pod["spec"].items() if key in ("nodeName", "activeDeadlineSeconds")}
+    return {"metadata": {"annotations": {}, **pod["metadata"]}, "spec": spec, "status": pod.get("status", {})}
 
 
 def node_of(pod: Object, now: datetime) -> Node:
@@ -23,8 +35,24 @@ def node_of(pod: Object, now: datetime) -> Node:
     elif _was_never_picked_up(pod, now):
         ended, cause = True, Cause("NodeLost", f"the node {pod['spec']['nodeName']} does not start the pod")
     else:
-        cause = _why_waiting(status)
-    return Node(pod["metadata"]["name"], pod["spec"].get("nodeName"), deleted, ended, cause)
+        cause = _why_waiting(status, now)
+    gated = not (deleted or ended) and cause is not None and cause.reason == "SchedulingGated"
+    return Node(pod["metadata"]["name"], pod["spec"].get("nodeName"), deleted, ended, cause, gated)
+
+
+def stuck_before_start(pods: Iterable[Object], now: datetime) -> Object | None:
+    """A pod that has been on its node for a while, and still has no sandbox. Its status does not say why."""
+    for pod in pods:
+        unready = _condition(pod["status"], "PodReadyToStartContainers", "False")
+        is_pending = pod["status"].get("phase") == "Pending" and "deletionTimestamp" not in pod["metadata"]
+        if unready and is_pending and _seconds_since(unready["lastTransitionTime"], now) > _MOUNT_SECONDS:
+            return pod
+    return None
+
+
+def runs_only_sidecars(pod: Object) -> bool:
+    states = {each["name"]: each.get("state", {}) for each in pod["status"].get("containerStatuses", [])}
+    return "terminated" in states.get(TRAINER, {}) and any("terminated" not in state for state in states.values())
 
 
 def pulled_digest(pod: Object, image: str) -> str | None:
@@ -42,7 +70,8 @@ def _why_gone(status: Object, terminated: Object | None, deleted: bool) -> Cause
         )
     if status.get("reason") == "Evicted" and _OWN_DISK_LIMIT.search(status.get("message", "")):
         return Cause("DiskLimitExceeded", status["message"].strip())
-    if disruption := _condition(status, "DisruptionTarget", "True"):
+    # The second is Kueue's.
+    if disruption := _condition(status, "DisruptionTarget", "True") or _condition(status, "TerminationTarget", "True"):
         return Cause("Preempted", disruption.get("message") or disruption["reason"])
     if deleted:
         return None
@@ -61,13 +90,15 @@ def _container_end(name: str, end: Object) -> Cause:
     )
 
 
-def _why_waiting(status: Object) -> Cause | None:
+def _why_waiting(status: Object, now: datetime) -> Cause | None:
     if unscheduled := _condition(status, "PodScheduled", "False"):
         return Cause(unscheduled.get("reason", "Unschedulable"), unscheduled.get("message", ""))
     for each in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
         if (waiting := each.get("state", {}).get("waiting")) and waiting.get("reason") not in (None, *_ON_ITS_WAY):
             return Cause(waiting["reason"], waiting.get("message", ""))
-    return None
+    started = _container(status, TRAINER).get("state", {}).get("running", {}).get("startedAt")
+    # The lifecycle shows this only for a pod that it has not heard from.
+    return _NOT_HEARD if started and _seconds_since(started, now) > SILENCE_SECONDS else None
 
 
 def _was_never_picked_up(pod: Object, now: datetime) -> bool:
@@ -75,8 +106,11 @@ def _was_never_picked_up(pod: Object, now: datetime) -> bool:
     scheduled = _condition(pod.get("status", {}), "PodScheduled", "True")
     if scheduled is None or "startTime" in pod["status"]:
         return False
-    since = datetime.fromisoformat(scheduled["lastTransitionTime"].replace("Z", "+00:00"))
-    return (now - since).total_seconds() > 2 * SILENCE_SECONDS
+    return _seconds_since(scheduled["lastTransitionTime"], now) > 2 * SILENCE_SECONDS
+
+
+def _seconds_since(timestamp: str, now: datetime) -> float:
+    return (now - datetime.fromisoformat(timestamp.replace("Z", "+00:00"))).total_seconds()
 
 
 def _container(status: Object, name: str) -> Object:

@@ -1,9 +1,12 @@
 """Renders a job's pods: our defaults, then the user's template, then what the job cannot work without."""
 
 import posixpath
+from pathlib import Path
 
 from ddpjob import protocol
+from ddpjob_operator.cluster import gangs
 from ddpjob_operator.cluster.api import Object
+from ddpjob_operator.cluster.outputs import OUTPUT_ANNOTATION, output_key
 from ddpjob_operator.cluster.settings import Settings
 from ddpjob_operator.cluster.template import BadTemplate, merge
 from ddpjob_operator.lifecycle.restarts import machines_to_avoid
@@ -49,7 +52,7 @@ def render(job: Job, status: JobStatus, index: int, name: str, settings: Setting
     images = status.images or images_for(job.spec, settings)
     if unknown := job.spec.pod_template.keys() - {"metadata", "spec"}:
         raise BadTemplate(f"podTemplate takes metadata and spec, and not {', '.join(sorted(unknown))}")
-    pod = merge(_defaults(job, status, images, settings), job.spec.pod_template)
+    pod = merge(merge(_defaults(job, status, images, settings), gangs.pod_fields(job, status)), job.spec.pod_template)
     _check_gpus(job.spec, pod["spec"]["containers"][0])
     pod = merge(pod, _essentials(job, status, images, settings))
     pod["metadata"]["labels"][INDEX_LABEL] = str(index)
@@ -98,7 +101,8 @@ def _defaults(job: Job, status: JobStatus, images: Images, settings: Settings) -
 
 def _placement(job: Job, status: JobStatus) -> Object:
     """Both are preferences. They are never set together, since they would outweigh each other."""
-    if avoided := machines_to_avoid(status):
+    # To Kueue, a pod with another affinity is no replacement.
+    if not job.spec.scheduling.queue and (avoided := machines_to_avoid(status)):
         elsewhere = [{"key": "metadata.name", "operator": "NotIn", "values": [machine]} for machine in avoided]
         preferred = [{"weight": 100, "preference": {"matchFields": [term]}} for term in elsewhere]
         return {"affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}}
@@ -131,6 +135,7 @@ def _essentials(job: Job, status: JobStatus, images: Images, settings: Settings)
         posixpath.normpath(f"{_VOLUME}/{status.output_path}"),
         spec.checkpoint.init_from and f"{_VOLUME}/{spec.checkpoint.init_from}",
         token_file=f"{_TOKEN}/token",
+        certificate_authority=Path(settings.tls_dir, "ca.crt").read_text(),
         code_dir=_CODE if spec.code else None,
         scratch_dir=_KIT,
     )
@@ -154,7 +159,9 @@ def _essentials(job: Job, status: JobStatus, images: Images, settings: Settings)
         "resources": {"limits": {spec.gpu_resource_name: spec.gpus_per_node} if spec.gpus_per_node else {}},
     }
     pod = {"restartPolicy": "Never", "containers": [container], "volumes": list(volumes.values())}
-    return {"metadata": owned_by(job), "spec": pod}
+    claim = spec.checkpoint.claim_name
+    annotations = {OUTPUT_ANNOTATION: output_key(claim, status.output_path)} if claim else {}
+    return {"metadata": {**owned_by(job), "annotations": annotations}, "spec": pod}
 
 
 def _check_gpus(spec: JobSpec, container: Object) -> None:

@@ -1,52 +1,75 @@
-"""Creates and deletes what a job's decision calls for."""
+"""Creates what a job's pods need, and the pods. Says what stands in the way, if a user could do something about it."""
 
 import asyncio
+import re
 
-from ddpjob_operator.cluster import pods
+from ddpjob_operator.cluster import gangs, pods
 from ddpjob_operator.cluster.api import Api, ApiError, Object, core_path
 from ddpjob_operator.cluster.cache import Cache
+from ddpjob_operator.cluster.outputs import Outputs
 from ddpjob_operator.cluster.settings import Settings
 from ddpjob_operator.cluster.template import BadTemplate
 from ddpjob_operator.lifecycle.decide import Decision
 from ddpjob_operator.lifecycle.situation import Cause, Job
 
 _MAX_MESSAGE = 1000
+_BY_ADMISSION = re.compile("PodSecurity|ValidatingAdmissionPolicy|webhook")
 
 
 class Provisioner:
-    def __init__(self, api: Api, pod_cache: Cache, settings: Settings) -> None:
+    def __init__(self, api: Api, jobs: Cache, pod_cache: Cache, settings: Settings) -> None:
         self._api = api
         self._pods = pod_cache
+        self._outputs = Outputs(jobs, pod_cache)
         self._settings = settings
 
-    async def delete(self, namespace: str, names: list[str]) -> None:
-        for pod in await asyncio.gather(
-            *(self._api.delete(f"{core_path('pods', namespace)}/{name}") for name in names)
-        ):
-            if pod is not None and pod["kind"] == "Pod":
-                self._pods.put(pod)
-
-    async def create(self, namespace: str, job: Job, decision: Decision) -> Cause | None:
-        """Returns what stands in the way, if a user could do something about it."""
+    async def create(self, body: Object, job: Job, decision: Decision) -> Cause | None:
+        namespace = body["metadata"]["namespace"]
         try:
-            bodies = [pods.render(job, decision.status, *slot, self._settings) for slot in decision.create.items()]
-            if missing := await self._copy_code(namespace, job):
-                return missing
+            wanted = [pods.render(job, decision.status, *slot, self._settings) for slot in decision.create.items()]
+            if obstacle := (
+                await self._check_claim(namespace, job, decision)
+                or self._outputs.claim(body)
+                or await self._copy_code(namespace, job)
+                or await self._form_gang(namespace, job)
+            ):
+                return obstacle
             # One first: if that is refused, so would all the others be.
-            for wave in (bodies[:1], bodies[1:]):
-                await asyncio.gather(*(self._create_pod(namespace, body) for body in wave))
+            for wave in (wanted[:1], wanted[1:]):
+                await asyncio.gather(*(self._create_pod(namespace, pod) for pod in wave))
         except BadTemplate as error:
             return Cause("InvalidPod", f"{error}. Delete the job, and apply it again with that mended")
         except ApiError as error:
-            if not error.is_refusal:
-                raise
-            reason = "QuotaExceeded" if "quota" in str(error) else "Forbidden" if error.status == 403 else "InvalidPod"
-            return Cause(reason, str(error)[:_MAX_MESSAGE])
+            return _refusal(error)
         return None
+
+    async def why_not_mounted(self, pod: Object) -> Cause | None:
+        """Only a pod's events say that a volume's ConfigMap or Secret is missing."""
+        selector = f"involvedObject.uid={pod['metadata']['uid']},type=Warning"
+        events = await self._api.request(
+            "GET", core_path("events", pod["metadata"]["namespace"]), fieldSelector=selector
+        )
+        found = [event for event in events["items"] if event["reason"] != "FailedScheduling"]
+        last = max(found, key=lambda event: event.get("lastTimestamp") or "", default=None)
+        return Cause(last["reason"], f"{pod['metadata']['name']}: {last['message']}"[:_MAX_MESSAGE]) if last else None
 
     async def _create_pod(self, namespace: str, body: Object) -> None:
         if pod := await self._api.create(core_path("pods", namespace), body):
             self._pods.put(pod)
+
+    async def _check_claim(self, namespace: str, job: Job, decision: Decision) -> Cause | None:
+        name = job.spec.checkpoint.claim_name
+        # A replacement in mid-run would only be slowed by asking again.
+        if name is None or (decision.status.attempt and (decision.status.initial_nodes or 0) > 1):
+            return None
+        claim = await self._api.get(f"{core_path('persistentvolumeclaims', namespace)}/{name}")
+        if claim is None:
+            return Cause("ClaimNotFound", f"the claim {name!r} under checkpoint.claimName does not exist")
+        modes = claim["spec"]["accessModes"]
+        if job.spec.nodes > 1 and "ReadWriteMany" not in modes:
+            problem = f"the claim {name!r} is {', '.join(modes)}, and {job.spec.nodes} nodes must write to it"
+            return Cause("VolumeNotShareable", f"{problem}. Use a ReadWriteMany claim, or one node")
+        return None
 
     async def _copy_code(self, namespace: str, job: Job) -> Cause | None:
         """Pods mount a copy, so that a replaced pod runs what its peers run."""
@@ -59,3 +82,28 @@ class Provisioner:
         files: Object = {part: original[part] for part in ("data", "binaryData") if part in original}
         await self._api.create(folder, {"metadata": {"name": name, **pods.owned_by(job)}, "immutable": True, **files})
         return None
+
+    async def _form_gang(self, namespace: str, job: Job) -> Cause | None:
+        if not job.spec.scheduling.gang:
+            return None
+        folder, group = gangs.pod_group(job, namespace, pods.owned_by(job))
+        try:
+            if await self._api.create(folder, group) is None:
+                await self._api.patch(f"{folder}/{group['metadata']['name']}", {"spec": group["spec"]})
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return Cause("GangSchedulerMissing", f"this cluster has no PodGroup of {group['apiVersion']}. Install it")
+        return None
+
+
+def _refusal(error: ApiError) -> Cause:
+    """Raises an error that is not the request's fault, so that it is tried again soon."""
+    message = str(error)[:_MAX_MESSAGE]
+    if _BY_ADMISSION.search(message):
+        return Cause("AdmissionRefused", message)
+    if not error.is_refusal:
+        raise error
+    return Cause(
+        "QuotaExceeded" if "quota" in message else "Forbidden" if error.status == 403 else "InvalidPod", message
+    )

@@ -33,6 +33,11 @@ class Queue:
         for uid in self._woken:
             self._spawn(reconcile, uid)
 
+    def stop(self) -> None:
+        self._reconcile = None
+        for task in self._tasks:
+            task.cancel()
+
     def _spawn(self, reconcile: Reconcile, uid: str) -> None:
         task = asyncio.create_task(self._drain(reconcile, uid))
         self._tasks.add(task)

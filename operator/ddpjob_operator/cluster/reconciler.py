@@ -4,13 +4,14 @@ import time
 from dataclasses import dataclass
 from datetime import datetime, timezone
 
-from ddpjob_operator.cluster import observe, pods
+from ddpjob_operator.cluster import observe, pods, rate
 from ddpjob_operator.cluster.api import Api, Object, core_path, jobs_path
 from ddpjob_operator.cluster.cache import Cache
+from ddpjob_operator.cluster.cleanup import Cleanup
 from ddpjob_operator.cluster.events import Events
 from ddpjob_operator.cluster.provision import Provisioner
 from ddpjob_operator.cluster.settings import Settings
-from ddpjob_operator.lifecycle.decide import decide
+from ddpjob_operator.lifecycle.decide import Decision, decide
 from ddpjob_operator.lifecycle.situation import Cause, Event, Job
 from ddpjob_operator.rendezvous.hub import Hub
 from ddpjob_operator.spec.job import JobSpec
@@ -40,7 +41,8 @@ class Reconciler:
         self._hub = hub
         self._events = events
         self._settings = settings
-        self._provisioner = Provisioner(api, pod_cache, settings)
+        self._provisioner = Provisioner(api, jobs, pod_cache, settings)
+        self._cleanup = Cleanup(api, pod_cache)
         self._notes: dict[str, _Notes] = {}
 
     async def reconcile(self, uid: str) -> float | None:
@@ -48,32 +50,33 @@ class Reconciler:
         if body is None or "deletionTimestamp" in body["metadata"]:  # Kubernetes deletes what it owned
             self._hub.forget(uid)
             self._notes.pop(uid, None)
+            await self._cleanup.end_groups(uid, None, deleted_only=True)
             return None
-        notes, namespace = self._notes.setdefault(uid, _Notes()), body["metadata"]["namespace"]
+        notes = self._notes.setdefault(uid, _Notes())
         job = Job(body["metadata"]["name"], uid, body["metadata"]["generation"], JobSpec.model_validate(body["spec"]))
         stored = JobStatus.model_validate(body.get("status", {}))
-        own_pods = await self._pods_of(uid, namespace, stored)
+        rate.priority.set(rate.Priority.RECOVERY if stored.attempt else rate.Priority.START)
+        own_pods = await self._pods_of(uid, body["metadata"]["namespace"], stored)
         now = datetime.now(timezone.utc)
         nodes = {name: self._hub.with_agent(uid, observe.node_of(pod, now)) for name, pod in own_pods.items()}
 
         decision = decide(job, stored, nodes, now, notes.obstacle)
         self._fix_images(job, decision.status, own_pods)
-        await self._store(body, stored, decision.status, notes)
+        is_stored = await self._store(body, stored, decision.status, notes)
 
         self._hub.announce(uid, decision.directives, set(nodes))
         is_new = stored.observed_generation == 0
         for event in ([_NO_CLAIM] if is_new and not job.spec.checkpoint.claim_name else []) + decision.events:
             self._events.post(body, event)
-        before = notes.obstacle
-        if not decision.create:
-            notes.obstacle = None
-        elif notes.obstacle is None or time.monotonic() >= notes.retry_at:
-            notes.obstacle = await self._provisioner.create(namespace, job, decision)
-            notes.retry_at = time.monotonic() + _RETRY_SECONDS
-        await self._provisioner.delete(namespace, decision.delete)
-        if notes.obstacle != before:
+        if await self._provide(body, job, decision, observe.stuck_before_start(own_pods.values(), now), notes):
             return 0.0
-        return min(_RETRY_SECONDS, decision.again_in_seconds or _RETRY_SECONDS) if before else decision.again_in_seconds
+        await self._clean_up(body, decision, own_pods)
+        delays = [
+            decision.again_in_seconds,
+            notes.obstacle and _RETRY_SECONDS,
+            None if is_stored else _PROGRESS_SECONDS,
+        ]
+        return min((delay for delay in delays if isinstance(delay, float)), default=None)
 
     async def _pods_of(self, uid: str, namespace: str, status: JobStatus) -> dict[str, Object]:
         cached = {pod["metadata"]["name"] for pod in self._pods.of_job(uid)}
@@ -89,18 +92,50 @@ class Reconciler:
 
     def _fix_images(self, job: Job, status: JobStatus, own_pods: dict[str, Object]) -> None:
         """Neither a moved tag nor an upgrade of the chart may change what a replaced pod runs."""
-        images = status.images = status.images or pods.images_for(job.spec, self._settings)
-        if "@" not in images.trainer:
-            pinned = (observe.pulled_digest(pod, images.trainer) for pod in own_pods.values())
-            images.trainer = next(filter(None, pinned), images.trainer)
+        if status.images is None or not status.attempt:
+            status.images = pods.images_for(job.spec, self._settings)
+        elif "@" not in status.images.trainer:
+            pinned = (observe.pulled_digest(pod, status.images.trainer) for pod in own_pods.values())
+            status.images.trainer = next(filter(None, pinned), status.images.trainer)
 
-    async def _store(self, body: Object, stored: JobStatus, status: JobStatus, notes: _Notes) -> None:
+    async def _store(self, body: Object, stored: JobStatus, status: JobStatus, notes: _Notes) -> bool:
+        """False if the write was put off, since nothing depends on it."""
         if status == stored:
-            return
-        only_progress = status.model_copy(update={"progress": stored.progress}) == stored
-        if only_progress and time.monotonic() - notes.written_at < _PROGRESS_SECONDS:
-            return
+            return True
+        is_early = status.pods == stored.pods and time.monotonic() - notes.written_at < _PROGRESS_SECONDS
+        if (is_early or self._api.limit.is_busy) and _essence(status) == _essence(stored):
+            return False
         # The body carries its resourceVersion, so this fails if the decision was made on an old status.
         path = f"{jobs_path(body['metadata']['namespace'])}/{body['metadata']['name']}/status"
         self._jobs.put(await self._api.request("PUT", path, {**body, "status": status.as_json()}))
         notes.written_at = time.monotonic()
+        return True
+
+    async def _provide(self, body: Object, job: Job, decision: Decision, stuck: Object | None, notes: _Notes) -> bool:
+        """True if there is now another obstacle than the status names."""
+        before = notes.obstacle
+        if not decision.create and stuck is None:
+            notes.obstacle = None
+        elif time.monotonic() >= notes.retry_at or (decision.create and before is None):
+            notes.retry_at = time.monotonic() + _RETRY_SECONDS
+            if decision.create:
+                notes.obstacle = await self._provisioner.create(body, job, decision)
+            elif stuck is not None:
+                notes.obstacle = await self._provisioner.why_not_mounted(stuck)
+        if notes.obstacle not in (None, before) and decision.status.current_attempt is not None:
+            assert notes.obstacle is not None  # the job trains on, so its status will not say why it cannot grow
+            self._events.post(body, Event(notes.obstacle.reason, notes.obstacle.message, warning=True))
+        return notes.obstacle != before
+
+    async def _clean_up(self, body: Object, decision: Decision, own_pods: dict[str, Object]) -> None:
+        uid, status = body["metadata"]["uid"], decision.status
+        await self._cleanup.end_groups(uid, None if status.is_final else status.pod_group)
+        await self._cleanup.delete_pods([own_pods[name] for name in decision.delete])
+        if status.is_final:
+            await self._cleanup.stop_sidecars(uid)
+        if decision.has_expired:
+            await self._cleanup.delete_job(body)
+
+
+def _essence(status: JobStatus) -> Object:
+    return status.model_dump(exclude={"progress": True, "last_checkpoint": True, "pods": {"__all__": {"seen"}}})

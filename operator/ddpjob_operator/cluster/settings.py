@@ -15,4 +15,12 @@ class Settings(BaseModel):
     image_pull_policy: str = "IfNotPresent"
     rendezvous_url: str
     rendezvous_port: int = 8080
+    # Holds tls.crt, tls.key and ca.crt.
+    tls_dir: str = "/tls"
     scrape_annotations: bool = True
+    # The operator's own.
+    namespace: str = "ddpjob-system"
+    # Where it looks for jobs. None of them: everywhere.
+    namespaces: tuple[str, ...] = ()
+    requests_per_second: float = 50
+    burst: int = 100

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from ddpjob.protocol import Directive
-from ddpjob_operator.lifecycle import directives, ending, opening, reporting, roster
+from ddpjob_operator.lifecycle import directives, ending, opening, reporting, roster, timers
 from ddpjob_operator.lifecycle.situation import Cause, Event, Job, Node, Situation
 from ddpjob_operator.spec.status import FailureRecord, JobStatus
 
 _WATCH_SECONDS = 1.0
-_IDLE_SECONDS = 10.0
+_IDLE_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Decision:
     delete: list[str]
     directives: dict[str, Directive]
     events: list[Event]
+    # The job has outlived ttlSecondsAfterFinished.
+    has_expired: bool
     # When time alone may change the decision. None: it cannot.
     again_in_seconds: float | None
 
@@ -32,10 +34,17 @@ def decide(
     now = Situation(job, status.model_copy(deep=True), nodes, time)
     if not status.is_final:
         _advance(now, obstacle)
+        timers.keep(now)
         reporting.note_conditions(now)
     now.status.observed_generation = job.generation
     return Decision(
-        now.status, roster.to_create(now), roster.to_delete(now), directives.for_all(now), now.events, _again_in(now)
+        status=now.status,
+        create=roster.to_create(now),
+        delete=roster.to_delete(now),
+        directives=directives.for_all(now),
+        events=now.events,
+        has_expired=timers.seconds_to_live(now) == 0,
+        again_in_seconds=_again_in(now),
     )
 
 
@@ -53,10 +62,18 @@ def _advance(now: Situation, obstacle: Cause | None) -> None:
         roster.fill(now)
     if status.current_attempt is None and status.phase not in ("Suspended", "Succeeded", "Failed"):
         reporting.explain_wait(now, obstacle)
+        if timers.has_waited_too_long(now):
+            limit = now.spec.failure_policy.start_timeout_seconds
+            now.finish("Failed", "StartTimeout", f"no start within {limit} s. {status.reason}: {status.message}")
 
 
 def _between_attempts(now: Situation) -> None:
     status = now.status
+    if timers.is_past_deadline(now):
+        now.finish("Failed", "DeadlineExceeded", f"activeDeadlineSeconds is {now.spec.active_deadline_seconds}")
+        return
+    if now.spec.suspend or roster.needs_new_group(now):
+        roster.disband(now)
     if now.spec.suspend:
         if status.phase != "Suspended":
             now.enter("Suspended", "Suspended", "the job is suspended, and resumes when `suspend` is false again")
@@ -83,7 +100,8 @@ def _between_attempts(now: Situation) -> None:
 def _again_in(now: Situation) -> float | None:
     status = now.status
     if status.is_final or status.phase == "Suspended":
-        return _IDLE_SECONDS if any(not node.ended for node in now.nodes.values()) else None
+        delays = [timers.seconds_to_live(now), _IDLE_SECONDS * any(not node.ended for node in now.nodes.values())]
+        return min(filter(None, delays), default=None)
     if status.recovery.not_before is not None and now.now < status.recovery.not_before:
         return min(_WATCH_SECONDS, -now.seconds_since(status.recovery.not_before))
     is_live = status.current_attempt is not None or any(node.agent or node.ended for node in now.nodes.values())

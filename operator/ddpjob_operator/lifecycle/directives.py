@@ -2,8 +2,10 @@
 
 from typing import Literal
 
-from ddpjob.protocol import Assignment, Directive
+from ddpjob.protocol import STOPPED_EXIT_CODE, Assignment, Directive
 from ddpjob_operator.lifecycle.situation import Situation
+
+_DISMISSED = Directive("exit", exit_code=STOPPED_EXIT_CODE)
 
 
 def for_all(now: Situation) -> dict[str, Directive]:
@@ -11,7 +13,7 @@ def for_all(now: Situation) -> dict[str, Directive]:
     if status.is_final:
         return dict.fromkeys(now.nodes, Directive("exit", exit_code=int(status.phase == "Failed")))
     listed = {record.name for record in status.pods}
-    directives = {name: Directive("wait" if name in listed else "exit") for name in now.nodes}
+    directives = {name: Directive("wait") if name in listed else _DISMISSED for name in now.nodes}
     addresses = tuple(member.address for member in now.members)
     for rank, member in enumerate(now.members):
         if not member.gone:

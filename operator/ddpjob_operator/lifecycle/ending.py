@@ -1,16 +1,15 @@
 """How an attempt ends. Any fault ends it for everyone, and it is closed only when no worker of it can be running."""
 
-from typing import Literal
-
 from ddpjob.protocol import BLAME_SECONDS
-from ddpjob_operator.lifecycle import blame, opening, restarts, roster
+from ddpjob_operator.lifecycle import blame, opening, restarts, roster, timers
 from ddpjob_operator.lifecycle.situation import Cause, Event, Situation
-from ddpjob_operator.spec.status import AttemptRecord, Ending, FailureRecord, Member
+from ddpjob_operator.spec.status import AttemptRecord, Ending, FailureRecord, Member, PlannedStop
 
 _EXPLANATIONS = {
     "Suspending": "stopping between two steps, to save and free the pods",
     "Resizing": "stopping between two steps, to change the number of nodes",
     "PodLeaving": "stopping between two steps, since a pod is leaving",
+    "DeadlineExceeded": "stopping between two steps, to save before the job fails",
 }
 
 
@@ -62,14 +61,16 @@ def _begin(now: Situation) -> Ending | None:
         return Ending(step="dump", since=now.now)
     if any(member.loss for member in now.members):
         return _planned_stop(now, "PodLeaving")
+    if timers.is_past_deadline(now):
+        return _planned_stop(now, "DeadlineExceeded")
     if now.spec.suspend:
         return _planned_stop(now, "Suspending")
     return _planned_stop(now, "Resizing") if opening.should_resize(now) else None
 
 
-def _planned_stop(now: Situation, reason: Literal["Resizing", "Suspending", "PodLeaving"]) -> Ending:
+def _planned_stop(now: Situation, reason: PlannedStop) -> Ending:
     """A node that stays is asked to save, so that the next attempt finds the state in memory."""
-    now.enter("Running" if reason == "Suspending" else "Restarting", reason, _EXPLANATIONS[reason])
+    now.enter("Restarting" if reason in ("Resizing", "PodLeaving") else "Running", reason, _EXPLANATIONS[reason])
     now.events.append(Event(reason, _EXPLANATIONS[reason]))
     saver = next((member for member in now.members if _stays(now, member)), now.members[0])
     return Ending(step="stop", since=now.now, planned=reason, saver=saver.pod)
@@ -110,7 +111,8 @@ def _is_settled(now: Situation, member: Member) -> bool:
 
 def _stays(now: Situation, member: Member) -> bool:
     listed = any(record.name == member.pod for record in now.status.pods[: now.spec.nodes])
-    return listed and member.loss is None and not member.gone and not now.spec.suspend
+    all_go = now.spec.suspend or timers.is_past_deadline(now) or roster.needs_new_group(now)
+    return listed and member.loss is None and not member.gone and not all_go
 
 
 def _has_lost_member(now: Situation) -> bool:

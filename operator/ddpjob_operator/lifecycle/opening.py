@@ -33,7 +33,7 @@ def should_resize(now: Situation) -> bool:
     listed = {record.name for record in now.status.pods[: now.spec.nodes]}
     if any(member.finished for member in now.members):  # the job is as good as done
         return False
-    if any(member.pod not in listed for member in now.members):
+    if roster.needs_new_group(now) or any(member.pod not in listed for member in now.members):
         return True
     ready = _ready_pods(now)
     return len(ready) > len(now.members) and _is_enough(now, ready, waits_for_more=True)

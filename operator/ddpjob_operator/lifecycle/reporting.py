@@ -4,7 +4,7 @@ import math
 import posixpath
 from typing import Literal
 
-from ddpjob_operator.lifecycle import roster
+from ddpjob_operator.lifecycle import roster, timers
 from ddpjob_operator.lifecycle.situation import Cause, Event, Situation
 from ddpjob_operator.spec.status import CheckpointRecord, Condition, ProgressRecord
 
@@ -44,9 +44,17 @@ def explain_wait(now: Situation, obstacle: Cause | None) -> None:
     status = now.status
     nodes = [now.nodes.get(record.name) for record in status.pods]
     ready = sum(map(roster.is_ready, nodes))
-    stuck = [Cause(node.cause.reason, f"{node.name}: {node.cause.message}") for node in nodes if node and node.cause]
+    stuck = [
+        Cause(node.cause.reason, f"{node.name}: {node.cause.message}")
+        for node in nodes
+        if node and node.cause and (node.agent is None or node.ended)
+    ]
     phase: Literal["Restarting", "Pending"] = "Restarting" if status.phase == "Restarting" else "Pending"
-    if cause := obstacle or next(iter(stuck), None):
+    if obstacle is None and timers.is_queued(now):
+        scheduling = now.spec.scheduling
+        where = f"the queue {scheduling.queue}" if scheduling.queue else scheduling.gang or "a scheduling gate"
+        now.enter(phase, "Queued", f"the pods are waiting for {where}")
+    elif cause := obstacle or next(iter(stuck), None):
         if (status.reason, status.message) != cause[:2]:
             now.events.append(Event(cause.reason, cause.message, warning=True))
         now.enter(phase, cause.reason, cause.message)

@@ -37,16 +37,29 @@ def note_arrivals(now: Situation) -> None:
             record.ready_since = now.now
 
 
+def needs_new_group(now: Situation) -> bool:
+    """Kueue fixes a group's size, and takes no replacement for a pod that seems to be running still."""
+    if not now.spec.scheduling.queue or not now.status.pods:
+        return False
+    nodes = [(record, now.nodes.get(record.name)) for record in now.status.pods]
+    silent = any(node and not node.ended and record.ready_since and is_silent(node) for record, node in nodes)
+    return silent or len(now.status.pods) != now.spec.nodes
+
+
+def disband(now: Situation) -> None:
+    now.status.pods, now.status.pod_group = [], None
+
+
 def fill(now: Situation) -> None:
-    status = now.status
-    del status.pods[0 if status.phase == "Suspended" else now.spec.nodes :]
-    if now.spec.suspend:
+    status, queue = now.status, now.spec.scheduling.queue
+    if now.spec.suspend or needs_new_group(now):
         return
+    del status.pods[now.spec.nodes :]
     for index, record in enumerate(status.pods):
         node = now.nodes.get(record.name)
         was_heard = record.ready_since is not None or (node is not None and node.agent is not None)
         loss = loss_of(node, was_heard) if record.seen else None
-        if loss is None:
+        if loss is None or (queue and node is not None and node.machine is not None and not node.ended):
             continue
         failed_start = record.ready_since is None and node is not None and node.ended and not node.deleted
         if failed_start and now.now < record.since + timedelta(seconds=back_off(record.failed_starts + 2)):
@@ -56,6 +69,8 @@ def fill(now: Situation) -> None:
         status.pods[index] = _new_record(now, index, record.failed_starts + 1 if failed_start else 0)
         now.events.append(Event("ReplacingPod", f"replacing {record.name}: {loss.message}", warning=True))
     status.pods += [_new_record(now, index, 0) for index in range(len(status.pods), now.spec.nodes)]
+    if queue and status.pod_group is None:
+        status.pod_group = status.pods[0].name
 
 
 def to_create(now: Situation) -> dict[int, str]:
@@ -71,7 +86,8 @@ def to_delete(now: Situation) -> list[str]:
         if not now.status.is_final:
             return node.name in wanted
         # A finished job keeps its pods for their logs. Their agents exit by themselves, if they ever started.
-        return node.ended or not is_silent(node)
+        was_placed = node.machine is not None or node.agent is not None
+        return node.ended or (was_placed and not is_silent(node))
 
     return [node.name for node in now.nodes.values() if not node.deleted and not stays(node)]
 

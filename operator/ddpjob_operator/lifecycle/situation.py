@@ -38,6 +38,8 @@ class Node:
     ended: bool = False
     # Why it was deleted or has ended. Otherwise, why it has not started.
     cause: Cause | None = None
+    # A scheduling gate holds it in a queue.
+    gated: bool = False
     agent: AgentState | None = None
     # Counted from this operator's own start, so that an outage is not taken for a dead node.
     silent_seconds: float = 0.0

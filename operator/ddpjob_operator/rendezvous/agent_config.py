@@ -10,6 +10,7 @@ def agent_config(job: Job, rendezvous_url: str, output_dir: str, init_from: str 
     spec = job.spec
     return AgentConfig(
         job=job.name,
+        job_uid=job.uid,
         rendezvous_url=rendezvous_url,
         entry=spec.entry,
         target=spec.program[0],

@@ -13,6 +13,7 @@ from ddpjob.protocol import POLL_SECONDS, AgentState, Answer, Call, Directive
 from ddpjob_operator.lifecycle.situation import Node
 
 _TICK_SECONDS = 0.5
+_NO_PROGRESS = {"progress": None}
 
 
 class Caller(NamedTuple):
@@ -27,6 +28,9 @@ class _Line:
     state: AgentState | None = None
     directive: Directive | None = None
     changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def news_for(self, call: Call) -> Directive | None:
+        return None if self.directive is None or self.directive.gist == call.following else self.directive
 
 
 class Hub:
@@ -49,12 +53,12 @@ class Hub:
         if call.sequence > line.sequence:
             before, line.sequence, line.state = line.state, call.sequence, call.state
             stopping = line.directive is not None and line.directive.action in ("save", "stop")
-            if stopping or before is None or dataclasses.replace(before, progress=call.state.progress) != call.state:
+            if stopping or before is None or vars(before) | _NO_PROGRESS != vars(call.state) | _NO_PROGRESS:
                 self._on_news(caller.job_uid)
-        if call.following is not None and line.directive in (None, call.following):
+        if call.following is not None and line.news_for(call) is None:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(line.changed.wait(), POLL_SECONDS)
-        return Answer(None if line.directive == call.following else line.directive)
+        return Answer(line.news_for(call))
 
     def with_agent(self, job_uid: str, node: Node) -> Node:
         line = self._line(job_uid, node.name)
@@ -65,8 +69,10 @@ class Hub:
         for name in lines.keys() - existing:
             del lines[name]
         for name, directive in directives.items():
-            if (line := lines.get(name)) is not None and line.directive != directive:
-                line.directive = directive
+            if (line := lines.get(name)) is None:
+                continue
+            before, line.directive = line.directive, directive
+            if before is None or before.gist != directive.gist:
                 line.changed.set()
                 line.changed = asyncio.Event()
 

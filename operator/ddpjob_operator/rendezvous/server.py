@@ -1,6 +1,7 @@
 """Serves the hub over HTTP. A caller's token alone says which node of which job it is."""
 
 import contextlib
+import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from aiohttp import web
@@ -19,7 +20,14 @@ class CannotAuthenticate(Exception):
 
 
 @contextlib.asynccontextmanager
-async def serve(hub: Hub, authenticate: Authenticate, host: str | None, port: int) -> AsyncIterator[int]:
+async def serve(
+    hub: Hub,
+    authenticate: Authenticate,
+    host: str | None,
+    port: int,
+    tls: ssl.SSLContext | None = None,
+    is_healthy: Callable[[], bool] = lambda: True,
+) -> AsyncIterator[int]:
     """Yields the port."""
 
     async def sync(request: web.Request) -> web.Response:
@@ -34,17 +42,19 @@ async def serve(hub: Hub, authenticate: Authenticate, host: str | None, port: in
             call = protocol.decode(protocol.Call, await request.read())
         except protocol.MalformedMessage as error:
             raise web.HTTPBadRequest(text=str(error)) from None
+        if call.job_uid != caller.job_uid:
+            raise web.HTTPForbidden(text="the token is that of another job's pod")
         return web.Response(text=protocol.encode(await hub.answer(caller, call)), content_type="application/json")
 
     async def health(_: web.Request) -> web.Response:
-        return web.Response(text="ok")
+        return web.Response(text="ok") if is_healthy() else web.Response(status=503, text="a watch is dead")
 
     application = web.Application(client_max_size=MAX_BODY_BYTES)
     application.add_routes([web.post(protocol.SYNC_PATH, sync), web.get("/healthz", health)])
     runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1, handler_cancellation=True)
     await runner.setup()
     try:
-        await web.TCPSite(runner, host, port, backlog=2048).start()
+        await web.TCPSite(runner, host, port, ssl_context=tls, backlog=2048).start()
         yield runner.addresses[0][1]
     finally:
         await runner.cleanup()

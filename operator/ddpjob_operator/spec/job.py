@@ -71,6 +71,16 @@ class FailurePolicy(Section):
     """Exit codes that fail the job at once. A signal counts as 128 plus its number."""
     hang_timeout_seconds: Count = 600
     """Restart when no worker has made progress for this long. Armed by the library's first step. 0: never."""
+    start_timeout_seconds: Count = 900
+    """Fail, and free the pods, when the job has waited this long for enough of them: at its start or after a fault.
+    Time in a queue does not count. 0: never."""
+
+
+class Scheduling(Section):
+    queue: Annotated[str, Field(max_length=63, pattern=r"^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$")] = ""
+    """A Kueue LocalQueue, which admits all the job's pods together. The job cannot be elastic."""
+    gang: Literal["", "volcano", "coscheduling"] = ""
+    """A gang scheduler, which places minNodes pods together or none: volcano or coscheduling."""
 
 
 class JobSpec(Section):
@@ -109,6 +119,13 @@ class JobSpec(Section):
     """Where and how often the job saves."""
     failure_policy: FailurePolicy = FailurePolicy()
     """When the job restarts, and when it gives up."""
+    scheduling: Scheduling = Scheduling()
+    """Queues and gang schedulers."""
+    active_deadline_seconds: Count = 0
+    """Save and fail once the job has been active for this long. Time in a queue or suspended does not count.
+    0: never."""
+    ttl_seconds_after_finished: Count | None = None
+    """Delete the job and its pods this long after it has succeeded or failed. Default: never."""
     suspend: bool = False
     """With true the job stops between two steps, saves and frees its pods. With false again it resumes."""
     pod_template: dict[str, Any] = {}
@@ -134,7 +151,7 @@ class JobSpec(Section):
 
 
 # All other fields are fixed once the job exists, so that a replaced pod runs what its peers run.
-MUTABLE_FIELDS = ("nodes", "minNodes", "suspend", "failurePolicy")
+MUTABLE_FIELDS = ("nodes", "minNodes", "suspend", "failurePolicy", "activeDeadlineSeconds", "ttlSecondsAfterFinished")
 
 
 @dataclass(frozen=True)
@@ -171,6 +188,12 @@ RULES = (
         "must not be above nodes: lower minNodes first",
         "!has(self.minNodes) || self.minNodes <= self.nodes",
         lambda spec: spec.fewest_nodes <= spec.nodes,
+    ),
+    Rule(
+        "scheduling.queue",
+        "cannot go with minNodes below nodes, since Kueue admits a group of a fixed size: remove one of them",
+        "self.scheduling.queue == '' || !has(self.minNodes) || self.minNodes >= self.nodes",
+        lambda spec: not spec.scheduling.queue or spec.fewest_nodes >= spec.nodes,
     ),
     _stays_on_volume("path", lambda checkpoint: checkpoint.path),
     _stays_on_volume("initFrom", lambda checkpoint: checkpoint.init_from),

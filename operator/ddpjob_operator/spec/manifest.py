@@ -112,6 +112,8 @@ def _explain(error: ErrorDetails) -> str:
         return f"{field}: Too long: may not be more than {context['max_length']} characters"
     if kind == "too_long":
         return f"{field}: Too many: {context['actual_length']}: must have at most {context['max_length']} items"
+    if kind == "literal_error":
+        return f"{field}: Unsupported value: {value}: supported values: {context['expected']}"
     if kind in _BOUNDS:
         return f"{field}: Invalid value: {value}: {field} in body {_BOUNDS[kind].format(**context)}"
     if (wanted := _TYPES.get(kind.removesuffix("_type"))) is None:

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
 
 Phase = Literal["Pending", "Running", "Restarting", "Suspended", "Succeeded", "Failed"]
+PlannedStop = Literal["Resizing", "Suspending", "PodLeaving", "DeadlineExceeded"]
 
 
 class Record(BaseModel):
@@ -99,7 +100,7 @@ class Ending(Record):
     """stop: saving at a planned stop. blame: waiting to hear the cause. dump: taking stacks. kill: ending workers."""
     since: datetime
     """When that began."""
-    planned: Literal["Resizing", "Suspending", "PodLeaving"] | None = None
+    planned: PlannedStop | None = None
     """The reason for a planned stop."""
     saver: str | None = None
     """The pod that saves at a planned stop."""
@@ -129,6 +130,15 @@ class Recovery(Record):
     """The end of the back-off."""
     node_faults: dict[str, int] = {}
     """Faults by cluster node. New pods prefer nodes with fewer than two."""
+
+
+class Clock(Record):
+    active_seconds: float = 0.0
+    """Time toward activeDeadlineSeconds, before activeSince."""
+    active_since: datetime | None = None
+    """Unset while the job is queued, suspended or finished."""
+    waiting_since: datetime | None = None
+    """When the wait for the next attempt began, for startTimeoutSeconds."""
 
 
 class Images(Record):
@@ -175,6 +185,10 @@ class JobStatus(Record):
     """The operator's own: the pod for each index."""
     pods_named: int = 0
     """The operator's own: how many pod names the job has used."""
+    pod_group: str | None = None
+    """The operator's own: the Kueue pod group of those pods."""
+    clock: Clock = Clock()
+    """The operator's own: what the time limits count."""
     current_attempt: AttemptRecord | None = None
     """The operator's own: the attempt that is open."""
     recovery: Recovery = Recovery()

@@ -5,6 +5,7 @@ import dataclasses
 import http.client
 import itertools
 import socket
+import ssl
 import threading
 import time
 import urllib.parse
@@ -12,32 +13,41 @@ from collections.abc import Callable
 
 from ddpjob import protocol
 from ddpjob.agent.output import say
-from ddpjob.protocol import AgentState, Answer, Call, Directive
+from ddpjob.protocol import AgentConfig, AgentState, Answer, Call, Directive
 
 _TIMEOUT_SECONDS = protocol.POLL_SECONDS + 3
+_KILL_SECONDS = 1.0
 _COMPLAIN_AFTER_SECONDS = 10
 
 
 class _Connection(http.client.HTTPConnection):
     """Asks DNS only when the address that worked last has stopped working."""
 
-    _address: str | None = None
+    def __init__(self, url: str, certificate_authority: str | None) -> None:
+        parts = urllib.parse.urlsplit(url)
+        super().__init__(parts.netloc, timeout=_TIMEOUT_SECONDS)
+        self._tls = ssl.create_default_context(cadata=certificate_authority) if parts.scheme == "https" else None
+        self._address: str | None = None
 
     def connect(self) -> None:
         address, self._address = self._address or self.host, None
         self.sock = socket.create_connection((address, self.port), self.timeout)
         self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if self._tls is not None:
+            self.sock = self._tls.wrap_socket(self.sock, server_hostname=self.host)
         self._address = self.sock.getpeername()[0]
 
 
 class RendezvousClient:
-    def __init__(self, url: str, token: Callable[[], str], state: AgentState, on_answer: Callable[[], None]) -> None:
+    def __init__(
+        self, config: AgentConfig, token: Callable[[], str], state: AgentState, on_answer: Callable[[], None]
+    ) -> None:
         self.directive = Directive("wait")
         # The last call failed.
         self.unreachable = False
         # The last state that the operator is known to have.
         self.acknowledged: AgentState | None = None
-        self._url = url
+        self._config = config
         self._token = token
         self._state = state
         self._on_answer = on_answer
@@ -50,14 +60,19 @@ class RendezvousClient:
         """News cuts the held call short. Mere progress travels with the next one."""
         with self._lock:
             before, self._state = self._state, state
+            if self._is_killing(state):
+                return
             if state != (before if progress_is_news else dataclasses.replace(before, progress=state.progress)):
                 self._news.set()
                 if self._waiting_on is not None:
                     with contextlib.suppress(OSError):
-                        self._waiting_on.shutdown(socket.SHUT_RDWR)
+                        socket.socket.shutdown(self._waiting_on, socket.SHUT_RDWR)  # below TLS, which is in use
+
+    def _is_killing(self, state: AgentState) -> bool:
+        return self.directive.action == "kill" and state.busy
 
     def _poll(self) -> None:
-        connection = _Connection(urllib.parse.urlsplit(self._url).netloc, timeout=_TIMEOUT_SECONDS)
+        connection = _Connection(self._config.rendezvous_url, self._config.certificate_authority)
         last_success, delay, complained = time.monotonic(), 0.0, False
         for sequence in itertools.count(1):
             try:
@@ -68,7 +83,8 @@ class RendezvousClient:
                     continue
                 self.unreachable = True
                 if not complained and time.monotonic() - last_success > _COMPLAIN_AFTER_SECONDS:
-                    say(f"cannot reach the operator at {self._url}: {error}. Training goes on; recovery waits for it.")
+                    url = self._config.rendezvous_url
+                    say(f"cannot reach the operator at {url}: {error}. Training goes on, and recovery waits for it.")
                     complained = True
                 self._on_answer()
                 delay = min(1.0, 2 * delay or 0.05)
@@ -79,6 +95,9 @@ class RendezvousClient:
                 self._on_answer()
 
     def _call(self, connection: http.client.HTTPConnection, sequence: int) -> None:
+        if self._is_killing(self._state) and not self.unreachable:
+            # The next news is moments away. Cutting a call short for it would cost every agent a TLS handshake.
+            self._news.wait(_KILL_SECONDS)
         self._news.clear()
         if connection.sock is None:
             connection.connect()
@@ -87,8 +106,8 @@ class RendezvousClient:
             state, self._waiting_on = self._state, connection.sock
         try:
             # An agent that is about to exit wants to know at once that it was heard.
-            following = None if state.leaving and state != self.acknowledged else self.directive
-            body = protocol.encode(Call(sequence, state, following)).encode()
+            following = None if state.leaving and state != self.acknowledged else self.directive.gist
+            body = protocol.encode(Call(self._config.job_uid, sequence, state, following)).encode()
             headers = {"Authorization": f"Bearer {self._token()}", "Content-Type": "application/json"}
             connection.request("POST", protocol.SYNC_PATH, body, headers)
             response = connection.getresponse()

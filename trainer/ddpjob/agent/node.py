@@ -20,7 +20,7 @@ from ddpjob.checkpoint.slots import Slot
 from ddpjob.checkpoint.store import Store
 from ddpjob.link.board import Board
 from ddpjob.link.channel import Message
-from ddpjob.protocol import AgentConfig, AgentState, Checkpoint, Directive
+from ddpjob.protocol import STOPPED_EXIT_CODE, AgentConfig, AgentState, Checkpoint, Directive
 
 _TICK_SECONDS = 0.25
 _STOPPING_TICK_SECONDS = 0.02
@@ -63,7 +63,7 @@ class Agent:
     async def run(self, token: Callable[[], str]) -> int:
         """Returns the exit code."""
         state = self._state(Directive("wait"))
-        client = RendezvousClient(self._config.rendezvous_url, token, state, self._wake_from_thread)
+        client = RendezvousClient(self._config, token, state, self._wake_from_thread)
         done_at = None
         try:
             while True:
@@ -83,7 +83,7 @@ class Agent:
                         done_at = done_at or time.monotonic()
                         heard = client.acknowledged == state or client.unreachable
                         if heard or time.monotonic() > done_at + _OPERATOR_SECONDS:
-                            return 0
+                            return STOPPED_EXIT_CODE
                 self._changed.clear()
                 timer = self._loop.call_later(_STOPPING_TICK_SECONDS if stopping else _TICK_SECONDS, self._changed.set)
                 await self._changed.wait()

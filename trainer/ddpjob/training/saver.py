@@ -21,6 +21,7 @@ from ddpjob.training.host import Host
 
 # Any rank's snapshot stalls all ranks, so the two that take them split the 1% of training time.
 _SHARE_ALONE, _SHARE_MAIN, _SHARE_BACKUP = 0.009, 0.007, 0.002
+_CHEAP_SECONDS = 0.05
 _MAX_NAMES = 16
 _SAVE_SECONDS = 3600
 
@@ -135,7 +136,9 @@ class Saver:
             slot = self._store(stamp, state, commit, names)
         if self._share and self._writer is not None:
             self._costs.append(time.perf_counter() - started - self._writer.set_up_seconds)
-            self._snapshot_at = time.monotonic() + statistics.median_low(self._costs) / self._share
+            # A small state's first snapshot is mostly code that runs for the first time, so it is measured again.
+            is_known = len(self._costs) > 1 or self._costs[0] > _CHEAP_SECONDS
+            self._snapshot_at = time.monotonic() + is_known * statistics.median_low(self._costs) / self._share
         return slot
 
     def _store(self, stamp: Stamp, state: State, commit: bool, names: tuple[str, ...]) -> Slot | None:

@@ -1,0 +1,48 @@
+"""Frees what a job no longer needs."""
+
+import asyncio
+
+from ddpjob_operator.cluster import gangs, observe
+from ddpjob_operator.cluster.api import Api, Object, core_path, jobs_path
+from ddpjob_operator.cluster.cache import Cache
+
+# The kubelet then stops every container. Unlike a deletion, that keeps the logs.
+_END_NOW = {"spec": {"activeDeadlineSeconds": 1}}
+
+
+class Cleanup:
+    def __init__(self, api: Api, pod_cache: Cache) -> None:
+        self._api = api
+        self._pods = pod_cache
+
+    async def delete_pods(self, pods: list[Object]) -> None:
+        self._note(await asyncio.gather(*(self._api.delete(_path(pod)) for pod in pods)))
+
+    async def end_groups(self, job_uid: str, live_group: str | None, deleted_only: bool = False) -> None:
+        """`deleted_only` is for a job that the cache lacks: it may be gone, or not have arrived yet."""
+        pods = [pod for pod in self._pods.of_job(job_uid) if "deletionTimestamp" in pod["metadata"] or not deleted_only]
+        await self._patch([pod for pod in pods if gangs.is_of_an_ended_group(pod, live_group)], gangs.NO_REPLACEMENT)
+
+    async def stop_sidecars(self, job_uid: str) -> None:
+        """A pod holds its GPUs for as long as any container of it runs."""
+        held = [pod for pod in self._pods.of_job(job_uid) if observe.runs_only_sidecars(pod)]
+        await self._patch([pod for pod in held if pod["spec"].get("activeDeadlineSeconds") != 1], _END_NOW)
+
+    async def delete_job(self, job: Object) -> None:
+        metadata = job["metadata"]
+        # Not a later job of the same name, and not one whose time to live was just raised.
+        same = {"uid": metadata["uid"], "resourceVersion": metadata["resourceVersion"]}
+        options = {"propagationPolicy": "Background", "preconditions": same}
+        await self._api.delete(f"{jobs_path(metadata['namespace'])}/{metadata['name']}", options)
+
+    async def _patch(self, pods: list[Object], patch: Object) -> None:
+        self._note(await asyncio.gather(*(self._api.patch(_path(pod), patch) for pod in pods)))
+
+    def _note(self, answers: list[Object | None]) -> None:
+        for pod in answers:
+            if pod is not None and pod["kind"] == "Pod":
+                self._pods.put(pod)
+
+
+def _path(pod: Object) -> str:
+    return f"{core_path('pods', pod['metadata']['namespace'])}/{pod['metadata']['name']}"

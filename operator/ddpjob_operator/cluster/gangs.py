@@ -1,0 +1,43 @@
+"""What Kueue, Volcano and the coscheduling plugin need on a job's pods and beside them."""
+
+from ddpjob_operator.cluster.api import Object
+from ddpjob_operator.lifecycle.situation import Job
+from ddpjob_operator.spec.status import JobStatus
+
+_KUEUE = "kueue.x-k8s.io"
+_KUEUE_GROUP = f"{_KUEUE}/pod-group-name"
+_KUEUE_RETRIABLE = f"{_KUEUE}/retriable-in-group"
+_POD_GROUP_VERSIONS = {"volcano": "scheduling.volcano.sh/v1beta1", "coscheduling": "scheduling.x-k8s.io/v1alpha1"}
+
+# Kueue holds a group's quota and its pods' finalizers for replacements, until this says that none will come.
+NO_REPLACEMENT: Object = {"metadata": {"annotations": {_KUEUE_RETRIABLE: "false"}}}
+
+
+def pod_fields(job: Job, status: JobStatus) -> Object:
+    scheduling = job.spec.scheduling
+    labels, annotations, spec = {}, {}, {}
+    if scheduling.queue:
+        labels = {f"{_KUEUE}/queue-name": scheduling.queue, _KUEUE_GROUP: status.pod_group}
+        annotations = {f"{_KUEUE}/pod-group-total-count": str(len(status.pods))}
+    if scheduling.gang == "volcano":
+        annotations["scheduling.k8s.io/group-name"], spec = _pod_group_name(job), {"schedulerName": "volcano"}
+    elif scheduling.gang == "coscheduling":
+        labels["scheduling.x-k8s.io/pod-group"] = _pod_group_name(job)
+    return {"metadata": {"labels": labels, "annotations": annotations}, "spec": spec}
+
+
+def pod_group(job: Job, namespace: str, metadata: Object) -> tuple[str, Object]:
+    """The folder of the gang scheduler's PodGroups, and this job's."""
+    version = _POD_GROUP_VERSIONS[job.spec.scheduling.gang]
+    body = {"metadata": {"name": _pod_group_name(job), **metadata}, "spec": {"minMember": job.spec.fewest_nodes}}
+    return f"/apis/{version}/namespaces/{namespace}/podgroups", {"apiVersion": version, "kind": "PodGroup", **body}
+
+
+def is_of_an_ended_group(pod: Object, live_group: str | None) -> bool:
+    """And Kueue has not been told yet."""
+    group = pod["metadata"].get("labels", {}).get(_KUEUE_GROUP)
+    return group not in (None, live_group) and _KUEUE_RETRIABLE not in pod["metadata"].get("annotations", {})
+
+
+def _pod_group_name(job: Job) -> str:
+    return f"{job.name[:54].rstrip('-.')}-{job.uid[:8]}"
