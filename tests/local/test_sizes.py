@@ -192,5 +192,5 @@ def test_gradients_cleared_behind_our_back_are_noticed(tmp_path):
             run.unwrap(model).zero_grad()
             run.backward(model(x).mean())
 
-    with pytest.raises(ddpjob.Error, match="gradients were cleared between two micro-batches"):
+    with pytest.raises(ddpjob.Error, match="gradients were changed between two micro-batches"):
         on_workers(1, train)

@@ -43,6 +43,7 @@ def test_ranks_stay_in_step_and_their_weights_make_the_mean(length, batch, globa
         for share in shares:
             assert 0 < share.stop - share.start <= batch
             assert share.stop <= length
+            assert share.stop - share.start > 1 or batch < 3 or count == 1
             assert share.weight / size == pytest.approx(share.samples / count)
 
 

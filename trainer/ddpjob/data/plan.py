@@ -38,14 +38,15 @@ class Split:
             yield from self.shares_of_step(start, min(self.global_batch_size, length - start))
 
     def shares_of_step(self, start: int, count: int) -> Iterator[Share]:
-        """Parts differ by one sample at most, so few are empty and none exceeds `batch_size`."""
+        """Parts differ by one sample at most. They have two or more where they can, since batch norm refuses one."""
         if self.drop_last and count < self.global_batch_size:
             return
         micro_batches = -(-count // (self.batch_size * self.world_size))
-        size, larger = divmod(count, micro_batches * self.world_size)
+        parts = max(-(-count // self.batch_size), min(micro_batches * self.world_size, count // 2))
+        size, larger = divmod(count, parts)
         for index in range(micro_batches):
             part = index * self.world_size + self.rank
-            first, own = start + part * size + min(part, larger), size + (part < larger)
+            first, own = start + part * size + min(part, larger), size + (part < larger) if part < parts else 0
             span = (first, first + own) if own else (start, start + min(count, self.batch_size))
             yield Share(*span, own * self.world_size / count, index, index == micro_batches - 1, start + count)
 

@@ -66,6 +66,8 @@ def capture(cursor: Cursor, objects: Mapping[str, Any]) -> Capture:
         state = weights.own_state(item) if kind == "model" else item.state_dict()
         rest = trees.split(state, path, files.setdefault(file, {}), key)
         stored[key] = {"class": type(item).__name__, "file": file, "state": rest}
+    # Models and optimizers move what they load. Other objects may just keep it.
+    on_gpu = [key for key, tensor in files.get(REGISTERED_FILE, {}).items() if not tensor.is_cpu]
     if not files.get(REGISTERED_FILE):
         files.pop(REGISTERED_FILE, None)
-    return Capture(files, trees.dump({"cursor": asdict(cursor), "objects": stored}))
+    return Capture(files, trees.dump({"cursor": asdict(cursor), "objects": stored, "on_gpu": on_gpu}))

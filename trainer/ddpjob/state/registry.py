@@ -1,5 +1,6 @@
 """The objects whose state is the run's state, and how each gets its own back on a resume."""
 
+import contextlib
 import logging
 from typing import Any
 
@@ -20,6 +21,10 @@ class Registry:
         self._stored = stored
         self._log = log
 
+    @property
+    def is_resuming(self) -> bool:
+        return self._stored is not None
+
     def count(self, kind: str) -> int:
         return sum(key.startswith(f"{kind} ") for key in self.objects)
 
@@ -34,6 +39,9 @@ class Registry:
         # With several loops, the code between them may still change an object's shape.
         if self._stored is not None and self._cursor.loop == 0:
             self._restore(self._stored, key)
+        elif self._stored is not None and kind == "model":
+            with contextlib.suppress(Error):
+                self._restore(self._stored, key)
 
     def finish_resume(self) -> None:
         """Called as the interrupted loop begins. Code since `prepare` may have changed what that restored."""

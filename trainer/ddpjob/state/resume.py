@@ -13,7 +13,7 @@ from ddpjob.checkpoint.store import Store
 from ddpjob.errors import Error
 from ddpjob.group import Group
 from ddpjob.state import layout, trees
-from ddpjob.state.capture import Cursor
+from ddpjob.state.capture import REGISTERED_FILE, Cursor
 
 Files = dict[str, memoryview]
 
@@ -31,6 +31,7 @@ class Stored:
         try:
             self.cursor = Cursor(**contents["cursor"])
             self.objects: dict[str, dict[str, Any]] = dict(contents["objects"])
+            self._on_gpu = set(contents.get("on_gpu", ()))
         except (KeyError, TypeError, ValueError):
             raise Error(f"{STATE_FILE} of {origin} was not written by ddpjob. Use another output folder.") from None
 
@@ -47,7 +48,7 @@ class Stored:
                 tensor = torch.empty(entry.shape, dtype=entry.dtype)
             if entry.size:
                 self._group.broadcast(tensor.view(-1).view(torch.uint8), self._source)
-            return tensor
+            return tensor.to(self._group.device) if file == REGISTERED_FILE and name in self._on_gpu else tensor
 
         rest = self.objects[key]["state"]
         return trees.join(rest if part is None else rest[part], fetch)

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,9 @@ from ddpjob.state import layout, trees
 
 _COMPILED = "_orig_mod."
 _KEYS_SHOWN = 5
+
+# What a rank must wait for before it reads weights: a commit that rank 0 is finishing.
+before_loading: list[Callable[[], None]] = []
 
 
 def own_state(model: torch.nn.Module) -> dict[str, Any]:
@@ -49,6 +52,8 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
     `path` is a checkpoint's folder, an output folder (for its newest whole checkpoint), or an exported `.pt` or
     `.safetensors` file. Not collective.
     """
+    while before_loading:
+        before_loading.pop()()
     path = Path(path)
     try:
         if path.is_file():

@@ -91,6 +91,10 @@ class TrainingLoader(Loader):
         return self._split.global_batch_size
 
     @property
+    def accumulates(self) -> bool:
+        return self.global_batch_size > self._split.batch_size * self._group.size
+
+    @property
     def why_accumulate(self) -> str | None:
         at_once = self._split.batch_size * self._min_size
         if not self._accumulate or self.global_batch_size <= at_once:

@@ -1,10 +1,11 @@
 """Counts steps, moves the cursor, and finds the moments between two steps at which the state may be saved."""
 
 import contextlib
+import functools
 import logging
 import math
 from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -12,6 +13,7 @@ from ddpjob import seeds
 from ddpjob.data.plan import Share
 from ddpjob.errors import Error
 from ddpjob.group import Group
+from ddpjob.state import weights
 from ddpjob.state.capture import Cursor
 from ddpjob.state.registry import Registry
 from ddpjob.training.host import Host
@@ -19,6 +21,23 @@ from ddpjob.training.loaders import EvaluationLoader, TrainingLoader
 from ddpjob.training.models import Mode
 from ddpjob.training.saver import Saver
 from ddpjob.training.stepper import Stepper
+
+Item = TypeVar("Item")
+
+
+class Rounds(Generic[Item]):
+    """Only the `for` holds the generator, so a `break` ends it even if a progress bar keeps this object."""
+
+    def __init__(self, start: Callable[[], Iterator[Item]]) -> None:
+        self._start = start
+        self._by_hand: Iterator[Item] | None = None
+
+    def __iter__(self) -> Iterator[Item]:
+        return self._by_hand or self._start()
+
+    def __next__(self) -> Item:
+        self._by_hand = iter(self)
+        return next(self._by_hand)
 
 
 class Loop:
@@ -47,10 +66,15 @@ class Loop:
         self._log = log
         self._loops_begun = 0
         self._loader: TrainingLoader | None = None
-        self._pass_is_over = False
+        self._pass_is_over = self._left_a_pass_early = False
         self._current_pass: object = None
         # A step is finished, but code that belongs to it may still run.
         self._step_is_pending = False
+
+    @property
+    def has_skipped_a_loop(self) -> bool:
+        """The script is at a point that an earlier attempt has left behind."""
+        return self._registry.is_resuming and self._loops_begun > 0
 
     def epochs(self, count: int) -> Iterator[int]:
         cursor = self._cursor
@@ -62,6 +86,12 @@ class Loop:
                 self._seed("epoch", cursor.loop, cursor.epoch)
                 yield cursor.epoch
                 self._leave_step()
+                if self._left_a_pass_early:
+                    self._left_a_pass_early = False
+                    self._log.warning(
+                        "a resumed or accumulating epoch was cut short. If that went by a count of batches, the run "
+                        "now differs from an undisturbed one: count with run.step"
+                    )
                 if self._loader is None:  # an epoch without a loader is one step
                     self._finish_step(0)
                 self._next_epoch()
@@ -91,14 +121,14 @@ class Loop:
             for model in self._stepper.models:  # only rank 0's batch-norm statistics are the job's
                 for buffer in model.buffers() if getattr(model, "broadcast_buffers", False) else ():
                     self._group.broadcast(buffer.data, 0)
-        self._mode.evaluating += 1
         try:
             for share, batch in loader.batches(self._cursor.seed):
                 self._host.note_progress()
                 self._seed("evaluation", self._cursor.step, share.start)
+                self._mode.evaluating = True
                 yield batch
         finally:
-            self._mode.evaluating -= 1
+            self._mode.evaluating = False
         self._seed("evaluated", self._cursor.step, self._group.rank)
 
     def _begin(self) -> bool:
@@ -128,7 +158,7 @@ class Loop:
                 self._leave_step()
                 if self._pass_is_over:
                     self._next_epoch()
-                self._saver.loop_was_left()
+                self._save_after_leaving()
                 self._seed("end", self._cursor.loop)
             raise
         finally:
@@ -139,13 +169,22 @@ class Loop:
         self._host.board.passed_step = self._cursor.step
         self._seed("end", self._cursor.loop)
 
+    def _save_after_leaving(self) -> None:
+        wait = functools.partial(self._group.main_first, f"left {self._cursor.loop}", self._saver.loop_was_left)
+        if self._group.is_main:
+            wait()
+        else:  # not here, since an exception on this rank alone comes this way too
+            weights.before_loading[:] = [wait]
+
     def _counted_pass(self, loader: TrainingLoader, until_step: float = math.inf) -> Generator[Any, None, None]:
         cursor, stepper, why_accumulate = self._cursor, self._stepper, loader.why_accumulate
         self._leave_step()
         self._loader, self._current_pass = loader, (this_pass := object())
+        first_step, counts_differently = cursor.step, cursor.position > 0 or loader.accumulates
         try:
             for share, batch in loader.batches((cursor.seed, cursor.loop, cursor.epoch), cursor.epoch, cursor.position):
-                self._between_steps()
+                if share.micro_batch == 0:
+                    self._between_steps()
                 self._host.note_progress()
                 self._seed("step", cursor.step, self._group.rank, share.micro_batch)
                 stepper.begin(share, why_accumulate)
@@ -161,6 +200,8 @@ class Loop:
         except GeneratorExit:
             if self._current_pass is this_pass and not self.closed:
                 self._leave_step()
+                if counts_differently and cursor.step > first_step and until_step == math.inf and self._group.is_main:
+                    self._left_a_pass_early = True
                 self._seed("passed", cursor.step, self._group.rank)
             raise
         if not cursor.position:
@@ -206,7 +247,7 @@ class Loop:
         self._loader, self._current_pass, self._pass_is_over = None, None, False
 
     def _between_steps(self) -> None:
-        if self._step_is_pending:
+        if self._step_is_pending or self._saver.has_requests:
             self._step_is_pending = False
             if not self._stepper.holds_unused_gradients():
                 self._saver.between_steps()

@@ -23,7 +23,8 @@ class Mode:
 
     device_type: str
     half: torch.dtype | None
-    evaluating: int = 0
+    in_step: bool = False
+    evaluating: bool = False
     # Gradients of this step's earlier micro-batches are waiting for the optimizer.
     accumulating: bool = False
 
@@ -53,6 +54,20 @@ class Prepared(nn.Module):
                 raise
             return getattr(self.module, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`model.temperature = t` must reach the code that reads it."""
+        is_the_models = "ddpjob_mode" in vars(self) and name not in vars(self) and hasattr(self.module, name)
+        if is_the_models and not name.startswith("_") and not hasattr(type(self), name):
+            setattr(self.module, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *arguments: Any, **options: Any) -> Any:
+        """Takes the model's own keys too, which is what exports and `load_weights` have."""
+        if all(key.startswith("module.") for key in state_dict):
+            return super().load_state_dict(state_dict, *arguments, **options)
+        return self.module.load_state_dict(state_dict, *arguments, **options)
+
     def _forward_with(self, call: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         mode = self.ddpjob_mode
         if mode.half is None:
@@ -64,9 +79,14 @@ class Prepared(nn.Module):
 
 
 class Replicated(Prepared, DistributedDataParallel):
+    # DDP averages gradients only if the forward pass went through it.
+    went_through_ddp = False
+
     def forward(self, *arguments: Any, **options: Any) -> Any:
         # DDP's forward runs collectives, and in evaluation ranks get different numbers of batches.
-        trains = torch.is_grad_enabled() and not self.ddpjob_mode.evaluating
+        mode = self.ddpjob_mode
+        trains = torch.is_grad_enabled() and (not mode.evaluating or (mode.in_step and self.module.training))
+        self.went_through_ddp |= trains
         return self._forward_with(super(Prepared, self).forward if trains else self.module, arguments, options)
 
     no_sync = DistributedDataParallel.no_sync
@@ -84,12 +104,15 @@ def place(model: nn.Module, device: torch.device, sync_batch_norm: bool, log: lo
     return model.to(device)
 
 
-def wrap(model: nn.Module, group: Group, mode: Mode, ddp_kwargs: Mapping[str, Any]) -> Prepared:
+def wrap(model: nn.Module, group: Group, mode: Mode, ddp_kwargs: Mapping[str, Any], log: logging.Logger) -> Prepared:
     wrapped: Prepared
     if group.size > 1 and any(parameter.requires_grad for parameter in model.parameters()):
         wrapped = Replicated.__new__(Replicated)
         device_ids = [group.device.index] if group.device.type == "cuda" else None
         DistributedDataParallel.__init__(wrapped, model, **{"device_ids": device_ids, **ddp_kwargs})
+        hidden = (vars(wrapped).keys() & vars(model).keys()) - vars(nn.Module()).keys() - {"device"}
+        for name in sorted(name for name in hidden if group.is_main and not name.startswith("_")):
+            log.warning("model.%s is DDP's own after prepare. Yours is run.unwrap(model).%s", name, name)
     else:
         wrapped = Prepared()
         wrapped.module = model

@@ -3,10 +3,11 @@
 import atexit
 import contextlib
 import dataclasses
+import functools
 import numbers
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,11 +16,12 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from ddpjob import errors, seeds
+from ddpjob import seeds
 from ddpjob.checkpoint.committer import Volume
 from ddpjob.checkpoint.store import Store
 from ddpjob.errors import Error
 from ddpjob.group import Group
+from ddpjob.link.last_words import LastWords
 from ddpjob.link.settings import JobSettings
 from ddpjob.state import resume, weights
 from ddpjob.state.capture import Cursor
@@ -27,7 +29,7 @@ from ddpjob.state.registry import Registry
 from ddpjob.training import export, models, output
 from ddpjob.training.host import Host
 from ddpjob.training.loaders import EvaluationLoader, TrainingLoader
-from ddpjob.training.loop import Loop
+from ddpjob.training.loop import Loop, Rounds
 from ddpjob.training.reports import Reports
 from ddpjob.training.saver import Saver
 from ddpjob.training.stepper import Stepper
@@ -51,7 +53,7 @@ def init(
     global _started
     if _started:
         raise Error("ddpjob.init was called before in this process. Keep the run that it returned, and use that.")
-    errors.show_briefly_when_uncaught()
+    LastWords().speak_when_uncaught()
     if precision not in models.PRECISIONS:
         raise Error(f"precision={precision!r} is unknown. Use one of {', '.join(models.PRECISIONS)}.")
     if strategy != "ddp":
@@ -172,6 +174,7 @@ class Run:
                     f"run.prepare takes models, optimizers, schedulers and DataLoaders, and got a "
                     f"{type(item).__name__}. Anything else with a state_dict goes to run.register."
                 )
+        self._stepper.move_optimizer_state()
         return prepared[0] if len(prepared) == 1 else tuple(prepared)
 
     def register(self, name: str, item: Any) -> None:
@@ -180,15 +183,15 @@ class Run:
             raise Error(f"{name!r} cannot be registered: a {type(item).__name__} needs state_dict and load_state_dict.")
         self._registry.add("registered", item, name)
 
-    def epochs(self, count: int) -> Iterator[int]:
+    def epochs(self, count: int) -> Rounds[int]:
         """Yields the epochs up to `count` that are still to do, and saves when they end. Collective."""
-        return self._loop.epochs(_whole("the number of epochs", count, 0))
+        return Rounds(functools.partial(self._loop.epochs, _whole("the number of epochs", count, 0)))
 
-    def steps(self, loader: TrainingLoader, count: int) -> Iterator[Any]:
+    def steps(self, loader: TrainingLoader, count: int) -> Rounds[Any]:
         """Yields batches, through as many epochs as it takes, until `count` steps are done, and saves. Collective."""
         if not isinstance(loader, TrainingLoader):
             raise Error("run.steps needs the training loader that run.prepare returned.")
-        return self._loop.steps(loader, _whole("the number of steps", count, 0))
+        return Rounds(functools.partial(self._loop.steps, loader, _whole("the number of steps", count, 0)))
 
     def backward(self, loss: torch.Tensor, **options: Any) -> None:
         """`loss.backward(**options)` for a mean loss, right under accumulation and mixed precision. Collective."""
@@ -217,6 +220,8 @@ class Run:
 
         A named one is `checkpoints/<name>`. It replaces the last of that name, and is outside `keep`. Not collective.
         """
+        if self._registry.is_resuming:  # an earlier attempt has done this, with the state of that time
+            return
         if not self._loop.running and name is None and sys.exc_info()[0] is not None:
             self.log.warning("run.save does nothing while an exception is handled: a step may be half done")
             return
@@ -231,6 +236,8 @@ class Run:
         """
         target = self.output_dir / path
         export.check(target, example)
+        if self._loop.has_skipped_a_loop:  # an earlier attempt has exported the weights of that time
+            return target
         with self.busy(3600):
             self._group.main_first(
                 f"export {target} {self.step}", lambda: export.write(self.unwrap(model), target, example, self.device)
@@ -254,7 +261,7 @@ class Run:
                     self._group.broadcast(tensor, 0)
             self.log.info("starting from the weights in %s", source)
         self._registry.add("model", model)
-        self._stepper.models.append(models.wrap(model, self._group, self._mode, ddp_kwargs))
+        self._stepper.models.append(models.wrap(model, self._group, self._mode, ddp_kwargs, self.log))
         return self._stepper.models[-1]
 
     def _close(self, pid: int) -> None:

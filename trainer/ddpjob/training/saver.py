@@ -56,6 +56,10 @@ class Saver:
         self._provisional: Slot | None = None
         self._refusing = False
 
+    @property
+    def has_requests(self) -> bool:
+        return self._requested or bool(self._names)
+
     def request(self, name: str | None) -> None:
         if name is None:
             self._requested = self._group.is_main
@@ -89,14 +93,13 @@ class Saver:
         self._host.wait_for_commits()
 
     def loop_was_left(self) -> None:
-        """A `break` and an exception look alike from inside a loop. Only a clean exit confirms this snapshot."""
+        """Rank 0 only. A `break` and an exception look alike here, so only a clean exit confirms this snapshot."""
         writer = self._writer
         has_room = self._host.has_agent and writer is not None and writer.free_slot(evict_newest=False) is not None
-        if self._group.is_main and (self._names or self._requested or has_room):
-            named = bool(self._names)
+        if self.has_requests or has_room:
             self._save(State.PROVISIONAL, commit=False)
-            if named:
-                self._host.wait_for_commits()
+        if any(slot.pinned_for_names for slot in self._host.slots):  # the script may load it next
+            self._host.wait_for_commits()
 
     def close(self, clean_exit: bool) -> None:
         if not self._host.has_agent:

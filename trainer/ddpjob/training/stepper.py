@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ddpjob.data.plan import Share
 from ddpjob.errors import Error
-from ddpjob.training.models import Mode, Prepared
+from ddpjob.training.models import Mode, Prepared, Replicated
 
 
 class Stepper:
@@ -35,7 +35,8 @@ class Stepper:
         self._inside_optimizer = False
         self._scale_is_stale = False
         self._unscaled: set[Optimizer] = set()
-        self._probe: torch.Tensor | None = None
+        # A parameter, and its gradient's version after `backward`: a change shows that the script has touched it.
+        self._probe: tuple[torch.Tensor, int] | None = None
         self._warned = False
         register_optimizer_step_pre_hook(self._notice_optimizer)
 
@@ -51,6 +52,10 @@ class Stepper:
     def begin(self, share: Share, why_accumulate: str | None) -> None:
         """`why_accumulate` says why this job accumulates, or may have to later."""
         self.share, self._why_accumulate, self._ran_backward = share, why_accumulate, False
+        self._mode.in_step, self._mode.evaluating = True, False
+        for model in self.models:
+            if isinstance(model, Replicated):
+                model.went_through_ddp = False
         if share.micro_batch == 0:
             self._called, self._updated = None, False
         if not share.is_last:
@@ -67,7 +72,7 @@ class Stepper:
         if self.stepped:
             self._mode.accumulating, self._probe = False, None
             self._update_scale()
-        self.share = None
+        self.share, self._mode.in_step = None, False
 
     def abandon(self) -> None:
         """The loop was left in mid-step. What it had accumulated must not leak into the next."""
@@ -89,10 +94,10 @@ class Stepper:
     def backward(self, loss: torch.Tensor, **options: Any) -> None:
         self._uses_backward = self._ran_backward = True
         self._remove_weight_hooks()
-        if self._probe is not None and self._probe.grad is None:
+        if self._mode.accumulating and self._gradients_were_touched():
             raise Error(
-                "gradients were cleared between two micro-batches of one step. "
-                "Call zero_grad on the optimizer or the model that run.prepare returned."
+                "gradients were changed between two micro-batches of one step. Clip with run.clip_grad_norm_, call "
+                "zero_grad on what run.prepare returned, and put any other change under `if run.stepped`."
             )
         if self.share is not None and self.share.weight != 1:
             loss = loss * self.share.weight
@@ -100,9 +105,10 @@ class Stepper:
             self._update_scale()
             loss = self.scaler.scale(loss)
         loss.backward(**options)
-        if not self.stepped and not self._mode.accumulating:
-            self._mode.accumulating = True
-            self._probe = next((p for model in self.models for p in model.parameters() if p.grad is not None), None)
+        self._mode.accumulating, self._probe = not self.stepped, None
+        if self._mode.accumulating or self.scaler is not None:
+            parameters = (each for model in self.models for each in model.parameters())
+            self._probe = next(((each, each.grad._version) for each in parameters if each.grad is not None), None)
 
     def clip_grad_norm_(
         self, parameters: Iterable[torch.Tensor] | torch.Tensor, max_norm: float, norm_type: float
@@ -111,7 +117,7 @@ class Stepper:
             return torch.zeros(())
         parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
         if self.scaler is not None:
-            clipped = set(parameters)
+            clipped, self._probe = set(parameters), None
             for optimizer in self._optimizers:
                 owns = any(each in clipped for group in optimizer.param_groups for each in group["params"])
                 if owns and optimizer not in self._unscaled:
@@ -134,7 +140,8 @@ class Stepper:
             self._check_script(optimizer)
             if not self.stepped:
                 return None
-            self._inside_optimizer = self._updated = True
+            self._check_gradients(optimizer)
+            self._inside_optimizer, self._updated, self._probe = True, True, None
             try:
                 if self.scaler is None:
                     return real_step(*arguments, **options)
@@ -150,6 +157,18 @@ class Stepper:
 
         del step.__wrapped__  # `inspect.signature` would drop one parameter too many
         vars(optimizer).update(step=types.MethodType(step, optimizer), zero_grad=zero_grad)
+
+    def move_optimizer_state(self) -> None:
+        """Some optimizers make their state when they are built, which may be before their model was moved."""
+        for optimizer in self._optimizers:
+            held = (
+                (key, value)
+                for key, state in optimizer.state.items()
+                if isinstance(state, dict)
+                for value in state.values()
+            )
+            if any(torch.is_tensor(value) and value.dim() and value.device != key.device for key, value in held):
+                optimizer.load_state_dict(optimizer.state_dict())
 
     def adopt_scheduler(self, scheduler: Any) -> None:
         """Through its class, since all that is set on a scheduler ends up in its state dict."""
@@ -173,6 +192,24 @@ class Stepper:
         if self._called not in (None, optimizer):
             raise self._cannot_accumulate("a second optimizer", "Use one optimizer with several parameter groups")
         self._called = optimizer
+
+    def _check_gradients(self, optimizer: Optimizer) -> None:
+        if self.scaler is not None and self._gradients_were_touched(cleared_counts=False):
+            raise Error("precision='fp16' scales gradients until the step, so clip them with run.clip_grad_norm_.")
+        for model in self.models:
+            if isinstance(model, Replicated) and not model.went_through_ddp:
+                owned = {each for group in optimizer.param_groups for each in group["params"]}
+                if any(each in owned and each.grad is not None and each.grad.any() for each in model.parameters()):
+                    raise Error(
+                        f"the gradients of {type(model.module).__name__} were not averaged over the workers. Compute "
+                        "the loss by calling the model that run.prepare returned, and not one of its methods or parts."
+                    )
+
+    def _gradients_were_touched(self, cleared_counts: bool = True) -> bool:
+        if self._probe is None:
+            return False
+        gradient, version = self._probe[0].grad, self._probe[1]
+        return cleared_counts if gradient is None else gradient._version != version
 
     def _notice_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
         if self.share is None or self._inside_optimizer or optimizer in self._optimizers:
