@@ -112,7 +112,10 @@ def test_a_rank_0_that_is_slow_after_the_inner_loop_is_not_overtaken_by_another_
 
 @pytest.mark.parametrize(("nodes", "workers"), [(2, 1), (1, 2)])
 def test_a_hang_names_the_stuck_rank_and_keeps_every_stack(start, undisturbed, nodes, workers):
-    arguments = [*LONG, *faults("1,1,forward,20,stuck", "2,0,stepped,200,freeze")]
+    arguments = [
+        *LONG,
+        *faults("1,1,forward,20,stuck", "2,0,snapshot,100,freeze" if nodes == 1 else "2,0,stepped,200,freeze"),
+    ]
     run = start(
         script=TRAINEE, args=arguments, nodes=nodes, workersPerNode=workers, failurePolicy={"hangTimeoutSeconds": 2}
     )
@@ -151,9 +154,9 @@ def test_a_slow_first_step_a_long_evaluation_and_busy_are_not_hangs(start, tmp_p
 
 
 def test_the_library_recovers_under_a_command_too(start, undisturbed):
-    command = [sys.executable, TRAINEE, *LONG, *faults("1,1,stepped,100,kill")]
-    run = start(command=command, nodes=2)
-    assert run.succeeds()["lastFailure"]["rank"] == 1
+    command = [sys.executable, TRAINEE, *LONG, *faults("1,1,stepped,100,raise")]
+    run = start(command=command, nodes=2, workersPerNode=2)
+    assert run.succeeds()["lastFailure"]["summary"] == "rank 1: ValueError: bad batch on rank 1"
     assert "from the snapshot" in run.printed
     assert_same_bits(run.weights(), undisturbed(*LONG))
 

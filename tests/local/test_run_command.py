@@ -94,6 +94,7 @@ def refusal(folder, *arguments):
         (["--output-dir", TRAINEE, TRAINEE], "cannot write to the output folder"),
         (["--gpus-per-node", 3, TRAINEE], "the job needs 3 GPU(s), and this machine has 0"),
         (["--nodes", 0, TRAINEE], "spec.nodes in body should be greater than or equal to 1"),
+        (["--metrics-host", "192.0.2.1", TRAINEE], "is not an address of this machine"),
         (["job.yaml", "--nodes", 2], "Options go before it"),
     ],
 )

@@ -95,7 +95,9 @@ class World:
             fresh = AgentState(
                 pod.state.address, pod.state.port + 1, True, pod.state.leaving, directive.attempt, starts
             )
-            pod.state = dataclasses.replace(fresh, uses_library=self.library and starts)
+            pod.state = dataclasses.replace(
+                fresh, uses_library=self.library and starts, outcome=None if starts else "stopped"
+            )
         elif directive.action in ("kill", "wait", "exit"):
             pod.set(busy=False)
             if directive.action == "exit":

@@ -166,6 +166,17 @@ def test_a_planned_stop_waits_for_rank_0_to_finish_the_saved_step_but_not_for_ev
     assert world.settle(seconds=2).attempt == 2
 
 
+def test_a_job_that_finishes_during_a_planned_stop_is_not_run_again():
+    world = training()
+    world.edit(nodes=1)
+    world.reconcile()
+    world.finish()
+    world.pod(0).set(committing=True)
+    assert world.settle().attempt == 1
+    world.pod(0).set(committing=False)
+    assert world.settle().phase == "Succeeded"
+
+
 def test_an_elastic_job_carries_on_and_grows_back():
     world = training(nodes=3, minNodes=2)
     world.can_start = lambda pod: False

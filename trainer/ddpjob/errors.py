@@ -1,9 +1,7 @@
 """The one exception that users see from us, and how it is shown."""
 
-import sys
 import traceback
 from pathlib import Path
-from types import TracebackType
 
 _PACKAGE = Path(__file__).parent
 
@@ -18,18 +16,6 @@ def describe(error: Error) -> str:
     """The user's own frames and the message. Our frames would only hide the line to fix."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_ours(frame.filename)]
     return "".join(traceback.format_list(frames)) + f"ddpjob.Error: {error}\n"
-
-
-def show_briefly_when_uncaught() -> None:
-    previous = sys.excepthook
-
-    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if isinstance(error, Error):
-            sys.stderr.write(describe(error))
-        else:
-            previous(kind, error, trace)
-
-    sys.excepthook = hook
 
 
 def _is_ours(filename: str) -> bool:

@@ -44,7 +44,7 @@ class Operator:
         self._events = Events(api)
         self._metrics = Metrics(jobs)
         self._watches = Watches(api, jobs, pods, settings.namespaces)
-        self._tokens = Tokens(review_api, jobs, pods)
+        self._tokens = Tokens(review_api, jobs, pods, self._hub.excuse)
         self._lease = Lease(lease_api, settings.namespace, os.environ["POD_NAME"])
         self._reconciler = Reconciler(api, jobs, pods, self._hub, self._events, settings)
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -104,6 +104,8 @@ def _is_settled(now: Situation, member: Member) -> bool:
         return False  # only the pod's end will tell whether it went over a limit of its own
     if not report.committing:
         return True
+    if report.outcome == "succeeded":
+        return False
     # A commit is awaited if nothing else holds that state, or if this may be the job's last word.
     others_hold_it = report.outcome != "saved" and any(_stays(now, other) for other in now.members)
     return (_stays(now, member) or others_hold_it) and not restarts.is_fatal(now)

@@ -98,13 +98,17 @@ def metrics_ports(host: str, first: int, count: int, required: bool) -> list[int
     """One for each node, from `first` on. Unless that one is `required`, any free port replaces one that is taken."""
     ports = []
     for port in range(first, first + count) if first else [0] * count:
-        with socket.socket() as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            try:
-                probe.bind((host, port))
-            except (OSError, OverflowError):
-                if required:
-                    raise CannotRun(f"port {port} is not free for metrics. Choose another --metrics-port") from None
-                probe.bind((host, 0))
-            ports.append(probe.getsockname()[1])
+        if (free := _bindable(host, port)) is None and (spare := _bindable(host, 0)) is None:
+            raise CannotRun(f"{host!r} is not an address of this machine. Choose another --metrics-host")
+        if free is None and required:
+            raise CannotRun(f"port {port} is not free for metrics. Choose another --metrics-port")
+        ports.append(free or spare or 0)
     return ports
+
+
+def _bindable(host: str, port: int) -> int | None:
+    try:
+        with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            return int(probe.getsockname()[1])
+    except (OSError, OverflowError, TypeError):
+        return None

@@ -60,6 +60,9 @@ class Hub:
                 await asyncio.wait_for(line.changed.wait(), POLL_SECONDS)
         return Answer(line.news_for(call))
 
+    def excuse(self, caller: Caller) -> None:
+        self._line(*caller).heard_at = self._listened_seconds
+
     def with_agent(self, job_uid: str, node: Node) -> Node:
         line = self._line(job_uid, node.name)
         return dataclasses.replace(node, agent=line.state, silent_seconds=self._listened_seconds - line.heard_at)

@@ -1,5 +1,6 @@
 """One attempt on one node: its processes, from their start until none is left."""
 
+import dataclasses
 import os
 import shutil
 import signal
@@ -15,6 +16,7 @@ from ddpjob.protocol import BLAME_SECONDS, AgentConfig, Assignment, Failure, Out
 
 # How long the worker that failed may take over its `atexit` handlers.
 _EXIT_SECONDS = 5.0
+_KILL_SECONDS = 30.0
 
 
 class Attempt:
@@ -34,10 +36,13 @@ class Attempt:
         self._torchrun: Child | None = None
         self._size = 1 if config.entry == "command" else config.workers_per_node
         self._failures: dict[int | None, Failure] = {}
+        # From ranks under a command, which may yet handle their failure itself.
+        self._explanations: list[Failure] = []
         self._oom_kills = cgroup.oom_kills()
         self._watch = hang.HangWatch()
+        self._judged: set[Child] = set()
         self._terminated = False
-        self._ending = False
+        self._ending_since: float | None = None
         self._spared: tuple[Child, float] | None = None
 
     def start(self, assignment: Assignment, socket_name: str) -> None:
@@ -51,6 +56,12 @@ class Attempt:
         master = (assignment.addresses[0], assignment.master_port) if assignment.node_rank else None
         self._torchrun = self._forker.fork("torchrun", "ddpjob-torchrun", arguments, environment, master=master)
 
+    def welcome(self, trainee: hang.Trainee) -> None:
+        if (earlier := self.trainees.get(trainee.rank)) is not None:  # a command's second program
+            os.close(earlier.stack_file)
+            trainee.board.samples_done = earlier.board.samples_done
+        self.trainees[trainee.rank] = trainee
+
     def start_worker(self, environment: dict[str, str]) -> None:
         if self._ending:
             return
@@ -62,16 +73,18 @@ class Attempt:
 
     def note_failing(self, report: Message) -> None:
         """A worker says why it is about to exit."""
-        rank = report["rank"]
-        if rank in self.workers:
-            text = report["message"] or self._last_words(self.workers[rank])
-            self._record(
-                blame.failure_of(rank, report["code"], text, report["time"], report["exception"], report["fatal"])
-            )
+        rank, text = report["rank"], report["message"]
+        if not text and rank in self.workers:
+            text = self._last_words(self.workers[rank])
+        failure = blame.failure_of(rank, report["code"], text, report["time"], report["exception"], report["fatal"])
+        if self._config.entry == "command":
+            self._explanations = [blame.first_of([*self._explanations, failure]) or failure]
+        elif rank in self.workers:
+            self._record(failure)
 
     @property
     def failure(self) -> Failure | None:
-        return min(self._failures.values(), key=lambda failure: (failure.collateral, failure.time), default=None)
+        return blame.first_of(self._failures.values())
 
     @property
     def finished_rank(self) -> int | None:
@@ -80,20 +93,22 @@ class Attempt:
 
     @property
     def can_pause(self) -> bool:
-        return any(trainee.board.can_pause for trainee in self.trainees.values())
+        return any(trainee.board.can_pause for trainee in self._connected().values())
 
     @property
     def outcome(self) -> Outcome | None:
         codes = [worker.exit_code for worker in self.workers.values()]
         if self._terminated:  # exit code 0 then means "saved", not "done"
-            return "stopped" if None not in codes else None
+            # A shell ends at once, while the program that it started may still be saving.
+            groups = [worker.pid for worker in self.workers.values() if self._config.entry == "command" and worker.pid]
+            return None if None in codes or any(map(processes.group_exists, groups)) else "stopped"
         if self.paused:
             return "saved"
         if self._failures:
             return "failed"
         if codes == [0] * self._size:
             return "succeeded"
-        return "stopped" if self._ending else None
+        return None if self.busy and not self._ending else "stopped"
 
     @property
     def progress(self) -> Progress | None:
@@ -107,7 +122,7 @@ class Attempt:
     def stalled(self, timeout: int) -> bool | None:
         if self.outcome is not None:
             return None
-        return self._watch.stalled(self._live_pids().values(), self.trainees.values(), timeout)
+        return self._watch.stalled(self._live_pids().values(), self._connected().values(), timeout)
 
     def stop(self, save: bool) -> None:
         """The planned stop. One rank that pauses between two steps holds all others back."""
@@ -115,7 +130,7 @@ class Attempt:
             return
         if self.can_pause:
             if save:
-                self.trainees[min(self.trainees)].board.pause_wanted = 1
+                self.trainees[min(self._connected())].board.pause_wanted = 1
         elif sum(worker.pid is not None for worker in self.workers.values()) < self._size:
             self.kill()
         else:
@@ -130,13 +145,13 @@ class Attempt:
     def dump_stacks(self, timeout: int) -> None:
         if self.outcome is None:
             folder = Path(self._config.output_dir, "stacks", f"attempt-{self.number}")
-            if failure := hang.diagnose(self._live_pids(), self.trainees, timeout, folder):
+            if failure := hang.diagnose(self._live_pids(), self._connected(), timeout, folder):
                 self._failures[failure.rank] = failure
 
     def kill(self) -> None:
         if self._ending or not self.busy:
             return
-        self._ending = True
+        self._ending_since = time.monotonic()
         cause = self.failure
         failing = self.workers.get(cause.rank) if cause and cause.rank is not None and cause.exit_code else None
         if failing is not None and failing.pid is not None and failing.alive and cause and not cause.collateral:
@@ -157,6 +172,8 @@ class Attempt:
         if self._spared and (not self._spared[0].alive or time.monotonic() > self._spared[1]):
             self._spared = None
             self._forker.kill()
+        if self._ending_since is not None and time.monotonic() > self._ending_since + _KILL_SECONDS:
+            self._forker.close()
         if self._ending and self._forker.clear:
             self._release()
 
@@ -169,13 +186,29 @@ class Attempt:
         children: dict[int | None, Child | None] = {None: self._torchrun}
         children.update(self.workers.items())
         for rank, child in children.items():
-            if child is None or not child.exit_code or child.killed or rank in self._failures:
+            if child is None or not child.exit_code or child.killed or child in self._judged:
                 continue
-            # A shell or a loader process between us and the victim hides the signal.
-            if self._ran_out_of_memory() and (child.exit_code == -signal.SIGKILL or self._config.entry == "command"):
-                self._record(blame.out_of_memory(rank, child.ended_at))
-            else:
-                self._record(blame.failure_of(rank, child.exit_code, self._last_words(child), child.ended_at))
+            self._judged.add(child)
+            self._record(self._failure_of(rank, child, child.exit_code))
+
+    def _failure_of(self, rank: int | None, child: Child, code: int) -> Failure:
+        is_command, launcher = self._config.entry == "command", "torchrun"
+        if is_command and self._config.workers_per_node > 1:  # its RANK counts nodes, and its workers' do not
+            rank, launcher = None, f"the command on node {rank}"
+        # A shell between us and the victim hides the signal.
+        if self._ran_out_of_memory() and (code == -signal.SIGKILL or is_command):
+            return blame.out_of_memory(rank, child.ended_at)
+        if self._explanations and code > 0:
+            return dataclasses.replace(self._explanations[0], exit_code=code)
+        return blame.failure_of(rank, code, self._last_words(child), child.ended_at, launcher=launcher)
+
+    @property
+    def _ending(self) -> bool:
+        return self._ending_since is not None
+
+    def _connected(self) -> dict[int, hang.Trainee]:
+        """A command may go on after its training program has ended."""
+        return {rank: trainee for rank, trainee in self.trainees.items() if trainee.connected}
 
     def _record(self, failure: Failure) -> None:
         if not self._terminated and not any(known.reason == "Hung" for known in self._failures.values()):
@@ -185,7 +218,7 @@ class Attempt:
         return cgroup.oom_kills() > self._oom_kills
 
     def _live_pids(self) -> dict[int, int]:
-        trainees = {rank: trainee.pid for rank, trainee in self.trainees.items() if trainee.connected}
+        trainees = {rank: trainee.pid for rank, trainee in self._connected().items()}
         if self._config.entry == "command" and trainees:
             return trainees
         return {rank: worker.pid for rank, worker in self.workers.items() if worker.alive and worker.pid is not None}

@@ -2,6 +2,7 @@
 
 import re
 import signal
+from collections.abc import Iterable
 
 from ddpjob.protocol import MAX_MESSAGE_CHARACTERS, Failure
 
@@ -16,10 +17,19 @@ _BROKEN_CONNECTION = re.compile(
 
 
 def failure_of(
-    rank: int | None, code: int, text: str, time: float, exception: str | None = None, fatal: bool = False
+    rank: int | None,
+    code: int,
+    text: str,
+    time: float,
+    exception: str | None = None,
+    fatal: bool = False,
+    launcher: str = "torchrun",
 ) -> Failure:
-    """`code` is negative for a signal. `text` is the traceback of `exception`, or else the end of standard error."""
-    who = "torchrun" if rank is None else f"rank {rank}"
+    """`code` is negative for a signal. `text` is the traceback of `exception`, or else the end of standard error.
+
+    Without a `rank`, it is the `launcher` that ended.
+    """
+    who = launcher if rank is None else f"rank {rank}"
     if exception is not None:
         summary = f"{who}: {exception}"
     else:
@@ -35,6 +45,10 @@ def failure_of(
         collateral=not fatal and bool(_BROKEN_CONNECTION.search(text)),
         fatal=fatal,
     )
+
+
+def first_of(failures: Iterable[Failure]) -> Failure | None:
+    return min(failures, key=lambda failure: (failure.collateral, failure.time), default=None)
 
 
 def out_of_memory(rank: int | None, time: float) -> Failure:

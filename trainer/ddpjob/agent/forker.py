@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ddpjob.agent import processes
-from ddpjob.agent.output import Pipe
+from ddpjob.agent.output import Pipe, say
 from ddpjob.link.channel import Channel, Message
 
 
@@ -79,9 +79,10 @@ class Forker:
         self._channel.close()
         self._process.kill()
         self._process.wait()
-        while processes.kill_descendants():
-            list(processes.reap())
-            time.sleep(0.005)
+        if not processes.end_descendants(seconds=10):
+            # They still hold their GPUs. The operator replaces this pod, and prefers another node.
+            say("a worker cannot be killed, so this node gives up")
+            os._exit(1)
         for child in self._children.values():
             child.exit_code, child.killed = -9, True
         self.ready, self.dead, self.clear = False, True, True

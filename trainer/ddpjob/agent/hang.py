@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ddpjob.agent import processes
+from ddpjob.agent import blame, processes
 from ddpjob.agent.output import say
 from ddpjob.link.board import Board
 from ddpjob.protocol import MAX_MESSAGE_CHARACTERS, Failure
@@ -17,7 +17,7 @@ from ddpjob.protocol import MAX_MESSAGE_CHARACTERS, Failure
 DUMP_SIGNAL = signal.SIGRTMIN + 7
 
 _DUMP_SECONDS = 1.0
-_WAITING = re.compile(r"torch/(distributed|autograd|nn/parallel|cuda)/")
+_WAITING = re.compile(r"torch/(distributed|autograd|nn/parallel|cuda)/|ddpjob/group\.py")
 
 
 @dataclass(eq=False)
@@ -42,9 +42,11 @@ class HangWatch:
         if not timeout:
             return None
         now = time.monotonic()
+        self._frozen_since = {pid: self._frozen_since.get(pid, now) for pid in pids if processes.is_stopped(pid)}
+        if any(now - since > timeout for since in self._frozen_since.values()):
+            return True  # even in the first step, a save or `run.busy`
         if not any(trainee.board.steps_done for trainee in trainees):
-            self._frozen_since = {pid: self._frozen_since.get(pid, now) for pid in pids if processes.is_stopped(pid)}
-            return any(now - since > timeout for since in self._frozen_since.values()) or None
+            return None
         last = max(max(trainee.board.last_progress, trainee.board.busy_until) for trainee in trainees)
         return now - last / 1e9 > timeout
 
@@ -75,7 +77,7 @@ def diagnose(pids: dict[int, int], trainees: dict[int, Trainee], timeout: int, f
             collateral=rank not in frozen and any(_WAITING.search(frame) for frame in frames[:1]),
         )
 
-    return min(map(suspect, pids), key=lambda failure: (failure.collateral, failure.time), default=None)
+    return blame.first_of(map(suspect, pids))
 
 
 def _stacks(trainees: list[Trainee], frozen: set[int]) -> dict[int, str]:

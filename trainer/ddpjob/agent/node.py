@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ddpjob.agent import launch, metrics
+from ddpjob.agent import launch, metrics, output
 from ddpjob.agent.attempt import Attempt
 from ddpjob.agent.client import RendezvousClient
 from ddpjob.agent.forker import Forker
@@ -22,6 +22,7 @@ from ddpjob.link.board import Board
 from ddpjob.link.channel import Message
 from ddpjob.protocol import STOPPED_EXIT_CODE, AgentConfig, AgentState, Checkpoint, Directive
 
+_OUTPUT_SECONDS = 60
 _TICK_SECONDS = 0.25
 _STOPPING_TICK_SECONDS = 0.02
 # After SIGTERM the operator normally directs the stop. This long without a word, the agent does it alone.
@@ -90,6 +91,7 @@ class Agent:
                 timer.cancel()
         finally:
             self._forker.close()
+            output.finish(_OUTPUT_SECONDS)
 
     def _follow(self, directive: Directive) -> None:
         if directive.attempt > self._attempt.number:
@@ -163,8 +165,8 @@ class Agent:
                 attempt.note_failing(message)
                 caller.channel.send({})
             case "hello" if attempt.busy:
-                self._volume.store = Store(Path(message["output_dir"]), self._config.keep)
-                caller.known_as = attempt.trainees[message["rank"]] = self._welcome(caller, message["rank"])
+                self._use_output(Path(message["output_dir"]))
+                caller.known_as = self._welcome(caller, message["rank"])
             case "metrics" if trainee:
                 trainee.metrics = message["values"]
             case "commit":
@@ -178,10 +180,18 @@ class Agent:
                 trainee.connected = False
         self._changed.set()
 
+    def _use_output(self, folder: Path) -> None:
+        """A script may choose its own folder. Snapshots belong to the folder that they were taken for."""
+        store = Store(folder, self._config.keep)
+        if store.folder != self._volume.store.folder:
+            self._committer.commit_and_clear()
+            self._volume.store, self._volume.last = store, None
+
     def _welcome(self, caller: Caller, rank: int) -> Trainee:
         board_file, stack_file = os.memfd_create("ddpjob-board"), os.memfd_create("ddpjob-stack")
         try:
             trainee = Trainee(rank, caller.pid, Board(board_file), stack_file)
+            self._attempt.welcome(trainee)
             slots = [slot.file for slot in self._committer.slots]
             with contextlib.suppress(OSError):  # it has died, which we hear of next
                 caller.channel.send({"dump_signal": DUMP_SIGNAL}, [board_file, stack_file, *slots])

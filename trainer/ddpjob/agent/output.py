@@ -4,12 +4,14 @@ import contextlib
 import os
 import select
 import threading
+import time
 
 from ddpjob.protocol import MAX_MESSAGE_CHARACTERS
 
 _READ_BYTES = 65536
 # A prompt or a progress bar never ends its line.
 _PARTIAL_LINE_SECONDS = 0.1
+_THREAD_NAME = "ddpjob-output"
 _writing = threading.Lock()
 
 
@@ -19,6 +21,14 @@ def say(message: str) -> None:
         os.write(2, f"ddpjob: {message}\n".encode(errors="replace"))
 
 
+def finish(seconds: float) -> None:
+    """Gives a slow reader time to take the end of the output."""
+    deadline = time.monotonic() + seconds
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME:
+            thread.join(max(0, deadline - time.monotonic()))
+
+
 class Pipe:
     """Has a thread of its own, so that a flood or a slow reader holds up the writer and never the agent."""
 
@@ -26,7 +36,7 @@ class Pipe:
         self._source, self.inlet = os.pipe()
         self._destination = destination
         self._tail = b""
-        self._thread = threading.Thread(target=self._pump, name="ddpjob-output", daemon=True)
+        self._thread = threading.Thread(target=self._pump, name=_THREAD_NAME, daemon=True)
         self._thread.start()
 
     def drain(self, seconds: float) -> None:

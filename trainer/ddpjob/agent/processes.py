@@ -5,6 +5,7 @@ import ctypes
 import os
 import signal
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -37,6 +38,14 @@ def send_signal(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
+def group_exists(group: int) -> bool:
+    try:
+        os.killpg(group, 0)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
+
+
 def is_stopped(pid: int) -> bool:
     return _stat(pid)[0] == "T"
 
@@ -60,6 +69,17 @@ def kill_descendants(spare: Collection[int] = ()) -> bool:
     for pid in found[1:]:
         send_signal(pid, signal.SIGKILL)
     return len(found) > 1
+
+
+def end_descendants(seconds: float) -> bool:
+    """False if some cannot be killed, as when they are stuck in a driver or a network file system."""
+    deadline = time.monotonic() + seconds
+    while kill_descendants():
+        if time.monotonic() > deadline:
+            return False
+        list(reap())
+        time.sleep(0.005)
+    return True
 
 
 def _stat(pid: int) -> tuple[str, int]:

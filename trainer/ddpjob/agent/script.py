@@ -1,19 +1,14 @@
 """Runs the user's script or module as `python -u` would, and tells the agent why it failed."""
 
 import builtins
-import contextlib
-import os
 import runpy
 import sys
-import time
-import traceback
 import types
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 from ddpjob import errors
-from ddpjob.link.channel import SOCKET_VARIABLE, Channel
-from ddpjob.protocol import MAX_MESSAGE_CHARACTERS
+from ddpjob.link.last_words import LastWords
 
 
 def main() -> None:
@@ -21,45 +16,26 @@ def main() -> None:
 
 
 def run(entry: str, target: str, *arguments: str) -> None:
-    # Read now, since the script may change its environment, or fork and fail in the child.
-    pid, agent, rank = os.getpid(), os.environ[SOCKET_VARIABLE], int(os.environ["RANK"])
-
-    def report(code: int, message: str, exception: str | None = None, fatal: bool = False) -> None:
-        if os.getpid() != pid:
-            return
-        failure = {"code": code, "message": message[-MAX_MESSAGE_CHARACTERS:], "fatal": fatal, "time": time.time()}
-        with contextlib.suppress(OSError), contextlib.closing(Channel.connect(agent)) as channel:
-            channel.send({"event": "failing", "rank": rank, "exception": exception and exception[:1000], **failure})
-            with contextlib.suppress(EOFError):
-                channel.receive()  # so that the agent hears of this before it hears of our exit
-
+    last_words = LastWords()
     try:
         (_run_module if entry == "module" else _run_file)(target, list(arguments))
     except SystemExit as leaving:
         if isinstance(leaving.code, int) and leaving.code % 256:
-            report(leaving.code % 256, "")
+            last_words.of_exit(leaving.code % 256)
         elif not isinstance(leaving.code, int | None):
-            report(1, str(leaving.code), str(leaving.code).strip().partition("\n")[0])
+            last_words.of_exit(1, str(leaving.code), str(leaving.code).strip().partition("\n")[0])
         raise
-    except errors.Error as error:
-        sys.stderr.write(errors.describe(error))
-        report(1, errors.describe(error), str(error), fatal=True)
-        sys.exit(1)
     except BaseException as error:
         trace = error.__traceback__
         while trace is not None and trace.tb_frame.f_code.co_filename == __file__:
             trace = trace.tb_next
         sys.last_type, sys.last_value, sys.last_traceback = type(error), error.with_traceback(trace), trace
-        report(1, "".join(traceback.format_exception(error)), _headline(error))
-        sys.excepthook(type(error), error, trace)
+        last_words.of_exception(error)
+        if isinstance(error, errors.Error):
+            sys.stderr.write(errors.describe(error))
+        else:
+            sys.excepthook(type(error), error, trace)
         sys.exit(1)
-
-
-def _headline(error: BaseException) -> str:
-    lines = "".join(traceback.format_exception_only(error)).splitlines()
-    return next(
-        (line for line in lines if not line.startswith(" ")), type(error).__name__
-    )  # past a SyntaxError's source
 
 
 def _fresh_main(path_entry: Path, command: list[str]) -> types.ModuleType:

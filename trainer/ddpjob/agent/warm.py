@@ -32,9 +32,7 @@ def main() -> None:
         channel.send({"event": "ready", "problem": problem})
         request = _serve(channel)
     except (EOFError, ConnectionError):
-        while processes.kill_descendants():
-            list(processes.reap())
-            time.sleep(0.005)
+        processes.end_descendants(seconds=60)
         shutil.rmtree(scratch_dir, ignore_errors=True)
         os._exit(0)
     # Only a fork gets here. It runs at the bottom of the stack, and ends as any interpreter does.

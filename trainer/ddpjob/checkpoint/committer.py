@@ -1,6 +1,7 @@
 """Writes pinned slots to the volume in the background: in the agent, or in a worker that has none."""
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 
 from ddpjob.checkpoint.slots import Slot, State, newest
@@ -61,6 +62,13 @@ class Committer:
         if latest is not None and (last is None or last.step < latest.label.stamp.step):
             latest.pin_for_step(True)
         self.wake()
+
+    def commit_and_clear(self) -> None:
+        self.commit_newest()
+        while self.busy:
+            time.sleep(0.005)
+        for slot in self.slots:
+            slot.clear()
 
     def _serve(self) -> None:
         while self._work.wait():

@@ -86,10 +86,6 @@ class Slot:
     def clear(self) -> None:
         self._set(_STATE, State.EMPTY)
 
-    def release_memory(self) -> None:
-        self.clear()
-        os.ftruncate(self.file, HEADER_BYTES)
-
     def publish(self, label: Label, state: State, commit_step: bool) -> None:
         stamp = label.stamp
         text = json.dumps([(stamp.step, stamp.attempt, stamp.time), label.files, label.names]).encode()
