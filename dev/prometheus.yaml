@@ -52,12 +52,13 @@ spec:
         node-role.kubernetes.io/control-plane: ""
       tolerations:
         - {key: node-role.kubernetes.io/control-plane, operator: Exists}
-      securityContext: {runAsUser: 65534, runAsNonRoot: true}
+      securityContext: {runAsUser: 65534, runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}}
       containers:
         - name: prometheus
           image: PROMETHEUS_IMAGE
           imagePullPolicy: IfNotPresent
           args: [--config.file=/config/prometheus.yml, --storage.tsdb.path=/data]
+          securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           ports:
             - {name: web, containerPort: 9090}
           readinessProbe:

@@ -1,6 +1,7 @@
 """Jobs outlive their operator."""
 
 import os
+import shutil
 
 import pytest
 
@@ -15,6 +16,7 @@ from support.cluster import (
     leader,
     signal_container,
 )
+from support.local import ROOT
 from support.waiting import wait_for
 
 # Longer than the silence after which a node counts as lost. It can be raised for a longer run.
@@ -66,19 +68,18 @@ def test_the_operator_is_lost_during_creation_training_a_restart_and_completion(
 
 
 @pytest.mark.timeout(900)
-def test_an_upgrade_and_an_uninstall_leave_a_job_running(namespace):
+def test_an_upgrade_and_an_uninstall_leave_a_job_running(namespace, tmp_path):
     job = ClusterJob.trainee("survivor", "--epochs", 1000, "--pace", 0.1, checkpoint={"everySeconds": 2})
     bystander = ClusterJob.apply("bystander", command=["true"], suspend=True)
     job.trains()
     image = job.pods()[0]["spec"]["containers"][0]["image"]
-    description = "/spec/versions/0/schema/openAPIV3Schema/description"
-    older = f'[{{"op": "replace", "path": "{description}", "value": "older"}}]'
-    kubectl("patch", "crd", "ddpjobs.ddpjob.dev", "--type=json", "--field-manager=helm", "-p", older)
+    older = shutil.copytree(ROOT / "charts/ddpjob", tmp_path / "older") / "templates/crd.yaml"
+    older.write_text(older.read_text().replace("A PyTorch data-parallel training job", "An older release"))
+    helm_upgrade(chart=older.parents[1])
+    assert "An older release" in kubectl("get", "crd", "ddpjobs.ddpjob.dev", "-o", "yaml")
     try:
         helm_upgrade("trainer.image.tag=next", "namespaces={default}", "networkPolicy.enabled=true")
-        assert "older" not in kubectl(
-            "get", "crd", "ddpjobs.ddpjob.dev", "-o", "jsonpath={.spec.versions[0].schema.openAPIV3Schema.description}"
-        )
+        assert "An older release" not in kubectl("get", "crd", "ddpjobs.ddpjob.dev", "-o", "yaml")
         account = "system:serviceaccount:ddpjob-system:ddpjob-operator"
         assert (
             attempt_command(

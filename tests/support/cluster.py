@@ -57,9 +57,9 @@ def config_map(name, *scripts):
     return {"configMap": name}
 
 
-def helm_upgrade(*settings):
+def helm_upgrade(*settings, chart="charts/ddpjob"):
     options = [word for setting in settings for word in ("--set", setting)]
-    command("helm", "upgrade", "--install", "ddpjob", "charts/ddpjob", *SYSTEM, "--values", "dev/values.yaml", *options)
+    command("helm", "upgrade", "--install", "ddpjob", chart, *SYSTEM, "--values", "dev/values.yaml", *options)
     kubectl(*SYSTEM, "rollout", "status", "deployment/ddpjob-operator", "--timeout=120s")
 
 

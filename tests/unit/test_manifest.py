@@ -52,6 +52,8 @@ def test_a_file_as_people_save_it_gives_the_same_job(data):
         (HEAD + "  gpusPerNod: 2\n", 'job.yaml:7: unknown field "spec.gpusPerNod": did you mean "gpusPerNode"?'),
         (HEAD + "  nodes: 1\n  nodes: 2\n", "job.yaml:8: the key 'nodes' is given twice"),
         (HEAD + "\tnodes: 2\n", "job.yaml:7: a tab cannot indent YAML"),
+        (HEAD.replace("kind: ", "kind:\xa0"), "has a no-break space"),
+        (f"```yaml\n{HEAD}```\n", "a Markdown fence is not part of a manifest"),
         (HEAD + "  args: [--lr, 1e-3]\n", "spec.args[1] in body must be of type string: put it in quotes"),
         (HEAD + "  args: [--shuffle, y]\n", "spec.args[1] in body must be of type string: put it in quotes"),
         (HEAD + "nodes: 2\n", 'job.yaml:7: unknown field "nodes": does it belong under spec?'),

@@ -30,6 +30,12 @@ _BOOLEANS = {
     for word in words.split()
     for spelling in (word, word.title(), word.upper())
 }
+_CAUSES = (
+    (r"^ *\t", "a tab cannot indent YAML: use spaces"),
+    (r"(^ *|:)\xa0", "this line or the one before has a no-break space: type a plain space instead"),
+    (r"^```", "a Markdown fence is not part of a manifest: remove the ``` lines"),
+    (r"^ *//", "JSON has no comments: remove the // line"),
+)
 _INTEGER = re.compile(r"[-+]?(0[xX][0-9a-fA-F]+|0[oO][0-7]+|0[bB][01]+|[0-9]{1,30})")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 
@@ -45,14 +51,19 @@ def read_documents(data: bytes, origin: str) -> list[Document]:
         nodes = list(yaml.compose_all(text, yaml.BaseLoader))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        problem = "a tab cannot indent YAML: use spaces" if "'\\t'" in str(error.problem) else error.problem
-        raise InvalidJob(f"{origin}:{line}: {problem}") from None
+        raise InvalidJob(f"{origin}:{line}: {_likely_cause(text, line) or error.problem}") from None
     except yaml.YAMLError:
         raise InvalidJob(f"{origin} holds control characters, so it is not YAML or JSON") from None
     except RecursionError:
         raise InvalidJob(f"{origin} is nested more than {_MAX_DEPTH} levels deep") from None
     builder = _Builder(origin)
     return [builder.document(node) for node in nodes]
+
+
+def _likely_cause(text: str, line: int) -> str | None:
+    """For what cannot be seen in an editor, or came along with a paste. The parser may trip only on the next line."""
+    near = "\n".join(text.split("\n")[max(0, line - 2) : line])
+    return next((cause for pattern, cause in _CAUSES if re.search(pattern, near, re.MULTILINE)), None)
 
 
 def _decode(data: bytes, origin: str) -> str:
