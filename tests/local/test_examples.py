@@ -28,7 +28,10 @@ def test_distilgpt2_is_fine_tuned_through_a_kill(start, tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     name, sentence = "distilbert/distilgpt2", "A fault costs seconds and never changes the result. "
-    before, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    try:
+        before, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    except OSError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} cannot be downloaded: {error}")
     (tmp_path / "text.txt").write_text(sentence * 40, encoding="utf-8-sig")
     arguments = ["text.txt", "--steps", "4", "--tokens", "16", "--batch-size", "1"]
     run = start(module="ddpjob.examples.finetune_gpt2", args=arguments, workersPerNode=2, env={"HF_HUB_OFFLINE": "1"})

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -150,8 +151,9 @@ def test_a_volume_that_refuses_the_agents_commits_shows_in_the_status(start):
     run = start(script=TRAINEE, args=["--pace", "0.05", "--epochs", "20"], checkpoint={"everySteps": 2})
     wait_for(lambda: "lastCheckpoint" in run.status, "a checkpoint")
     # Even root cannot write under a plain file.
-    (run.output / "checkpoints").rename(run.output / "moved")
-    (run.output / "checkpoints").touch()
+    while not (folder := run.output / "checkpoints").is_file():  # a commit may make the folder again in between
+        folder.rename(tempfile.mkdtemp(dir=run.output))
+        folder.touch()
     wait_for(lambda: "CheckpointFailed" in [each["reason"] for each in run.status["conditions"]], run.describe)
     run.hurry()
     run.succeeds()

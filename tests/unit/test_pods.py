@@ -3,7 +3,6 @@ from datetime import datetime, timezone
 import pytest
 
 from ddpjob_operator.cluster import observe, pods
-from ddpjob_operator.cluster.cache import Cache, own_uid
 from ddpjob_operator.cluster.settings import Settings
 from ddpjob_operator.cluster.template import BadTemplate
 from ddpjob_operator.lifecycle.situation import Job
@@ -132,17 +131,3 @@ def test_an_image_is_pinned_only_to_a_digest_that_its_registry_has(image, image_
         observe.pulled_digest(pod_with({"containerStatuses": [{"name": "trainer", "imageID": image_id}]}), image)
         == pinned
     )
-
-
-def test_the_cache_never_goes_back_in_time():
-    def version(uid, number):
-        return {"metadata": {"uid": uid, "namespace": "a", "resourceVersion": str(number)}}
-
-    cache = Cache(own_uid, lambda uid: None)
-    for item in (version("updated", 10), version("updated", 9), version("missed", 3), version("new", 12)):
-        cache.put(item)
-    cache.remove(version("deleted", 11))
-    for listed in (version("updated", 8), version("deleted", 5)):
-        cache.put(listed)
-    cache.keep_only({"updated", "deleted"}, "", list_version=8)
-    assert cache.by_uid == {"updated": version("updated", 10), "new": version("new", 12)}

@@ -62,7 +62,7 @@ class Operator:
                 None,
                 self._settings.rendezvous_port,
                 self._tls,
-                lambda: self._watches.is_healthy,
+                lambda: not self._watches.lag.is_behind,
             ):
                 await _until_one_ends(terminated.wait(), self._follow_certificate(), self._stand_by())
         finally:

@@ -92,9 +92,9 @@ class Reconciler:
 
     def _fix_images(self, job: Job, status: JobStatus, own_pods: dict[str, Object]) -> None:
         """Neither a moved tag nor an upgrade of the chart may change what a replaced pod runs."""
-        if status.images is None or not status.attempt:
+        if status.images is None or not (status.attempt or own_pods):
             status.images = pods.images_for(job.spec, self._settings)
-        elif "@" not in status.images.trainer:
+        elif status.attempt and "@" not in status.images.trainer:
             pinned = (observe.pulled_digest(pod, status.images.trainer) for pod in own_pods.values())
             status.images.trainer = next(filter(None, pinned), status.images.trainer)
 

@@ -21,18 +21,31 @@ _PAGE = "200"
 _log = logging.getLogger(__name__)
 
 
+class Lag:
+    """Notices a dead watch, which kopf's own liveness check does not. Versions are by uid."""
+
+    def __init__(self) -> None:
+        self.watched: dict[str, int] = {}
+        # A change that one list showed had still not come through a watch by the next.
+        self.is_behind = False
+        self._listed: dict[str, int] = {}
+
+    def note_list(self, listed: dict[str, int]) -> None:
+        still_there = listed.keys() & self._listed.keys()
+        self.is_behind = any(self.watched.get(uid, 0) < self._listed[uid] for uid in still_there)
+        for uid in self._listed.keys() - listed.keys():
+            self.watched.pop(uid, None)
+        self._listed = listed
+
+
 class Watches:
     def __init__(self, api: Api, jobs: Cache, pods: Cache, namespaces: Sequence[str]) -> None:
         """No `namespaces` means all."""
-        # False once a watch has missed, for a whole resync period, a change that a list showed.
-        self.is_healthy = True
+        self.lag = Lag()
         self._api = api
         self._jobs = jobs
         self._pods = pods
         self._namespaces = namespaces
-        # Versions by uid.
-        self._watched: dict[str, int] = {}
-        self._listed: dict[str, int] = {}
 
     async def watch(self) -> None:
         """Returns on SIGTERM, and raises if kopf gives up."""
@@ -67,11 +80,7 @@ class Watches:
                 self._pods, namespace, core_path("pods", namespace), {"labelSelector": JOB_LABEL}
             )
             listed |= await self._list(self._jobs, namespace, jobs_path(namespace), {})
-        still_there = listed.keys() & self._listed.keys()
-        self.is_healthy = all(self._watched.get(uid, 0) >= self._listed[uid] for uid in still_there)
-        for uid in self._listed.keys() - listed.keys():
-            self._watched.pop(uid, None)
-        self._listed = listed
+        self.lag.note_list(listed)
 
     async def resync(self) -> None:
         """A watch that had to start over never hears of what was deleted in between."""
@@ -86,10 +95,10 @@ class Watches:
         async def feed(event: Object, **_: Any) -> None:
             item = event["object"]
             if event["type"] == "DELETED":
-                self._watched.pop(own_uid(item), None)
+                self.lag.watched.pop(own_uid(item), None)
                 cache.remove(item)
             else:
-                self._watched[own_uid(item)] = version_of(item)
+                self.lag.watched[own_uid(item)] = version_of(item)
                 cache.put(item)
 
         return feed

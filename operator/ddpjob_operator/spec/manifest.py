@@ -55,7 +55,8 @@ def read_manifest(data: bytes, origin: str) -> Manifest:
         raise InvalidJob(f"{place(('apiVersion',))}apiVersion must be {job.API_VERSION}")
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         problem = "must be text of lower-case letters, digits, '-' and '.', that starts and ends with a letter or digit"
-        raise InvalidJob(f"{place(('metadata', 'name'))}metadata.name: Invalid value: {json.dumps(name, ensure_ascii=False)}: {problem}")
+        shown = json.dumps(name, ensure_ascii=False)
+        raise InvalidJob(f"{place(('metadata', 'name'))}metadata.name: Invalid value: {shown}: {problem}")
     if len(name) > job.MAX_NAME_LENGTH:
         raise InvalidJob(f"{place(('metadata', 'name'))}metadata.name: {crd.NAME_MESSAGE}")
     if content.get("spec") is None:
