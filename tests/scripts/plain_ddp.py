@@ -27,5 +27,5 @@ result = {
     "slope": model.module.weight.item(),
     "args": sys.argv[1:],
 }
-print("RESULT", json.dumps(result))
+sys.stdout.write(f"RESULT {json.dumps(result)}\n")  # in one write, since under torchrun the ranks share a pipe
 dist.destroy_process_group()

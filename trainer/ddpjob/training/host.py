@@ -60,10 +60,14 @@ class Host:
     def note_progress(self) -> None:
         self.board.last_progress = time.monotonic_ns()
 
+    def allow(self, seconds: float) -> None:
+        """Puts off the hang rule."""
+        self.board.busy_until = max(self.board.busy_until, time.monotonic_ns() + int(min(seconds, 1e9) * 1e9))
+
     @contextlib.contextmanager
     def busy(self, seconds: float) -> Iterator[None]:
         outer = self.board.busy_until
-        self.board.busy_until = max(outer, time.monotonic_ns() + int(min(seconds, 1e9) * 1e9))
+        self.allow(seconds)
         try:
             yield
         finally:

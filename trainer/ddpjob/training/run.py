@@ -34,6 +34,8 @@ from ddpjob.training.reports import Reports
 from ddpjob.training.saver import Saver
 from ddpjob.training.stepper import Stepper
 
+# An interpreter with torch takes a while to end, and that is no hang.
+_EXIT_SECONDS = 30
 _started = False
 
 
@@ -268,6 +270,7 @@ class Run:
         if os.getpid() != pid:  # a fork of the script
             return
         self._loop.closed = True
+        self._host.allow(_EXIT_SECONDS)
         clean_exit = not hasattr(sys, "last_value")
         self._saver.close(clean_exit)
         self._reports.close()
