@@ -21,7 +21,7 @@ demo: install
 
 # For a part of the tests: make test TESTS="tests/unit -k lifecycle"
 test: install
-	$(BIN)/pytest $(TESTS)
+	$(if $(TESTS),$(BIN)/pytest $(TESTS),dev/test)
 
 lint: install
 	$(BIN)/ruff check .

@@ -48,7 +48,7 @@ def test_the_operator_is_lost_during_creation_training_a_restart_and_completion(
     wait_for(lambda: leader()["metadata"]["name"] != frozen["metadata"]["name"], "the standby", interval=0.5)
     signal_container(frozen, "CONT")
     step = job.steps()[-1].step
-    assert job.wait(lambda status: status["progress"]["step"] > step)["attempt"] == 1
+    assert job.wait(lambda status: status.get("progress", {}).get("step", 0) > step)["attempt"] == 1
 
     # With node 0's agent frozen, the restart stays under way for as long as the test needs.
     pod, first = leader(), job.pods()[0]
@@ -103,7 +103,7 @@ def test_an_upgrade_and_an_uninstall_leave_a_job_running(namespace, tmp_path):
     finally:
         helm_upgrade()
     step = job.steps()[-1].step
-    status = job.wait(lambda status: status["progress"]["step"] > step)
+    status = job.wait(lambda status: status.get("progress", {}).get("step", 0) > step)
     assert (status["attempt"], status["restarts"], job.repeated_steps()) == (2, 0, 0)
 
 
