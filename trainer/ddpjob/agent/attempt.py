@@ -120,6 +120,9 @@ class Attempt:
         return Progress(board.step, board.epoch, board.passed_step, metrics)
 
     def stalled(self, timeout: int) -> bool | None:
+        # Finishing is progress too: ranks that had long been waiting for this one need a moment to say so.
+        if any(each.left_at and time.monotonic() < each.left_at + timeout for each in self.trainees.values()):
+            return False
         if self.outcome is not None:
             return None
         return self._watch.stalled(self._live_pids().values(), self._connected().values(), timeout)
@@ -208,7 +211,7 @@ class Attempt:
 
     def _connected(self) -> dict[int, hang.Trainee]:
         """A command may go on after its training program has ended."""
-        return {rank: trainee for rank, trainee in self.trainees.items() if trainee.connected}
+        return {rank: trainee for rank, trainee in self.trainees.items() if trainee.left_at is None}
 
     def _record(self, failure: Failure) -> None:
         if not self._terminated and not any(known.reason == "Hung" for known in self._failures.values()):

@@ -29,7 +29,8 @@ class Trainee:
     board: Board
     # Where its faulthandler writes, which works even while it is stuck in C.
     stack_file: int
-    connected: bool = True
+    # By `time.monotonic`.
+    left_at: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)
 
 
@@ -82,7 +83,7 @@ def diagnose(pids: dict[int, int], trainees: dict[int, Trainee], timeout: int, f
 
 def _stacks(trainees: list[Trainee], frozen: set[int]) -> dict[int, str]:
     for trainee in trainees:
-        processes.send_signal(trainee.pid, DUMP_SIGNAL)
+        processes.signal_main_thread(trainee.pid, DUMP_SIGNAL)
         if trainee.rank in frozen:
             processes.send_signal(trainee.pid, signal.SIGCONT)
     deadline = time.monotonic() + _DUMP_SECONDS

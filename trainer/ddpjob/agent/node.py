@@ -177,7 +177,7 @@ class Agent:
             case "paused" if trainee:
                 attempt.paused = True
             case "gone" if trainee:
-                trainee.connected = False
+                trainee.left_at = time.monotonic()
         self._changed.set()
 
     def _use_output(self, folder: Path) -> None:

@@ -11,7 +11,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 _SET_PARENT_DEATH_SIGNAL, _SET_NAME, _SET_CHILD_SUBREAPER = 1, 15, 36
-_prctl = ctypes.CDLL(None).prctl
+_libc = ctypes.CDLL(None)
+_prctl = _libc.prctl
 
 
 def python_command(module: str) -> list[str]:
@@ -36,6 +37,12 @@ def set_name(name: str) -> None:
 def send_signal(pid: int, number: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
+
+
+def signal_main_thread(pid: int, number: int) -> None:
+    """Any thread may take a process's signal, while the main one runs on."""
+    if not hasattr(_libc, "tgkill") or _libc.tgkill(pid, pid, int(number)) != 0:
+        send_signal(pid, number)
 
 
 def group_exists(group: int) -> bool:
