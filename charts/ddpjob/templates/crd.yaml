@@ -477,6 +477,12 @@ spec:
                     description: The last values given to run.report, each from the lowest rank that gave one. NaN and infinity
                       are strings.
                     x-kubernetes-preserve-unknown-fields: true
+                  totalSteps:
+                    type: integer
+                    description: The step at which the script's current loop will end, where that is known.
+                  stepsPerSecond:
+                    type: number
+                    description: Over the last ten seconds, or the last step if that took longer.
               lastCheckpoint:
                 type: object
                 description: The newest checkpoint on the volume. Needs the library.
@@ -490,6 +496,10 @@ spec:
                   path:
                     type: string
                     description: Its folder on the volume.
+                  time:
+                    type: string
+                    format: date-time
+                    description: When the operator heard of it.
               lastFailure:
                 type: object
                 description: The first cause of the last fault.
@@ -526,6 +536,102 @@ spec:
                   exitCode:
                     type: integer
                     description: The process's exit code. A signal counts as 128 plus its number.
+              attempts:
+                type: array
+                description: The last 20 attempts, oldest first.
+                items:
+                  type: object
+                  required:
+                  - attempt
+                  - nodes
+                  - startTime
+                  properties:
+                    attempt:
+                      type: integer
+                      description: Its number.
+                    nodes:
+                      type: integer
+                      description: Its size.
+                    startTime:
+                      type: string
+                      format: date-time
+                      description: When it was opened.
+                    endTime:
+                      type: string
+                      format: date-time
+                      description: When its last worker was gone.
+                    firstStep:
+                      type: integer
+                      description: The step that it resumed at.
+                    lastStep:
+                      type: integer
+                      description: The step that it had reached when it ended.
+                    reason:
+                      type: string
+                      description: 'Why it ended: Succeeded, a reason of lastFailure, or Suspending, Resizing, PodLeaving
+                        or DeadlineExceeded.'
+                    summary:
+                      type: string
+                      description: The fault that ended it, in one line.
+              restartsByReason:
+                type: object
+                description: How often an attempt was followed by another, by the reason of its end, whether that counted
+                  or not.
+                additionalProperties:
+                  type: integer
+              goodput:
+                type: object
+                description: Where the job's time has gone. Time in a queue or suspended is left out. Needs the library.
+                properties:
+                  ratio:
+                    type: number
+                    description: usefulSeconds over wallSeconds.
+                  wallSeconds:
+                    type: number
+                    description: 'The sum of the six parts: the time that the job has been active, up to rank 0''s last report.'
+                  usefulSeconds:
+                    type: number
+                    description: Steps that were done for the first time, and the script's own work between and after them.
+                  startupSeconds:
+                    type: number
+                    description: Up to the training loop, at the first start and after a suspension, and the exit of the workers.
+                  dataSeconds:
+                    type: number
+                    description: Rank 0 waited for its training loader.
+                  snapshotSeconds:
+                    type: number
+                    description: Rank 0 took snapshots, or waited for a commit.
+                  recoverySeconds:
+                    type: number
+                    description: From the last progress before a fault or a resize, until the next attempt was in its loop.
+                  repeatedSeconds:
+                    type: number
+                    description: Steps that an earlier attempt had done already.
+              lastRecoverySeconds:
+                type: number
+                description: What the last fault or resize added to goodput.recoverySeconds.
+              stragglers:
+                type: array
+                description: Up to 8 ranks that are steadily slower than the others, slowest first. Needs the library.
+                items:
+                  type: object
+                  required:
+                  - rank
+                  - pod
+                  - slowdown
+                  properties:
+                    rank:
+                      type: integer
+                      description: The rank.
+                    pod:
+                      type: string
+                      description: Its pod.
+                    node:
+                      type: string
+                      description: The cluster node of that pod.
+                    slowdown:
+                      type: number
+                      description: Its own time for a step, over that of the median rank.
               initialNodes:
                 type: integer
                 description: '`nodes` at the first attempt, which fixes the default global batch.'
@@ -693,6 +799,41 @@ spec:
                       saver:
                         type: string
                         description: The pod that saves at a planned stop.
+                  goodputBefore:
+                    type: object
+                    description: The job's time up to the opening. Rank 0's report of this attempt is added to it.
+                    properties:
+                      ratio:
+                        type: number
+                        description: usefulSeconds over wallSeconds.
+                      wallSeconds:
+                        type: number
+                        description: 'The sum of the six parts: the time that the job has been active, up to rank 0''s last
+                          report.'
+                      usefulSeconds:
+                        type: number
+                        description: Steps that were done for the first time, and the script's own work between and after
+                          them.
+                      startupSeconds:
+                        type: number
+                        description: Up to the training loop, at the first start and after a suspension, and the exit of the
+                          workers.
+                      dataSeconds:
+                        type: number
+                        description: Rank 0 waited for its training loader.
+                      snapshotSeconds:
+                        type: number
+                        description: Rank 0 took snapshots, or waited for a commit.
+                      recoverySeconds:
+                        type: number
+                        description: From the last progress before a fault or a resize, until the next attempt was in its
+                          loop.
+                      repeatedSeconds:
+                        type: number
+                        description: Steps that an earlier attempt had done already.
+                  recovers:
+                    type: boolean
+                    description: Its start is part of a recovery.
               recovery:
                 type: object
                 description: 'The operator''s own: what the failure rules remember.'

@@ -37,6 +37,10 @@ class ProgressRecord(Record):
     """Finished epochs."""
     metrics: dict[str, Any]
     """The last values given to run.report, each from the lowest rank that gave one. NaN and infinity are strings."""
+    total_steps: int | None = None
+    """The step at which the script's current loop will end, where that is known."""
+    steps_per_second: float | None = None
+    """Over the last ten seconds, or the last step if that took longer."""
 
 
 class CheckpointRecord(Record):
@@ -44,6 +48,8 @@ class CheckpointRecord(Record):
     """The step that it holds."""
     path: str
     """Its folder on the volume."""
+    time: datetime | None = None
+    """When the operator heard of it."""
 
 
 class FailureRecord(Record):
@@ -65,6 +71,55 @@ class FailureRecord(Record):
     """The cluster node of that pod."""
     exit_code: int | None = None
     """The process's exit code. A signal counts as 128 plus its number."""
+
+
+class Goodput(Record):
+    ratio: float = 0.0
+    """usefulSeconds over wallSeconds."""
+    wall_seconds: float = 0.0
+    """The sum of the six parts: the time that the job has been active, up to rank 0's last report."""
+    useful_seconds: float = 0.0
+    """Steps that were done for the first time, and the script's own work between and after them."""
+    startup_seconds: float = 0.0
+    """Up to the training loop, at the first start and after a suspension, and the exit of the workers."""
+    data_seconds: float = 0.0
+    """Rank 0 waited for its training loader."""
+    snapshot_seconds: float = 0.0
+    """Rank 0 took snapshots, or waited for a commit."""
+    recovery_seconds: float = 0.0
+    """From the last progress before a fault or a resize, until the next attempt was in its loop."""
+    repeated_seconds: float = 0.0
+    """Steps that an earlier attempt had done already."""
+
+
+class Straggler(Record):
+    rank: int
+    """The rank."""
+    pod: str
+    """Its pod."""
+    node: str | None = None
+    """The cluster node of that pod."""
+    slowdown: float
+    """Its own time for a step, over that of the median rank."""
+
+
+class AttemptSummary(Record):
+    attempt: int
+    """Its number."""
+    nodes: int
+    """Its size."""
+    start_time: datetime
+    """When it was opened."""
+    end_time: datetime | None = None
+    """When its last worker was gone."""
+    first_step: int | None = None
+    """The step that it resumed at."""
+    last_step: int | None = None
+    """The step that it had reached when it ended."""
+    reason: str | None = None
+    """Why it ended: Succeeded, a reason of lastFailure, or Suspending, Resizing, PodLeaving or DeadlineExceeded."""
+    summary: str | None = None
+    """The fault that ended it, in one line."""
 
 
 class PodRecord(Record):
@@ -115,6 +170,10 @@ class AttemptRecord(Record):
     """When it was opened."""
     ending: Ending | None = None
     """Set once it is being ended."""
+    goodput_before: Goodput | None = None
+    """The job's time up to the opening. Rank 0's report of this attempt is added to it."""
+    recovers: bool = False
+    """Its start is part of a recovery."""
 
 
 class Recovery(Record):
@@ -177,6 +236,16 @@ class JobStatus(Record):
     """The newest checkpoint on the volume. Needs the library."""
     last_failure: FailureRecord | None = None
     """The first cause of the last fault."""
+    attempts: list[AttemptSummary] = []
+    """The last 20 attempts, oldest first."""
+    restarts_by_reason: dict[str, int] = {}
+    """How often an attempt was followed by another, by the reason of its end, whether that counted or not."""
+    goodput: Goodput | None = None
+    """Where the job's time has gone. Time in a queue or suspended is left out. Needs the library."""
+    last_recovery_seconds: float | None = None
+    """What the last fault or resize added to goodput.recoverySeconds."""
+    stragglers: list[Straggler] = []
+    """Up to 8 ranks that are steadily slower than the others, slowest first. Needs the library."""
     initial_nodes: int | None = None
     """`nodes` at the first attempt, which fixes the default global batch."""
     images: Images | None = None
