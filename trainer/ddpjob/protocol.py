@@ -18,8 +18,6 @@ from typing import Any, Literal, TypeVar
 
 VERSION = 1
 SYNC_PATH = f"/v{VERSION}/sync"
-# For `python -c`. With -m, a file in the working directory could shadow an import.
-AGENT_PROGRAM = "import sys; sys.path[:] = filter(None, sys.path); from ddpjob.agent.main import main; main()"
 CONFIG_VARIABLE = "DDPJOB_AGENT_CONFIG"
 ADDRESS_VARIABLE = "DDPJOB_AGENT_ADDRESS"
 METRICS_PORT = 9464
@@ -30,6 +28,17 @@ BLAME_SECONDS = 3.0
 MAX_MESSAGE_CHARACTERS = 4000
 # Of an agent whose job is not done. A pod that exits with 0 has Succeeded, and Kueue would take no replacement for it.
 STOPPED_EXIT_CODE = 143
+# A line of its own in an agent's output, whenever another rank speaks, and again after this many lines.
+SPEAKER_LINE = "==> {} <=="
+SPEAKER_EVERY_LINES = 100
+
+
+def python_program(module: str) -> str:
+    """For `python -c`, to run a module's `main`. With -m, a file in the working directory could shadow an import."""
+    return f"import sys; sys.path[:] = filter(None, sys.path); from {module} import main; main()"
+
+
+AGENT_PROGRAM = python_program("ddpjob.agent.main")
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,12 @@ class AgentConfig:
     # In PEM. The only authority that an https rendezvous is trusted by.
     certificate_authority: str | None = None
     code_dir: str | None = None
+    # With this, the files in `code_dir` are the parts of one archive.
+    archive_sha256: str | None = None
+    requirements: str | None = None
     scratch_dir: str | None = None
+    # Put SPEAKER_LINE into the output.
+    names_speakers: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,6 +89,34 @@ class Failure:
     # A restart cannot cure it.
     fatal: bool = False
 
+    @property
+    def precedence(self) -> tuple[bool, float]:
+        """The least is the cause: a rank's own error before a broken connection, and then the earliest."""
+        return self.collateral, self.time
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One attempt's time on a node's first rank, in seconds. All are durations, so no two clocks must agree."""
+
+    first_step: int
+    # From the attempt's start on that node to the first loop.
+    start: float
+    useful: float
+    data: float
+    snapshot: float
+    repeated: float
+
+
+@dataclass(frozen=True)
+class OwnTime:
+    """A rank's seconds for a step, without its waits for other ranks."""
+
+    rank: int
+    usual: float
+    # Of the last ten samples, which are a second or a step apart. None until there are ten.
+    least: float | None = None
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -83,6 +125,10 @@ class Progress:
     # The last step whose code has all run on this node's first rank, that after an epoch's inner loop included.
     passed_step: int
     metrics: dict[str, float] = field(default_factory=dict)
+    total_steps: int | None = None
+    step_seconds: float | None = None
+    timing: Timing | None = None
+    own_times: tuple[OwnTime, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -132,6 +178,8 @@ class Assignment:
     master_port: int
     full_nodes: int
     min_nodes: int
+    # Steps up to this one were done before.
+    furthest_step: int = 0
 
 
 @dataclass(frozen=True)
@@ -143,6 +191,8 @@ class Directive:
     assignment: Assignment | None = None
     hang_timeout_seconds: int = 0
     exit_code: int = 0
+    # For one node to leave in the output folder, as JSON.
+    final_status: str | None = None
 
     @property
     def gist(self) -> "Directive":

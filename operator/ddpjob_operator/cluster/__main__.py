@@ -79,6 +79,7 @@ class Operator:
     async def _lead(self) -> None:
         await self._watches.list_all()
         self._leads = True
+        self._metrics.leader.set(1)
         await self._lease.attract_agents()
         self._queue.start(self._reconcile)
         await _until_one_ends(

@@ -137,14 +137,20 @@ def _essentials(job: Job, status: JobStatus, images: Images, settings: Settings)
         token_file=f"{_TOKEN}/token",
         certificate_authority=Path(settings.tls_dir, "ca.crt").read_text(),
         code_dir=_CODE if spec.code else None,
+        archive_sha256=spec.code.archive.sha256 if spec.code and spec.code.archive else None,
+        requirements=spec.code.requirements if spec.code else None,
         scratch_dir=_KIT,
+        names_speakers=True,
     )
     token = {"serviceAccountToken": {"audience": TOKEN_AUDIENCE, "path": "token", "expirationSeconds": 3600}}
     volumes: Object = {
         _KIT: {"name": "ddpjob-kit", "emptyDir": {}},
         _TOKEN: {"name": "ddpjob-token", "projected": {"sources": [token]}},
     }
-    if spec.code is not None:
+    if spec.code is not None and spec.code.archive is not None:
+        parts = [{"configMap": {"name": spec.code.part_name(index)}} for index in range(spec.code.archive.parts)]
+        volumes[_CODE] = {"name": "ddpjob-code", "projected": {"sources": parts}}
+    elif spec.code is not None:
         volumes[_CODE] = {"name": "ddpjob-code", "configMap": {"name": code_copy_name(job), "defaultMode": 0o755}}
     container = {
         "name": TRAINER,

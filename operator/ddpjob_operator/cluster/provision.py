@@ -74,7 +74,7 @@ class Provisioner:
     async def _copy_code(self, namespace: str, job: Job) -> Cause | None:
         """Pods mount a copy, so that a replaced pod runs what its peers run."""
         folder, name = core_path("configmaps", namespace), pods.code_copy_name(job)
-        if job.spec.code is None or await self._api.get(f"{folder}/{name}"):
+        if job.spec.code is None or job.spec.code.archive is not None or await self._api.get(f"{folder}/{name}"):
             return None
         original = await self._api.get(f"{folder}/{job.spec.code.config_map}")
         if original is None:

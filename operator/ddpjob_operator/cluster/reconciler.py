@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from typing import Any
 
 from ddpjob_operator.cluster import observe, pods, rate
 from ddpjob_operator.cluster.api import Api, Object, core_path, jobs_path
@@ -138,4 +139,6 @@ class Reconciler:
 
 
 def _essence(status: JobStatus) -> Object:
-    return status.model_dump(exclude={"progress": True, "last_checkpoint": True, "pods": {"__all__": {"seen"}}})
+    informs_only: dict[str, Any] = dict.fromkeys(("progress", "last_checkpoint", "goodput"), True)
+    details = {"pods": {"__all__": {"seen"}}, "stragglers": {"__all__": {"slowdown"}}}
+    return status.model_dump(exclude=informs_only | details)

@@ -6,7 +6,8 @@ from ddpjob_operator.lifecycle.situation import Situation
 from ddpjob_operator.spec.status import Ending, FailureRecord
 
 # What a job does to itself. All else is done to it, and does not count toward maxRestarts.
-OWN_FAULTS = ("WorkerCrashed", "OOMKilled", "DiskLimitExceeded", "Hung")
+OWN_FAULTS = ("WorkerCrashed", "OOMKilled", "DiskLimitExceeded", "Hung", "CUDAOutOfMemory", "NCCLError", "ECCError")
+FAULTS = (*OWN_FAULTS, "Preempted", "PodLost", "NodeLost")
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def _first_failure(now: Situation) -> Fault | None:
     failures = [(member, report.failure) for member, report in reports if report.failure]
     if not failures:
         return None
-    member, failure = min(failures, key=lambda each: (each[1].collateral, each[1].time))
+    member, failure = min(failures, key=lambda each: each[1].precedence)
     rank, exit_code, summary = failure.rank, failure.exit_code, failure.summary
     early = next(((member, report) for member, report in reports if report.finished_rank is not None), None)
     if failure.collateral and early is not None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from ddpjob.protocol import Directive
-from ddpjob_operator.lifecycle import directives, ending, opening, reporting, roster, timers
+from ddpjob_operator.lifecycle import directives, ending, goodput, history, opening, reporting, roster, stragglers, timers
 from ddpjob_operator.lifecycle.situation import Cause, Event, Job, Node, Situation
 from ddpjob_operator.spec.status import FailureRecord, JobStatus
 
@@ -54,8 +54,13 @@ def _advance(now: Situation, obstacle: Cause | None) -> None:
     roster.note_arrivals(now)
     reporting.note_progress(now)
     reporting.note_checkpoints(now)
+    goodput.note_report(now)
+    history.note_first_step(now)
+    stragglers.note(now)
     if status.current_attempt is not None:
         ending.advance(now, status.current_attempt)
+    if status.current_attempt is None:
+        goodput.note_gap(now)
     if status.current_attempt is None and not status.is_final:
         _between_attempts(now)
     if not status.is_final:

@@ -1,8 +1,11 @@
 """What each agent should be doing. It follows from the stored status alone, so every operator says the same."""
 
+import dataclasses
+import json
 from typing import Literal
 
 from ddpjob.protocol import STOPPED_EXIT_CODE, Assignment, Directive
+from ddpjob_operator.lifecycle import roster
 from ddpjob_operator.lifecycle.situation import Situation
 
 _DISMISSED = Directive("exit", exit_code=STOPPED_EXIT_CODE)
@@ -11,7 +14,7 @@ _DISMISSED = Directive("exit", exit_code=STOPPED_EXIT_CODE)
 def for_all(now: Situation) -> dict[str, Directive]:
     status = now.status
     if status.is_final:
-        return dict.fromkeys(now.nodes, Directive("exit", exit_code=int(status.phase == "Failed")))
+        return _farewells(now)
     listed = {record.name for record in status.pods}
     directives = {name: Directive("wait") if name in listed else _DISMISSED for name in now.nodes}
     addresses = tuple(member.address for member in now.members)
@@ -21,13 +24,21 @@ def for_all(now: Situation) -> dict[str, Directive]:
     return directives
 
 
+def _farewells(now: Situation) -> dict[str, Directive]:
+    farewell = Directive("exit", exit_code=int(now.status.phase == "Failed"))
+    directives = dict.fromkeys(now.nodes, farewell)
+    if scribe := next((record.name for record in now.status.pods if roster.is_ready(now.nodes.get(record.name))), None):
+        directives[scribe] = dataclasses.replace(farewell, final_status=json.dumps(now.status.as_json(), indent=2))
+    return directives
+
+
 def _for_member(now: Situation, rank: int, addresses: tuple[str, ...]) -> Directive:
     status, attempt = now.status, now.status.current_attempt
     assert attempt is not None
     timeout, ending = now.spec.failure_policy.hang_timeout_seconds, attempt.ending
     if ending is None or ending.step == "blame":
         full_nodes = status.initial_nodes or now.spec.nodes
-        assignment = Assignment(rank, addresses, attempt.master_port, full_nodes, now.spec.fewest_nodes)
+        assignment = Assignment(rank, addresses, attempt.master_port, full_nodes, now.spec.fewest_nodes, status.recovery.furthest_step)
         return Directive("run", status.attempt, assignment, timeout)
     saves = ending.step == "stop" and ending.saver == attempt.members[rank].pod
     action: Literal["save", "stop", "dump", "kill"] = "save" if saves else ending.step

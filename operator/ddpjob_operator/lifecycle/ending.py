@@ -1,7 +1,7 @@
 """How an attempt ends. Any fault ends it for everyone, and it is closed only when no worker of it can be running."""
 
 from ddpjob.protocol import BLAME_SECONDS
-from ddpjob_operator.lifecycle import blame, opening, restarts, roster, timers
+from ddpjob_operator.lifecycle import blame, history, opening, restarts, roster, timers
 from ddpjob_operator.lifecycle.situation import Cause, Event, Situation
 from ddpjob_operator.spec.status import AttemptRecord, Ending, FailureRecord, Member, PlannedStop
 
@@ -17,6 +17,7 @@ def advance(now: Situation, attempt: AttemptRecord) -> None:
     for member in attempt.members:
         _observe(now, member)
     if all(member.finished for member in attempt.members):
+        history.close_attempt(now, "Succeeded")
         now.finish("Succeeded", "Succeeded", f"all workers of attempt {now.status.attempt} finished")
         return
     ending = attempt.ending = attempt.ending or _begin(now)
@@ -25,7 +26,11 @@ def advance(now: Situation, attempt: AttemptRecord) -> None:
     if ending.step != "kill" and _may_kill(now, ending):
         ending.step, ending.since = "kill", now.now
     if ending.step == "kill" and all(_is_settled(now, member) for member in attempt.members):
-        restarts.judge(now, attempt, blame.first_cause(now, ending))
+        if (fault := blame.first_cause(now, ending)) is not None:
+            history.close_attempt(now, fault.record.reason, fault.record.summary)
+        else:
+            history.close_attempt(now, ending.planned or "Hung")
+        restarts.judge(now, attempt, fault)
         now.status.current_attempt, now.status.nodes = None, 0
 
 

@@ -1,6 +1,6 @@
 """When an attempt opens, with whom, and when a running one should make way for another size."""
 
-from ddpjob_operator.lifecycle import roster
+from ddpjob_operator.lifecycle import goodput, history, roster
 from ddpjob_operator.lifecycle.situation import Event, Situation
 from ddpjob_operator.spec.status import AttemptRecord, Member, PodRecord
 
@@ -23,6 +23,8 @@ def try_open(now: Situation) -> None:
     ]
     status.current_attempt = AttemptRecord(members=members, master_port=agents[0].port, start_time=now.now)
     status.attempt, status.nodes, status.recovery.not_before = status.attempt + 1, len(members), None
+    goodput.open_attempt(now, status.current_attempt)
+    history.open_attempt(now)
     status.start_time = status.start_time or now.now
     status.initial_nodes = status.initial_nodes or now.spec.nodes
     now.enter("Running", "Training", f"attempt {status.attempt} runs on {len(members)} of {now.spec.nodes} node(s)")

@@ -21,7 +21,14 @@ def note_progress(now: Situation) -> None:
         for name, value in progress.metrics.items():
             if name in metrics or len(metrics) < MAX_METRICS:
                 metrics[name] = value if math.isfinite(value) else str(value)
-    now.status.progress = ProgressRecord(step=reported[0].step, epoch=reported[0].epoch, metrics=metrics)
+    first = reported[0]
+    now.status.progress = ProgressRecord(
+        step=first.step,
+        epoch=first.epoch,
+        metrics=metrics,
+        total_steps=first.total_steps,
+        steps_per_second=float(f"{1 / first.step_seconds:.4g}") if first.step_seconds else None,
+    )
 
 
 def note_checkpoints(now: Situation) -> None:
@@ -30,7 +37,7 @@ def note_checkpoints(now: Situation) -> None:
     for checkpoint in (agent.checkpoint for agent in agents if agent.checkpoint):
         if status.last_checkpoint is None or checkpoint.step > status.last_checkpoint.step:
             path = posixpath.join(status.output_path, checkpoint.path)
-            status.last_checkpoint = CheckpointRecord(step=checkpoint.step, path=path)
+            status.last_checkpoint = CheckpointRecord(step=checkpoint.step, path=path, time=now.now)
     # Rank 0's node does the regular commits. Another's old refusal would never be cleared.
     first = now.report_of(now.members[0]) if now.members else None
     if first is not None and first.checkpoint_problem is not None:
@@ -62,7 +69,9 @@ def explain_wait(now: Situation, obstacle: Cause | None) -> None:
         now.enter(phase, "BackOff", f"waiting a moment, after faults in a row: {status.last_failure.summary}")
     elif not any(record.failed_starts and not record.ready_since for record in status.pods):
         # Otherwise the reason for the failed start stays up, while the next pod tries.
-        now.enter(phase, "WaitingForPods", f"{ready} of {now.spec.nodes} pod(s) are ready")
+        file = now.spec.code and now.spec.code.requirements
+        installing = f", and pip installs {file}" if file and any(node and node.agent for node in nodes) else ""
+        now.enter(phase, "WaitingForPods", f"{ready} of {now.spec.nodes} pod(s) are ready{installing}")
 
 
 def note_conditions(now: Situation) -> None:

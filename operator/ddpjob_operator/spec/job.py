@@ -42,9 +42,23 @@ class EnvVar(Section):
     """Its source, as in a container: secretKeyRef, configMapKeyRef, fieldRef or resourceFieldRef."""
 
 
+class Archive(Section):
+    parts: Annotated[int, Field(ge=1, le=64)]
+    """Part 0 is in configMap, and part n in <configMap>-<n>. Each is under the key part-<n, in two digits>."""
+    sha256: Annotated[str, Field(max_length=64, pattern=r"^[0-9a-f]{64}$")]
+    """Of the whole archive, so that a replaced pod runs what its peers run."""
+
+
 class Code(Section):
     config_map: ObjectName
     """A ConfigMap in the job's namespace. It is copied when the job starts, so later edits do not reach the job."""
+    archive: Archive | None = None
+    """Set by `ddpjob submit`: the code is a .tar.gz of a folder, in parts, and is not copied."""
+    requirements: Text | None = None
+    """A requirements.txt among the files, which pip installs once in each pod, on top of the image's packages."""
+
+    def part_name(self, index: int) -> str:
+        return f"{self.config_map}-{index}" if index else self.config_map
 
 
 class CheckpointPolicy(Section):

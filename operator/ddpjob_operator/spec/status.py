@@ -54,7 +54,8 @@ class CheckpointRecord(Record):
 
 class FailureRecord(Record):
     reason: str
-    """WorkerCrashed, OOMKilled, Hung, Preempted, PodLost, NodeLost, DiskLimitExceeded or SetupFailed."""
+    """WorkerCrashed, OOMKilled, CUDAOutOfMemory, NCCLError, ECCError, Hung, Preempted, PodLost, NodeLost,
+    DiskLimitExceeded or SetupFailed."""
     summary: str
     """What happened, in one line."""
     message: str
@@ -189,6 +190,8 @@ class Recovery(Record):
     """The end of the back-off."""
     node_faults: dict[str, int] = {}
     """Faults by cluster node. New pods prefer nodes with fewer than two."""
+    seconds_before: float | None = None
+    """goodput.recoverySeconds before the recovery that is under way."""
 
 
 class Clock(Record):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ddpjob.agent import blame, hang, launch, processes
 from ddpjob.agent.forker import Child, Forker
+from ddpjob.agent.trainee import Trainee, progress_of
 from ddpjob.link import cgroup
 from ddpjob.link.channel import Message
 from ddpjob.protocol import BLAME_SECONDS, AgentConfig, Assignment, Failure, Outcome, Progress
@@ -25,10 +26,13 @@ class Attempt:
     ) -> None:
         self.number = number
         self.workers: dict[int, Child] = {}
-        self.trainees: dict[int, hang.Trainee] = {}
+        self.trainees: dict[int, Trainee] = {}
+        # Of a command's earlier programs.
+        self.former_trainees: list[Trainee] = []
         self.paused = False
         # Processes of this attempt may exist.
         self.busy = False
+        self._started_at = time.monotonic()
         self._config = config
         self._arguments = [config.target, *arguments]
         self._forker = forker
@@ -50,16 +54,18 @@ class Attempt:
         environment = launch.attempt_environment(self._config, self.number, assignment)
         if self._config.entry == "command":
             environment |= launch.command_environment(self._config, assignment)
-            self.workers[assignment.node_rank] = self._forker.fork("exec", "command", self._arguments, environment)
+            speaker = f"{'rank' if self._config.workers_per_node == 1 else 'node'} {assignment.node_rank}"
+            command = self._forker.fork("exec", "command", speaker, self._arguments, environment)
+            self.workers[assignment.node_rank] = command
             return
         arguments = launch.torchrun_arguments(self._config, assignment, socket_name, self._log_dir)
         master = (assignment.addresses[0], assignment.master_port) if assignment.node_rank else None
-        self._torchrun = self._forker.fork("torchrun", "ddpjob-torchrun", arguments, environment, master=master)
+        self._torchrun = self._forker.fork("torchrun", "ddpjob-torchrun", "torchrun", arguments, environment, master=master)
 
-    def welcome(self, trainee: hang.Trainee) -> None:
-        if (earlier := self.trainees.get(trainee.rank)) is not None:  # a command's second program
+    def welcome(self, trainee: Trainee) -> None:
+        if (earlier := self.trainees.pop(trainee.rank, None)) is not None:
             os.close(earlier.stack_file)
-            trainee.board.samples_done = earlier.board.samples_done
+            self.former_trainees.append(earlier)
         self.trainees[trainee.rank] = trainee
 
     def start_worker(self, environment: dict[str, str]) -> None:
@@ -69,7 +75,7 @@ class Attempt:
         if not self._config.warm_start:
             arguments = [*processes.python_command("ddpjob.agent.script"), *arguments]
         do = "script" if self._config.warm_start else "exec"
-        self.workers[rank] = self._forker.fork(do, f"ddpjob-rank{rank}", arguments, environment)
+        self.workers[rank] = self._forker.fork(do, f"ddpjob-rank{rank}", f"rank {rank}", arguments, environment)
 
     def note_failing(self, report: Message) -> None:
         """A worker says why it is about to exit."""
@@ -112,12 +118,7 @@ class Attempt:
 
     @property
     def progress(self) -> Progress | None:
-        ranks = [self.trainees[rank] for rank in sorted(self.trainees) if self.trainees[rank].board.can_pause]
-        if not ranks:
-            return None
-        metrics = {name: value for trainee in reversed(ranks) for name, value in trainee.metrics.items()}
-        board = ranks[0].board
-        return Progress(board.step, board.epoch, board.passed_step, metrics)
+        return progress_of(self.trainees.copy().values(), self._started_at)
 
     def stalled(self, timeout: int) -> bool | None:
         # Finishing is progress too: ranks that had long been waiting for this one need a moment to say so.
@@ -167,6 +168,8 @@ class Attempt:
         if not self.busy:
             return
         self._collect_exits()
+        for trainee in self.trainees.values():
+            trainee.pace.sample()
         cause = self.failure
         # After a hang the operator says when: other nodes may still be taking their stacks.
         acts = cause is not None and cause.reason != "Hung" and not self._terminated
@@ -209,7 +212,7 @@ class Attempt:
     def _ending(self) -> bool:
         return self._ending_since is not None
 
-    def _connected(self) -> dict[int, hang.Trainee]:
+    def _connected(self) -> dict[int, Trainee]:
         """A command may go on after its training program has ended."""
         return {rank: trainee for rank, trainee in self.trainees.items() if trainee.left_at is None}
 

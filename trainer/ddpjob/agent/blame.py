@@ -48,7 +48,7 @@ def failure_of(
 
 
 def first_of(failures: Iterable[Failure]) -> Failure | None:
-    return min(failures, key=lambda failure: (failure.collateral, failure.time), default=None)
+    return min(failures, key=lambda failure: failure.precedence, default=None)
 
 
 def out_of_memory(rank: int | None, time: float) -> Failure:

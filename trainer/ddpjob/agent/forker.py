@@ -7,19 +7,20 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ddpjob.agent import processes
-from ddpjob.agent.output import Pipe, say
+from ddpjob.agent import processes, requirements
+from ddpjob.agent.output import Console, Pipe, say
 from ddpjob.link.channel import Channel, Message
+from ddpjob.protocol import AgentConfig
 
 
 @dataclass(eq=False)
 class Child:
-    stdout: Pipe = field(default_factory=lambda: Pipe(1))
-    stderr: Pipe = field(default_factory=lambda: Pipe(2))
+    stdout: Pipe
+    stderr: Pipe
     pid: int | None = None
     exit_code: int | None = None
     ended_at: float = 0.0
@@ -33,13 +34,19 @@ class Child:
 
 class Forker:
     def __init__(
-        self, environment: Mapping[str, str], scratch_dir: Path, needs_torch: bool, on_change: Callable[[], None]
+        self,
+        config: AgentConfig,
+        environment: Mapping[str, str],
+        scratch_dir: Path,
+        console: Console,
+        on_change: Callable[[], None],
     ) -> None:
         self.ready = False
         self.problem: str | None = None
         self.dead = False
         # Nothing is left below the warm process.
         self.clear = True
+        self._console = console
         self._on_change = on_change
         self._tags = itertools.count()
         self._children: dict[int, Child] = {}
@@ -47,8 +54,10 @@ class Forker:
         ours, theirs = socket.socketpair()
         with theirs:
             command = processes.python_command("ddpjob.agent.warm")
+            imports = "bare" if config.entry == "command" else "torch"
+            installs = [config.requirements, str(requirements.lock_file(config))] if config.requirements else []
             self._process = subprocess.Popen(
-                [*command, str(theirs.fileno()), str(scratch_dir), "torch" if needs_torch else "bare"],
+                [*command, str(theirs.fileno()), str(scratch_dir), imports, *installs],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -57,8 +66,10 @@ class Forker:
         self._channel = Channel(ours)
         asyncio.get_running_loop().add_reader(ours, self._read)
 
-    def fork(self, do: str, name: str, arguments: list[str], environment: Mapping[str, str], **more: Any) -> Child:
-        tag, child = next(self._tags), Child()
+    def fork(
+        self, do: str, name: str, speaker: str, arguments: list[str], environment: Mapping[str, str], **more: Any
+    ) -> Child:
+        tag, child = next(self._tags), Child(Pipe(self._console, 1, speaker), Pipe(self._console, 2, speaker))
         self._children[tag] = child
         self.clear = False
         request = {"do": do, "tag": tag, "name": name, "arguments": arguments, "environment": environment, **more}

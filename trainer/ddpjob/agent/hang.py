@@ -5,12 +5,11 @@ import re
 import signal
 import time
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from ddpjob.agent import blame, processes
 from ddpjob.agent.output import say
-from ddpjob.link.board import Board
+from ddpjob.agent.trainee import Trainee
 from ddpjob.protocol import MAX_MESSAGE_CHARACTERS, Failure
 
 # Unlike SIGUSR1, no script uses it.
@@ -18,20 +17,6 @@ DUMP_SIGNAL = signal.SIGRTMIN + 7
 
 _DUMP_SECONDS = 1.0
 _WAITING = re.compile(r"torch/(distributed|autograd|nn/parallel|cuda)/|ddpjob/group\.py")
-
-
-@dataclass(eq=False)
-class Trainee:
-    """A worker that has called `ddpjob.init`. Under a `command` it is no direct child of ours."""
-
-    rank: int
-    pid: int
-    board: Board
-    # Where its faulthandler writes, which works even while it is stuck in C.
-    stack_file: int
-    # By `time.monotonic`.
-    left_at: float | None = None
-    metrics: dict[str, float] = field(default_factory=dict)
 
 
 class HangWatch:

@@ -6,6 +6,7 @@ DESTINATION/agent              the agent's entry point, and the packages that on
 
 import shutil
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import prometheus_client
@@ -28,6 +29,10 @@ main()
 def install(destination: Path) -> None:
     for package, folder in ((ddpjob, "library"), (prometheus_client, "agent")):
         shutil.copytree(package.__path__[0], destination / folder / package.__name__, dirs_exist_ok=True)
+    # So that pip finds a requirement of this name met, and fetches no stranger's package.
+    record = destination / "library" / f"ddpjob-{metadata.version('ddpjob')}.dist-info"
+    record.mkdir(exist_ok=True)
+    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: ddpjob\nVersion: {metadata.version('ddpjob')}\n")
     (destination / "agent" / "__main__.py").write_text(_ENTRY_POINT)
 
 

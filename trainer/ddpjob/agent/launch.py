@@ -37,6 +37,7 @@ def attempt_environment(config: AgentConfig, attempt: int, assignment: Assignmen
         gpus_per_node=config.gpus_per_node,
         full_nodes=assignment.full_nodes,
         min_nodes=assignment.min_nodes,
+        furthest_step=assignment.furthest_step,
         checkpoint_every_seconds=config.every_seconds,
         checkpoint_every_steps=config.every_steps,
         checkpoint_keep=config.keep,

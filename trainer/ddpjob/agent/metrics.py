@@ -1,20 +1,39 @@
 """The agent's /metrics."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import collections
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ddpjob.protocol import AgentConfig, Checkpoint, Progress
+from ddpjob.agent.attempt import Attempt
+from ddpjob.agent.trainee import Trainee
+from ddpjob.link.board import Part
+from ddpjob.protocol import AgentConfig, Checkpoint
+
+
+@dataclass(frozen=True)
+class Totals:
+    """What must not fall when workers restart."""
+
+    samples: int = 0
+    data_seconds: Mapping[int, float] = field(default_factory=dict)
+
+    def plus(self, trainees: Iterable[Trainee]) -> "Totals":
+        samples, data_seconds = self.samples, collections.defaultdict(float, self.data_seconds)
+        for trainee in trainees:
+            samples += trainee.board.samples_done
+            data_seconds[trainee.rank] += trainee.board.seconds(Part.DATA)
+        return Totals(samples, data_seconds)
 
 
 @dataclass(frozen=True)
 class Readings:
-    workers_up: dict[int, bool]
-    progress: Progress | None
-    samples: int
+    attempt: Attempt
+    earlier: Totals
     checkpoint: Checkpoint | None
 
 
@@ -25,27 +44,46 @@ class _NodeCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         now = self._read()
-        up = {str(rank): float(alive) for rank, alive in now.workers_up.items()}
-        yield self._by("rank", "ddpjob_worker_up", "1 while the rank's process runs.", up)
-        samples = CounterMetricFamily("ddpjob_samples", "Samples that this node has trained on.", labels=["ddpjob"])
-        samples.add_metric([self._job], now.samples)
-        yield samples
-        if now.progress is not None:
-            yield self._single("ddpjob_step", "Finished steps.", now.progress.step)
-            yield self._by("name", "ddpjob_reported", "The last value given to run.report.", now.progress.metrics)
+        workers, trainees = now.attempt.workers.copy(), now.attempt.trainees.copy()
+        totals = now.earlier.plus([*now.attempt.former_trainees, *trainees.values()])
+        up = {rank: float(worker.alive) for rank, worker in workers.items()}
+        yield self._family("ddpjob_worker_up", "1 while the rank's process runs.", up, "rank")
+        yield self._family("ddpjob_samples_total", "Samples that this node has trained on.", totals.samples)
+        yield self._family(
+            "ddpjob_data_wait_seconds_total", "Time spent waiting for the training loader.", totals.data_seconds, "rank"
+        )
+        if (progress := now.attempt.progress) is not None:
+            yield self._family("ddpjob_step", "Finished steps.", progress.step)
+            yield self._family("ddpjob_reported", "The last value given to run.report.", progress.metrics, "name")
         if now.checkpoint is not None:
-            yield self._single("ddpjob_checkpoint_step", "The step that this node last committed.", now.checkpoint.step)
+            yield self._family("ddpjob_checkpoint_step", "The step that this node last committed.", now.checkpoint.step)
+        yield from self._of_trainees(trainees)
 
-    def _single(self, name: str, description: str, value: float) -> Metric:
-        gauge = GaugeMetricFamily(name, description, labels=["ddpjob"])
-        gauge.add_metric([self._job], value)
-        return gauge
+    def _of_trainees(self, trainees: dict[int, Trainee]) -> Iterator[Metric]:
+        steps = {rank: seconds for rank, each in trainees.items() if (seconds := each.pace.step_seconds)}
+        yield self._family("ddpjob_step_duration_seconds", "The mean time of the recent steps.", steps, "rank")
+        own = {rank: own_time.usual for rank, each in trainees.items() if (own_time := each.pace.own_time)}
+        yield self._family("ddpjob_own_time_seconds", "A step's time without waiting for other ranks.", own, "rank")
+        memory = {rank: each.board.gpu_memory for rank, each in trainees.items() if each.board.gpu_memory}
+        yield self._family("ddpjob_gpu_memory_bytes", "GPU memory that PyTorch holds.", memory, "rank")
+        boards = [each.board for each in trainees.values()]
+        if stall := max((board.last_stall for board in boards), default=0):
+            yield self._family("ddpjob_snapshot_stall_seconds", "The pause for the last snapshot.", stall / 1e9)
+        if any(board.steps_done for board in boards):
+            idle = max(0, time.monotonic_ns() - max(max(board.last_progress, board.busy_until) for board in boards))
+            yield self._family("ddpjob_idle_seconds", "Time since a worker of this node made progress.", idle / 1e9)
 
-    def _by(self, label: str, name: str, description: str, values: dict[str, float]) -> Metric:
-        gauge = GaugeMetricFamily(name, description, labels=["ddpjob", label])
-        for key, value in values.items():
-            gauge.add_metric([self._job, key], value)
-        return gauge
+    def _family(
+        self, name: str, meaning: str, values: float | Mapping[int, float] | Mapping[str, float], label: str = ""
+    ) -> Metric:
+        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        family = kind(name, meaning, labels=["ddpjob", label] if label else ["ddpjob"])
+        if isinstance(values, Mapping):
+            for key, value in values.items():
+                family.add_metric([self._job, str(key)], value)
+        else:
+            family.add_metric([self._job], values)
+        return family
 
 
 def serve(config: AgentConfig, address: str, read: Callable[[], Readings]) -> None:

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import socket
+import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,15 +14,18 @@ from ddpjob.agent import launch, metrics, output
 from ddpjob.agent.attempt import Attempt
 from ddpjob.agent.client import RendezvousClient
 from ddpjob.agent.forker import Forker
-from ddpjob.agent.hang import DUMP_SIGNAL, Trainee
+from ddpjob.agent.hang import DUMP_SIGNAL
 from ddpjob.agent.listener import Caller, Listener
 from ddpjob.agent.output import say
+from ddpjob.agent.trainee import Trainee
 from ddpjob.checkpoint.committer import Committer, Volume
 from ddpjob.checkpoint.slots import Slot
 from ddpjob.checkpoint.store import Store
 from ddpjob.link.board import Board
 from ddpjob.link.channel import Message
 from ddpjob.protocol import STOPPED_EXIT_CODE, AgentConfig, AgentState, Checkpoint, Directive
+from ddpjob.trackers.followers import FINISH_SECONDS
+from ddpjob.trackers.recorder import Recorder, Recording
 
 _OUTPUT_SECONDS = 60
 _TICK_SECONDS = 0.25
@@ -41,13 +46,16 @@ class Agent:
         self._changed = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._listener = Listener(self._hear)
+        self._console = output.Console(config.names_speakers, config.workers_per_node > 1)
+        self._recorder = Recorder(say)
         self._forker = self._new_forker()
         self._volume = Volume(Store(Path(config.output_dir), config.keep), say)
         self._committer = Committer([Slot.create(), Slot.create()], self._volume, self._wake_from_thread)
         self._reserved_port = self._reserve_port()
         self._attempt = self._new_attempt(0)
         self._wrapped_up = True
-        self._earlier_samples = 0
+        self._earlier = metrics.Totals()
+        self._switching = threading.Lock()
         self._leaving_since: float | None = None
         self._stops_alone = False
 
@@ -57,9 +65,8 @@ class Agent:
         self._changed.set()
 
     def readings(self) -> metrics.Readings:
-        attempt = self._attempt
-        up = {rank: worker.alive for rank, worker in list(attempt.workers.items())}
-        return metrics.Readings(up, attempt.progress, self._samples(), self._volume.last)
+        with self._switching:
+            return metrics.Readings(self._attempt, self._earlier, self._volume.last)
 
     async def run(self, token: Callable[[], str]) -> int:
         """Returns the exit code."""
@@ -79,6 +86,7 @@ class Agent:
                 client.publish(state, progress_is_news=stopping and state.progress is not None)
                 if not state.busy and not state.committing:
                     if directive.action == "exit":
+                        self._leave_status(directive.final_status)
                         return directive.exit_code
                     if state.leaving:
                         done_at = done_at or time.monotonic()
@@ -90,6 +98,7 @@ class Agent:
                 await self._changed.wait()
                 timer.cancel()
         finally:
+            self._recorder.end(wait_seconds=FINISH_SECONDS + 2)
             self._forker.close()
             output.finish(_OUTPUT_SECONDS)
 
@@ -99,12 +108,15 @@ class Agent:
             starts = directive.action == "run" and self._leaving_since is None
             if self._attempt.busy or not self._wrapped_up or (starts and not self._forker.ready):
                 return
-            self._earlier_samples = self._samples()
-            self._attempt = self._new_attempt(directive.attempt)
+            with self._switching:  # a scrape must count each attempt once
+                self._earlier = self._earlier.plus([*self._attempt.former_trainees, *self._attempt.trainees.values()])
+                self._attempt = self._new_attempt(directive.attempt)
             used, self._reserved_port = self._reserved_port, self._reserve_port()
             used.close()
             if starts and directive.assignment is not None:
                 self._wrapped_up = False
+                if directive.assignment.node_rank:
+                    self._recorder.end()
                 self._attempt.start(directive.assignment, self._listener.name)
         elif directive.action in ("save", "stop"):
             self._attempt.stop(save=directive.action == "save")
@@ -127,6 +139,7 @@ class Agent:
         succeeded = attempt.outcome == "succeeded"
         if not self._wrapped_up and (succeeded or not attempt.busy):
             self._wrapped_up = True
+            self._recorder.flush()
             if not succeeded or 0 in attempt.trainees:
                 self._committer.commit_newest(confirm=succeeded)
         if self._forker.dead and self._forker.problem is None and not attempt.busy:
@@ -169,6 +182,12 @@ class Agent:
                 caller.known_as = self._welcome(caller, message["rank"])
             case "metrics" if trainee:
                 trainee.metrics = message["values"]
+            case "record" if trainee:
+                inlet = self._recorder.begin(Recording(**message["recording"]))
+                _answer(caller, [inlet])
+                os.close(inlet)
+            case "flush":
+                self._recorder.flush(then=lambda: _answer(caller))
             case "commit":
                 self._committer.wake()
             case "volume":  # the worker writes to the volume itself, or refuses to
@@ -203,15 +222,21 @@ class Agent:
         last = self._volume.last
         return last and Checkpoint(last.step, last.path.removeprefix(f"{self._config.output_dir}/"))
 
-    def _samples(self) -> int:
-        return self._earlier_samples + sum(each.board.samples_done for each in list(self._attempt.trainees.values()))
+    def _leave_status(self, status: str | None) -> None:
+        if status is not None:
+            with contextlib.suppress(OSError):  # a full volume is reported by the checkpoints
+                unfinished = Path(self._config.output_dir, ".status.json")
+                unfinished.write_text(status + "\n")
+                unfinished.replace(unfinished.with_name("status.json"))
 
     def _new_attempt(self, number: int) -> Attempt:
         return Attempt(number, self._config, self._arguments, self._forker, self._scratch_dir)
 
     def _new_forker(self) -> Forker:
         environment = launch.node_environment(self._config, self._listener.name)
-        return Forker(environment, self._scratch_dir, self._config.entry != "command", self._changed.set)
+        # Where the folders are not ready, the job fails for that reason, and pip would only add another.
+        config = dataclasses.replace(self._config, requirements=None) if self._setup_problem else self._config
+        return Forker(config, environment, self._scratch_dir, self._console, self._changed.set)
 
     def _reserve_port(self) -> socket.socket:
         reservation = socket.socket(socket.AF_INET6 if ":" in self._address else socket.AF_INET)
@@ -221,3 +246,8 @@ class Agent:
     def _wake_from_thread(self) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has ended
             self._loop.call_soon_threadsafe(self._changed.set)
+
+
+def _answer(caller: Caller, files: Sequence[int] = ()) -> None:
+    with contextlib.suppress(OSError):  # it has died, which we hear of next
+        caller.channel.send({}, files)

@@ -10,15 +10,15 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from ddpjob.protocol import python_program
+
 _SET_PARENT_DEATH_SIGNAL, _SET_NAME, _SET_CHILD_SUBREAPER = 1, 15, 36
 _libc = ctypes.CDLL(None)
 _prctl = _libc.prctl
 
 
 def python_command(module: str) -> list[str]:
-    """Runs a module's `main`. Unlike `-m`, this lets no file in the working directory shadow an import."""
-    code = f"import sys; sys.path[:] = filter(None, sys.path); from {module} import main; main()"
-    return [sys.executable, "-u", "-c", code]
+    return [sys.executable, "-u", "-c", python_program(module)]
 
 
 def adopt_orphans() -> None:

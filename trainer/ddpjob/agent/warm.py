@@ -15,9 +15,11 @@ import socket
 import sys
 import time
 from collections.abc import Collection
+from pathlib import Path
 from typing import NoReturn
 
-from ddpjob.agent import processes, script
+from ddpjob.agent import processes, requirements, script
+from ddpjob.errors import Error
 from ddpjob.link.channel import Channel, Message
 from ddpjob.link.names import without_dns
 
@@ -28,7 +30,8 @@ def main() -> None:
     processes.set_name("ddpjob-warm")
     processes.adopt_orphans()
     try:
-        problem = _import_torch() if needs_torch else None
+        problem = _install(Path(scratch_dir), *sys.argv[4:]) if sys.argv[4:] else None
+        problem = problem or (_import_torch() if needs_torch else None)
         channel.send({"event": "ready", "problem": problem})
         request = _serve(channel)
     except (EOFError, ConnectionError):
@@ -37,6 +40,19 @@ def main() -> None:
         os._exit(0)
     # Only a fork gets here. It runs at the bottom of the stack, and ends as any interpreter does.
     _become(request)
+
+
+def _install(scratch_dir: Path, file: str, lock: str) -> str | None:
+    """Here and not in the agent, which must go on calling the operator meanwhile."""
+    installed = scratch_dir / "installed"
+    if installed.exists():
+        return None
+    try:
+        requirements.install(file, Path(lock))
+    except Error as error:
+        return str(error)
+    installed.touch()
+    os.execv(sys.executable, sys.orig_argv)  # only a new interpreter reads the new packages' .pth files
 
 
 def _import_torch() -> str | None:

@@ -3,11 +3,22 @@
 A write costs a step next to nothing, and the agent can read them from a worker that is frozen or dead.
 """
 
+import enum
 import mmap
 import os
 from typing import overload
 
 _SIZE = mmap.PAGESIZE
+_OWN_TIMES = range(32, 64)
+
+
+class Part(enum.IntEnum):
+    """The cells that count where the worker's nanoseconds have gone."""
+
+    USEFUL = 16
+    DATA = 17
+    SNAPSHOT = 18
+    REPEATED = 19
 
 
 class _Cell:
@@ -38,9 +49,31 @@ class Board:
     can_pause = _Cell(7)
     # The only cell that the agent writes.
     pause_wanted = _Cell(8)
+    # Where the first loop began, and where the current one will end, or 0.
+    first_step = _Cell(9)
+    total_steps = _Cell(10)
+    # By `time.monotonic_ns`: the start of the first loop, and the end of the last step.
+    began_at = _Cell(11)
+    stepped_at = _Cell(12)
+    # The last snapshot's nanoseconds.
+    last_stall = _Cell(13)
+    gpu_memory = _Cell(14)
+    _own_times_added = _Cell(15)
 
     def __init__(self, file: int = -1) -> None:
         """Maps `file`, or private memory where no agent is reading."""
         if file >= 0:
             os.ftruncate(file, _SIZE)
         self.cells = memoryview(mmap.mmap(file, _SIZE)).cast("q")
+
+    def seconds(self, part: Part) -> float:
+        return self.cells[part] / 1e9
+
+    def add_own_time(self, nanoseconds: int) -> None:
+        count = self._own_times_added
+        self.cells[_OWN_TIMES[count % len(_OWN_TIMES)]] = nanoseconds
+        self._own_times_added = count + 1
+
+    def own_times(self) -> list[int]:
+        """Of the last steps, in no order."""
+        return [self.cells[cell] for cell in _OWN_TIMES[: self._own_times_added]]

@@ -16,6 +16,7 @@ class JobSettings:
     gpus_per_node: int | None = None
     full_nodes: int | None = None
     min_nodes: int | None = None
+    furthest_step: int = 0
     checkpoint_every_seconds: int = 300
     checkpoint_every_steps: int = 0
     checkpoint_keep: int = 3

@@ -53,8 +53,11 @@ class Capture:
         return None
 
 
-def capture(cursor: Cursor, objects: Mapping[str, Any]) -> Capture:
-    """`objects` are by key: "model 0", "optimizer 1", "scheduler 0", "loader 0", "scaler 0", "registered NAME"."""
+def capture(cursor: Cursor, objects: Mapping[str, Any], lines: str = "") -> Capture:
+    """`objects` are by key: "model 0", "optimizer 1", "scheduler 0", "loader 0", "scaler 0", "registered NAME".
+
+    `lines` are those of metrics.jsonl that may not be on the volume yet.
+    """
     files: dict[str, dict[str, torch.Tensor]] = {MODEL_FILE: {}, OPTIMIZER_FILE: {}}
     stored = {}
     for key, item in objects.items():
@@ -70,4 +73,4 @@ def capture(cursor: Cursor, objects: Mapping[str, Any]) -> Capture:
     on_gpu = [key for key, tensor in files.get(REGISTERED_FILE, {}).items() if not tensor.is_cpu]
     if not files.get(REGISTERED_FILE):
         files.pop(REGISTERED_FILE, None)
-    return Capture(files, trees.dump({"cursor": asdict(cursor), "objects": stored, "on_gpu": on_gpu}))
+    return Capture(files, trees.dump({"cursor": asdict(cursor), "objects": stored, "on_gpu": on_gpu, "lines": lines}))

@@ -31,6 +31,7 @@ class Stored:
         try:
             self.cursor = Cursor(**contents["cursor"])
             self.objects: dict[str, dict[str, Any]] = dict(contents["objects"])
+            self.lines = str(contents.get("lines", ""))
             self._on_gpu = set(contents.get("on_gpu", ()))
         except (KeyError, TypeError, ValueError):
             raise Error(f"{STATE_FILE} of {origin} was not written by ddpjob. Use another output folder.") from None

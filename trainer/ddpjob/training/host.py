@@ -3,17 +3,23 @@
 import contextlib
 import faulthandler
 import os
+import select
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ddpjob.checkpoint.committer import Committer, Volume
 from ddpjob.checkpoint.slots import Slot
 from ddpjob.link.board import Board
 from ddpjob.link.channel import SOCKET_VARIABLE, Channel, Message
+from ddpjob.trackers.followers import FINISH_SECONDS
+from ddpjob.trackers.recorder import Recorder, Recording
+
+_LINES_SECONDS = 10
 
 
 class Host:
-    def __init__(self, rank: int, volume: Volume) -> None:
+    def __init__(self, rank: int, volume: Volume, warn: Callable[[str], None]) -> None:
         self._channel: Channel | None = None
         self._committer: Committer | None = None
         if name := os.environ.get(SOCKET_VARIABLE):
@@ -27,6 +33,8 @@ class Host:
         else:
             self.board, self.slots = Board(), [Slot.create(), Slot.create()]
             self._committer = Committer(self.slots, volume)
+        self._warn = warn
+        self._recorder: Recorder | None = None
         self.note_progress()
 
     @property
@@ -37,6 +45,34 @@ class Host:
         if self._channel is not None:
             with contextlib.suppress(OSError):  # without its agent, a worker is about to be killed
                 self._channel.send(message)
+
+    def record(self, recording: Recording) -> int:
+        """Returns the pipe for the lines of metrics.jsonl."""
+        if self._channel is None:
+            self._recorder = Recorder(self._warn)
+            return self._recorder.begin(recording)
+        self._channel.send({"event": "record", "recording": vars(recording)})
+        (pipe,) = self._channel.receive()[1]
+        os.set_inheritable(pipe, False)
+        return pipe
+
+    def wait_for_lines(self) -> bool:
+        """Until what the pipe holds is in metrics.jsonl. False if the volume takes too long."""
+        if self._recorder is not None:
+            written = threading.Event()
+            self._recorder.flush(then=written.set)
+            return written.wait(_LINES_SECONDS)
+        assert self._channel is not None
+        self.tell({"event": "flush"})
+        answer = select.poll()
+        answer.register(self._channel.socket, select.POLLIN)
+        with contextlib.suppress(EOFError):
+            return bool(answer.poll(_LINES_SECONDS * 1000) and self._channel.receive())
+        return False
+
+    def close(self) -> None:
+        if self._recorder is not None:
+            self._recorder.end(wait_seconds=FINISH_SECONDS + 2)
 
     def start_commit(self) -> None:
         if self._committer is not None:

@@ -86,6 +86,12 @@ class TrainingLoader(Loader):
         """Steps in an epoch, which is the same at every size. A schedule can be built on it."""
         return self._split.steps_in(self._length())
 
+    def steps_left(self, epochs: int, position: int) -> int | None:
+        """Of `epochs`, the first of which is at `position`. None for a stream without a length."""
+        if self._source.length is None:
+            return None
+        return self._split.steps_in(self._source.length - position) + (epochs - 1) * len(self)
+
     @property
     def global_batch_size(self) -> int:
         return self._split.global_batch_size

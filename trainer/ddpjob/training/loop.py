@@ -13,16 +13,21 @@ from ddpjob import seeds
 from ddpjob.data.plan import Share
 from ddpjob.errors import Error
 from ddpjob.group import Group
+from ddpjob.link.board import Part
 from ddpjob.state import weights
 from ddpjob.state.capture import Cursor
 from ddpjob.state.registry import Registry
 from ddpjob.training.host import Host
 from ddpjob.training.loaders import EvaluationLoader, TrainingLoader
 from ddpjob.training.models import Mode
+from ddpjob.training.reports import Reports
 from ddpjob.training.saver import Saver
 from ddpjob.training.stepper import Stepper
+from ddpjob.training.stopwatch import Stopwatch
 
 Item = TypeVar("Item")
+
+_MAX_STEPS = 2**53
 
 
 class Rounds(Generic[Item]):
@@ -50,7 +55,8 @@ class Loop:
         saver: Saver,
         stepper: Stepper,
         mode: Mode,
-        on_end: Callable[[], None],
+        reports: Reports,
+        stopwatch: Stopwatch,
         log: logging.Logger,
     ) -> None:
         self.running = False
@@ -62,9 +68,10 @@ class Loop:
         self._saver = saver
         self._stepper = stepper
         self._mode = mode
-        self._on_end = on_end
+        self._reports = reports
+        self._stopwatch = stopwatch
         self._log = log
-        self._loops_begun = 0
+        self._loops_begun = self._epochs = 0
         self._loader: TrainingLoader | None = None
         self._pass_is_over = self._left_a_pass_early = False
         self._current_pass: object = None
@@ -80,6 +87,7 @@ class Loop:
         cursor = self._cursor
         if not self._begin():
             return
+        self._epochs = count
         with self._running():
             while cursor.epoch < count:
                 self._between_steps()
@@ -100,6 +108,7 @@ class Loop:
         cursor = self._cursor
         if not self._begin():
             return
+        self._host.board.total_steps = min(cursor.loop_start + count, _MAX_STEPS)
         with self._running():
             while cursor.step < cursor.loop_start + count:
                 yield from self._counted_pass(loader, until_step=cursor.loop_start + count)
@@ -114,6 +123,8 @@ class Loop:
                 "one epoch reads two training loaders, but a run has one position in its data. "
                 "Prepare an evaluation loader with train=False, or combine the datasets."
             )
+        if steps_left := loader.steps_left(self._epochs - self._cursor.epoch, self._cursor.position):
+            self._host.board.total_steps = min(self._cursor.step + steps_left, _MAX_STEPS)
         return self._counted_pass(loader)
 
     def evaluation_pass(self, loader: EvaluationLoader) -> Iterator[Any]:
@@ -124,6 +135,7 @@ class Loop:
         try:
             for share, batch in loader.batches(self._cursor.seed):
                 self._host.note_progress()
+                self._stopwatch.work()
                 self._seed("evaluation", self._cursor.step, share.start)
                 self._mode.evaluating = True
                 yield batch
@@ -140,11 +152,16 @@ class Loop:
         if index < cursor.loop:
             self._seed("end", index)  # the code up to the next loop draws what it drew before
             return False
+        if self._registry.is_resuming:  # an earlier attempt has reported all this, at the step of that time
+            self._reports.discard_row()
+        self._reports.end_step(cursor.step)
         self._registry.finish_resume()
         if index > cursor.loop:
             cursor.loop, cursor.loop_start, cursor.epoch, cursor.position = index, cursor.step, 0, 0
         board = self._host.board
-        board.step, board.passed_step, board.epoch, board.can_pause = cursor.step, cursor.step, cursor.epoch, 1
+        board.step, board.passed_step, board.epoch, board.total_steps = cursor.step, cursor.step, cursor.epoch, 0
+        self._stopwatch.begin_loop(cursor.step)
+        board.can_pause = 1
         self._host.note_progress()
         return True
 
@@ -158,13 +175,15 @@ class Loop:
                 self._leave_step()
                 if self._pass_is_over:
                     self._next_epoch()
+                self._reports.end_step(self._cursor.step)
                 self._save_after_leaving()
                 self._seed("end", self._cursor.loop)
             raise
         finally:
             self.running = self._pass_is_over = self._step_is_pending = False
             self._loader = self._current_pass = None
-        self._on_end()
+        self._reports.end_step(self._cursor.step)
+        self._reports.flush()
         self._group.main_first(f"loop {self._cursor.loop}", lambda: self._saver.save_and_wait(at_loop_end=True))
         self._host.board.passed_step = self._cursor.step
         self._seed("end", self._cursor.loop)
@@ -182,7 +201,9 @@ class Loop:
         self._loader, self._current_pass = loader, (this_pass := object())
         first_step, counts_differently = cursor.step, cursor.position > 0 or loader.accumulates
         try:
+            self._stopwatch.switch(Part.DATA)
             for share, batch in loader.batches((cursor.seed, cursor.loop, cursor.epoch), cursor.epoch, cursor.position):
+                self._stopwatch.work()
                 if share.micro_batch == 0:
                     self._between_steps()
                 self._host.note_progress()
@@ -197,6 +218,7 @@ class Loop:
                 self._end_micro_batch(share)
                 if cursor.step >= until_step:
                     return
+                self._stopwatch.switch(Part.DATA)
         except GeneratorExit:
             if self._current_pass is this_pass and not self.closed:
                 self._leave_step()
@@ -204,6 +226,7 @@ class Loop:
                     self._left_a_pass_early = True
                 self._seed("passed", cursor.step, self._group.rank)
             raise
+        self._stopwatch.work()
         if not cursor.position:
             raise Error("the training loader gave no batch. Give it more data, a smaller batch, or drop_last=False.")
         self._pass_is_over = True
@@ -232,12 +255,14 @@ class Loop:
             self._end_micro_batch(share)
         else:
             self._stepper.abandon()
+            self._reports.discard_row()
 
     def _finish_step(self, position: int) -> None:
         board = self._host.board
         self._cursor.step += 1
         self._cursor.position, self._step_is_pending = position, True
         board.step = self._cursor.step
+        self._stopwatch.end_step()
         board.steps_done += 1
         self._host.note_progress()
 
@@ -249,6 +274,7 @@ class Loop:
     def _between_steps(self) -> None:
         if self._step_is_pending or self._saver.has_requests:
             self._step_is_pending = False
+            self._reports.end_step(self._cursor.step)
             if not self._stepper.holds_unused_gradients():
                 self._saver.between_steps()
             self._host.board.passed_step = self._cursor.step

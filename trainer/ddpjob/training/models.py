@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ddpjob.data.transfer import map_leaves
 from ddpjob.errors import Error
 from ddpjob.group import Group
+from ddpjob.training.stopwatch import OwnTime
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -23,6 +24,7 @@ class Mode:
 
     device_type: str
     half: torch.dtype | None
+    own_time: OwnTime
     in_step: bool = False
     evaluating: bool = False
     # Gradients of this step's earlier micro-batches are waiting for the optimizer.
@@ -91,6 +93,11 @@ class Replicated(Prepared, DistributedDataParallel):
 
     no_sync = DistributedDataParallel.no_sync
 
+    def _sync_buffers(self) -> None:
+        self.ddpjob_mode.own_time.pause()
+        super()._sync_buffers()
+        self.ddpjob_mode.own_time.resume()
+
 
 def place(model: nn.Module, device: torch.device, sync_batch_norm: bool, log: logging.Logger) -> nn.Module:
     if isinstance(model, Prepared | DistributedDataParallel | nn.DataParallel):
@@ -110,6 +117,9 @@ def wrap(model: nn.Module, group: Group, mode: Mode, ddp_kwargs: Mapping[str, An
         wrapped = Replicated.__new__(Replicated)
         device_ids = [group.device.index] if group.device.type == "cuda" else None
         DistributedDataParallel.__init__(wrapped, model, **{"device_ids": device_ids, **ddp_kwargs})
+        # The first layer's gradient comes last. What is left of the backward pass is the wait for the other ranks.
+        first = next(parameter for parameter in model.parameters() if parameter.requires_grad)
+        first.register_post_accumulate_grad_hook(mode.own_time.pause)
         hidden = (vars(wrapped).keys() & vars(model).keys()) - vars(nn.Module()).keys() - {"device"}
         for name in sorted(name for name in hidden if group.is_main and not name.startswith("_")):
             log.warning("model.%s is DDP's own after prepare. Yours is run.unwrap(model).%s", name, name)

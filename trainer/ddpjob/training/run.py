@@ -7,7 +7,7 @@ import functools
 import numbers
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,6 +26,8 @@ from ddpjob.link.settings import JobSettings
 from ddpjob.state import resume, weights
 from ddpjob.state.capture import Cursor
 from ddpjob.state.registry import Registry
+from ddpjob.trackers import followers
+from ddpjob.trackers.recorder import Recording
 from ddpjob.training import export, models, output
 from ddpjob.training.host import Host
 from ddpjob.training.loaders import EvaluationLoader, TrainingLoader
@@ -33,6 +35,7 @@ from ddpjob.training.loop import Loop, Rounds
 from ddpjob.training.reports import Reports
 from ddpjob.training.saver import Saver
 from ddpjob.training.stepper import Stepper
+from ddpjob.training.stopwatch import Stopwatch
 
 # An interpreter with torch takes a while to end, and that is no hang.
 _EXIT_SECONDS = 30
@@ -46,6 +49,7 @@ def init(
     checkpoint_every_steps: int | None = None,
     precision: Literal["fp32", "bf16", "fp16"] = "fp32",
     strategy: Literal["ddp"] = "ddp",
+    trackers: Iterable[Literal["tensorboard", "wandb"]] = (),
 ) -> "Run":
     """Joins the other workers, picks the device, and gives every rank the same random state. Collective.
 
@@ -64,7 +68,7 @@ def init(
     if checkpoint_every_steps is not None:
         every = _whole("checkpoint_every_steps", checkpoint_every_steps, 0)
         settings = dataclasses.replace(settings, checkpoint_every_steps=every)
-    run = Run(_whole("seed", seed, 0), output_dir, precision, settings)
+    run = Run(_whole("seed", seed, 0), output_dir, precision, followers.checked(trackers or ()), settings)
     _started = True
     return run
 
@@ -73,7 +77,7 @@ class Run:
     """One worker's view of a run. A collective call must be made by every rank, in the same order."""
 
     def __init__(
-        self, seed: int, output_dir: str | os.PathLike[str] | None, precision: str, settings: JobSettings
+        self, seed: int, output_dir: str | os.PathLike[str] | None, precision: str, trackers: list[str], settings: JobSettings,
     ) -> None:
         self._owns_group = not dist.is_initialized()
         group = self._group = Group.join(settings.gpus_per_node)
@@ -86,7 +90,7 @@ class Run:
             self.log.warning("output_dir=%s is used, and not the job's own %s", self.output_dir, settings.output_dir)
 
         volume = Volume(Store(self.output_dir, settings.checkpoint_keep), self.log.warning)
-        self._host = Host(group.rank, volume)
+        self._host = Host(group.rank, volume, self.log.warning)
         stored = resume.find(group, self._host.slots, volume.store, self.log)
         full_size = settings.full_nodes * group.local_size if settings.full_nodes else group.size
         self._min_size = min(group.size, settings.min_nodes * group.local_size if settings.min_nodes else group.size)
@@ -97,13 +101,20 @@ class Run:
             if self._cursor.seed != seed and self.is_main:
                 self.log.warning("keeping this run's seed %d, and not %d", self._cursor.seed, seed)
 
-        self._mode = models.Mode(self.device.type, models.PRECISIONS[precision])
+        self._stopwatch = Stopwatch(self._host.board, self.device, settings.furthest_step)
+        self._mode = models.Mode(self.device.type, models.PRECISIONS[precision], self._stopwatch.own_time)
         self._registry = Registry(self._cursor, stored, self.log)
         self._stepper = Stepper(self._mode, self.log)
         if self._stepper.scaler is not None:
             self._registry.add("scaler", self._stepper.scaler)
-        self._reports = Reports(self._host, self.log)
-        self._saver = Saver(group, self._host, volume, self._registry, self._cursor, settings, self.log)
+        self._reports = Reports(self._host, self.device, group.rank in (0, group.local_size), self.log)
+        if self.is_main:
+            carried = stored.lines if stored else ""
+            recording = Recording(str(self.output_dir), self.step, carried, trackers, sys.executable, dict(os.environ))
+            self._reports.pipe = self._host.record(recording)
+        self._saver = Saver(
+            group, self._host, volume, self._registry, self._cursor, settings, self._reports, self._stopwatch, self.log
+        )
         self._loop = Loop(
             group,
             self._host,
@@ -112,7 +123,8 @@ class Run:
             self._saver,
             self._stepper,
             self._mode,
-            self._reports.flush,
+            self._reports,
+            self._stopwatch,
             self.log,
         )
         with contextlib.suppress(ImportError):
@@ -204,7 +216,7 @@ class Run:
         return self._stepper.clip_grad_norm_(parameters, max_norm, norm_type)
 
     def report(self, /, **values: Any) -> None:
-        """Sends numbers to the job's status and to Prometheus. Never waits for the GPU. Not collective."""
+        """To the status, Prometheus, metrics.jsonl and the trackers. Never waits for the GPU. Not collective."""
         if self._stepper.share is None or self._stepper.share.weight or self._mode.evaluating:
             self._reports.add(values)
 
@@ -272,8 +284,12 @@ class Run:
         self._loop.closed = True
         self._host.allow(_EXIT_SECONDS)
         clean_exit = not hasattr(sys, "last_value")
+        if clean_exit:
+            self._stopwatch.work()
+            self._reports.end_step(self.step)
         self._saver.close(clean_exit)
-        self._reports.close()
+        self._reports.close(clean_exit)
+        self._host.close()
         if clean_exit and self._owns_group and dist.is_initialized():
             dist.destroy_process_group()
 

@@ -18,6 +18,8 @@ from ddpjob.state.capture import Capture, Cursor, capture
 from ddpjob.state.registry import Registry
 from ddpjob.state.snapshots import NoRoom, SlotWriter
 from ddpjob.training.host import Host
+from ddpjob.training.reports import Reports
+from ddpjob.training.stopwatch import Stopwatch
 
 # Any rank's snapshot stalls all ranks, so the two that take them split the 1% of training time.
 _SHARE_ALONE, _SHARE_MAIN, _SHARE_BACKUP = 0.009, 0.007, 0.002
@@ -35,6 +37,8 @@ class Saver:
         registry: Registry,
         cursor: Cursor,
         settings: JobSettings,
+        reports: Reports,
+        stopwatch: Stopwatch,
         log: logging.Logger,
     ) -> None:
         self._group = group
@@ -43,6 +47,8 @@ class Saver:
         self._registry = registry
         self._cursor = cursor
         self._settings = settings
+        self._reports = reports
+        self._stopwatch = stopwatch
         self._log = log
         self._writer: SlotWriter | None = SlotWriter(host.slots)
         main_share = _SHARE_ALONE if group.size == group.local_size else _SHARE_MAIN
@@ -90,7 +96,8 @@ class Saver:
         commit = self._requested or (at_loop_end and self._cursor.step > self._committed_step)
         if commit or self._names:
             self._save(State.WHOLE if commit else State.PROVISIONAL, commit)
-        self._host.wait_for_commits()
+        with self._stopwatch.snapshot(counts_as_stall=False):
+            self._host.wait_for_commits()
 
     def loop_was_left(self) -> None:
         """Rank 0 only. A `break` and an exception look alike here, so only a clean exit confirms this snapshot."""
@@ -129,14 +136,15 @@ class Saver:
         names, self._names = tuple(self._names), []
         if commit:
             self._requested, self._committed_step, self._commit_at = False, self._cursor.step, self._next_commit_time()
-        if commit or names:
-            self._host.wait_for_commits()
         if self._group.device.type == "cuda":
             torch.cuda.synchronize()  # finishing the queued steps is training, and no cost of the snapshot
-        started = time.perf_counter()
-        stamp = Stamp(self._cursor.step, self._settings.attempt, time.time())
-        with self._host.busy(_SAVE_SECONDS):
-            slot = self._store(stamp, state, commit, names)
+        with self._stopwatch.snapshot():
+            if commit or names:
+                self._host.wait_for_commits()
+            started = time.perf_counter()
+            stamp = Stamp(self._cursor.step, self._settings.attempt, time.time())
+            with self._host.busy(_SAVE_SECONDS):
+                slot = self._store(stamp, state, commit, names)
         if self._share and self._writer is not None:
             self._costs.append(time.perf_counter() - started - self._writer.set_up_seconds)
             # A small state's first snapshot is mostly code that runs for the first time, so it is measured again.
@@ -145,7 +153,9 @@ class Saver:
         return slot
 
     def _store(self, stamp: Stamp, state: State, commit: bool, names: tuple[str, ...]) -> Slot | None:
-        captured = capture(self._cursor, self._registry.objects)
+        # Rank 0's snapshots last only as long as its agent, which has the lines.
+        lines = self._reports.before_snapshot(carries_lines=commit or not self._group.is_main)
+        captured = capture(self._cursor, self._registry.objects, lines)
         if not self._is_finite(captured):
             return None
         if self._writer is not None:

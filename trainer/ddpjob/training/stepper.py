@@ -105,6 +105,7 @@ class Stepper:
             self._update_scale()
             loss = self.scaler.scale(loss)
         loss.backward(**options)
+        self._mode.own_time.resume()
         self._mode.accumulating, self._probe = not self.stepped, None
         if self._mode.accumulating or self.scaler is not None:
             parameters = (each for model in self.models for each in model.parameters())
@@ -137,6 +138,7 @@ class Stepper:
         def step(_: Optimizer, *arguments: Any, **options: Any) -> Any:
             if self._inside_optimizer:  # the scaler calling back
                 return real_step(*arguments, **options)
+            self._mode.own_time.resume()  # after a bare `loss.backward()`
             self._check_script(optimizer)
             if not self.stepped:
                 return None

@@ -1,0 +1,59 @@
+"""Splits a job's active time. Rank 0 reports the time in its loop, and what no report covers is start-up or recovery.
+
+An attempt's report is added to the totals that were stored at its opening, so hearing it twice changes nothing.
+"""
+
+from ddpjob_operator.lifecycle import timers
+from ddpjob_operator.lifecycle.situation import Situation
+from ddpjob_operator.spec.status import AttemptRecord, Goodput
+
+PARTS = ("useful", "startup", "data", "snapshot", "recovery", "repeated")
+
+
+def open_attempt(now: Situation, attempt: AttemptRecord) -> None:
+    note_gap(now)
+    attempt.goodput_before = now.status.goodput or _plus(Goodput(), startup=timers.active_seconds(now))
+    attempt.recovers = _is_recovering(now)
+
+
+def note_report(now: Situation) -> None:
+    status, attempt = now.status, now.status.current_attempt
+    report = now.report_of(attempt.members[0]) if attempt else None
+    timing = report.progress.timing if report and report.progress else None
+    if attempt is None or timing is None or (before := attempt.goodput_before) is None:
+        return
+    start = {"recovery" if attempt.recovers else "startup": timing.start}
+    total = _plus(
+        before, **start, useful=timing.useful, data=timing.data, snapshot=timing.snapshot, repeated=timing.repeated
+    )
+    if status.goodput is None or total.wall_seconds >= status.goodput.wall_seconds:  # not a command's second program
+        status.goodput = total
+    if attempt.recovers and status.recovery.seconds_before is not None:
+        status.last_recovery_seconds = round(total.recovery_seconds - status.recovery.seconds_before, 3)
+        status.recovery.seconds_before = None
+
+
+def note_gap(now: Situation) -> None:
+    """Between attempts, and at the end."""
+    status, total = now.status, now.status.goodput
+    if total is None:
+        return
+    gap = max(0.0, timers.active_seconds(now) - total.wall_seconds)
+    if not _is_recovering(now):
+        status.goodput, status.recovery.seconds_before = _plus(total, startup=gap), None
+        return
+    if status.recovery.seconds_before is None:
+        status.recovery.seconds_before = total.recovery_seconds
+    status.goodput = _plus(total, recovery=gap)
+
+
+def _is_recovering(now: Situation) -> bool:
+    ended = [attempt for attempt in now.status.attempts if attempt.reason is not None]
+    is_as_planned = not ended or ended[-1].reason in ("Succeeded", "Suspending", "DeadlineExceeded")
+    return not is_as_planned and now.status.phase not in ("Pending", "Suspended")
+
+
+def _plus(total: Goodput, **seconds: float) -> Goodput:
+    parts = {f"{part}_seconds": round(getattr(total, f"{part}_seconds") + seconds.get(part, 0), 3) for part in PARTS}
+    wall = round(sum(parts.values()), 3)
+    return Goodput(ratio=round(parts["useful_seconds"] / (wall or 1), 4), wall_seconds=wall, **parts)
