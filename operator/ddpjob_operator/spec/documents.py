@@ -60,6 +60,19 @@ def read_documents(data: bytes, origin: str) -> list[Document]:
     return [builder.document(node) for node in nodes]
 
 
+def objects_in(document: Document) -> list[Document]:
+    content = document.content
+    if not isinstance(content, dict):
+        return []
+    if not (str(content.get("kind")).endswith("List") and isinstance(content.get("items"), list)):
+        return [document]
+    return [
+        Document(item, {path[2:]: line for path, line in document.lines.items() if path[:2] == ("items", index)})
+        for index, item in enumerate(content["items"])
+        if isinstance(item, dict)
+    ]
+
+
 def _likely_cause(text: str, line: int) -> str | None:
     """For what cannot be seen in an editor, or came along with a paste. The parser may trip only on the next line."""
     near = "\n".join(text.split("\n")[max(0, line - 2) : line])

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from ddpjob_operator.spec import crd, job
-from ddpjob_operator.spec.documents import Document, FieldPath, InvalidJob, read_documents
+from ddpjob_operator.spec.documents import FieldPath, InvalidJob, objects_in, read_documents
 from ddpjob_operator.spec.job import JobSpec
 
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
@@ -35,7 +35,7 @@ class Manifest:
 
 def read_manifest(data: bytes, origin: str) -> Manifest:
     """The one DDPJob in a file. Objects of other kinds are passed over."""
-    objects = [found for document in read_documents(data, origin) for found in _objects_in(document)]
+    objects = [found for document in read_documents(data, origin) for found in objects_in(document)]
     jobs = [found for found in objects if found.content.get("kind") == job.KIND]
     if len(jobs) != 1:
         kinds = ", ".join(sorted({str(found.content.get("kind", "one without a kind")) for found in objects}))
@@ -76,19 +76,6 @@ def parse_spec(raw: Any, place: Callable[[FieldPath], str] = lambda path: "") ->
             "\n".join(f"{place(path)}{_dotted(path)}: Invalid value: {rule.message}" for path, rule in broken)
         )
     return spec
-
-
-def _objects_in(document: Document) -> list[Document]:
-    content = document.content
-    if not isinstance(content, dict):
-        return []
-    if not (str(content.get("kind")).endswith("List") and isinstance(content.get("items"), list)):
-        return [document]
-    return [
-        Document(item, {path[2:]: line for path, line in document.lines.items() if path[:2] == ("items", index)})
-        for index, item in enumerate(content["items"])
-        if isinstance(item, dict)
-    ]
 
 
 def _without_nulls(value: Any) -> Any:
