@@ -3,8 +3,8 @@ import json
 import pytest
 import yaml
 
+from ddpjob_operator.errors import InvalidJob
 from ddpjob_operator.spec import crd
-from ddpjob_operator.spec.documents import InvalidJob
 from ddpjob_operator.spec.manifest import read_manifest
 from support.manifests import BAD_SPECS, manifest
 

@@ -1,1 +1,1 @@
-"""The `ddpjob` command."""
+"""The Python client, and on top of it the `ddpjob` command."""

@@ -1,4 +1,4 @@
-"""The operator's /metrics. A job's series come from its stored status, so they outlive both its pods and an operator."""
+"""The operator's /metrics. A job's series come from its stored status, so they outlive its pods and an operator."""
 
 import collections
 import typing

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from ddpjob_operator.cluster.api import Object
-from ddpjob_operator.cluster.pods import TRAINER
 from ddpjob_operator.lifecycle.situation import SILENCE_SECONDS, Cause, Node
+from ddpjob_operator.spec.job import TRAINER
 
 _OWN_DISK_LIMIT = re.compile(r"ephemeral local storage usage exceeds|exceeded its local ephemeral|Usage of EmptyDir")
 _ON_ITS_WAY = ("ContainerCreating", "PodInitializing")

@@ -12,13 +12,10 @@ from ddpjob_operator.cluster.template import BadTemplate, merge
 from ddpjob_operator.lifecycle.restarts import machines_to_avoid
 from ddpjob_operator.lifecycle.situation import Job
 from ddpjob_operator.rendezvous.agent_config import agent_config
-from ddpjob_operator.spec.job import API_VERSION, GROUP, KIND, JobSpec
+from ddpjob_operator.spec.job import API_VERSION, GROUP, INDEX_LABEL, JOB_LABEL, KIND, TRAINER, JobSpec
 from ddpjob_operator.spec.status import Images, JobStatus
 
-JOB_LABEL = f"{GROUP}/job"
-INDEX_LABEL = f"{GROUP}/index"
 TOKEN_AUDIENCE = f"{GROUP}/rendezvous"
-TRAINER = "trainer"
 
 _USER = 65532
 _COMMIT_SECONDS = 30

@@ -5,7 +5,17 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from ddpjob.protocol import Directive
-from ddpjob_operator.lifecycle import directives, ending, goodput, history, opening, reporting, roster, stragglers, timers
+from ddpjob_operator.lifecycle import (
+    directives,
+    ending,
+    goodput,
+    history,
+    opening,
+    reporting,
+    roster,
+    stragglers,
+    timers,
+)
 from ddpjob_operator.lifecycle.situation import Cause, Event, Job, Node, Situation
 from ddpjob_operator.spec.status import FailureRecord, JobStatus
 

@@ -38,7 +38,9 @@ def _for_member(now: Situation, rank: int, addresses: tuple[str, ...]) -> Direct
     timeout, ending = now.spec.failure_policy.hang_timeout_seconds, attempt.ending
     if ending is None or ending.step == "blame":
         full_nodes = status.initial_nodes or now.spec.nodes
-        assignment = Assignment(rank, addresses, attempt.master_port, full_nodes, now.spec.fewest_nodes, status.recovery.furthest_step)
+        assignment = Assignment(
+            rank, addresses, attempt.master_port, full_nodes, now.spec.fewest_nodes, status.recovery.furthest_step
+        )
         return Directive("run", status.attempt, assignment, timeout)
     saves = ending.step == "stop" and ending.saver == attempt.members[rank].pod
     action: Literal["save", "stop", "dump", "kill"] = "save" if saves else ending.step

@@ -26,9 +26,13 @@ def note(now: Situation) -> None:
     for member, own in ranks if usual > 0 else ():
         seconds, margin = (own.usual, _SLOWER_BY / 2) if own.rank in named else (own.least or 0, _SLOWER_BY)
         if seconds - usual > max(floor, margin * usual):
-            found.append(Straggler(rank=own.rank, pod=member.pod, node=member.node, slowdown=round(own.usual / usual, 2)))
+            found.append(
+                Straggler(rank=own.rank, pod=member.pod, node=member.node, slowdown=round(own.usual / usual, 2))
+            )
     status.stragglers = sorted(found, key=lambda straggler: -straggler.slowdown)[:MAX_NAMED]
     for straggler in (each for each in status.stragglers if each.rank not in named):
         where = f"the node {straggler.node}" if straggler.node else straggler.pod
-        slower = f"takes {straggler.slowdown - 1:.0%} longer for a step than the median rank, and all others wait for it"
+        slower = (
+            f"takes {straggler.slowdown - 1:.0%} longer for a step than the median rank, and all others wait for it"
+        )
         now.events.append(Event("Straggler", f"rank {straggler.rank} on {where} {slower}", warning=True))

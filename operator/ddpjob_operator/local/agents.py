@@ -3,16 +3,25 @@
 import asyncio
 import contextlib
 import dataclasses
+import os
 import secrets
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
 
 from ddpjob import protocol
 from ddpjob.protocol import AgentConfig
 from ddpjob_operator.lifecycle.situation import Cause, Node
+
+_OUTPUT_SECONDS = 5
+
+# Reads an agent's output to its end, on a thread. It also gets the node's name and index.
+ReadOutput = Callable[[IO[bytes], str, int], None]
 
 
 @dataclass
@@ -24,13 +33,17 @@ class _Agent:
 
 
 class Agents:
-    def __init__(self, on_change: Callable[[], None]) -> None:
+    def __init__(self, folder: Path, on_change: Callable[[], None], read_output: ReadOutput | None) -> None:
+        self._folder = folder
+        self._read_output = read_output
+        self._readers: list[threading.Thread] = []
         self._on_change = on_change
         self._agents: dict[str, _Agent] = {}
 
     async def start(
-        self, name: str, config: AgentConfig, arguments: Sequence[str], environment: Mapping[str, str]
+        self, name: str, index: int, config: AgentConfig, arguments: Sequence[str], environment: Mapping[str, str]
     ) -> None:
+        output = self._read_output and self._pipe_to(self._read_output, name, index)
         # In a session of its own, so that Ctrl-C reaches us alone and becomes a planned stop.
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-c", protocol.AGENT_PROGRAM, *arguments),
@@ -40,8 +53,13 @@ class Agents:
                 protocol.ADDRESS_VARIABLE: "127.0.0.1",
             },
             stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            cwd=self._folder,
             start_new_session=True,
         )
+        if output is not None:
+            os.close(output)
         agent = self._agents[name] = _Agent(process, secrets.token_urlsafe(), asyncio.create_task(process.wait()))
         agent.waiter.add_done_callback(lambda _: self._on_change())
         assert process.stdin is not None
@@ -84,3 +102,16 @@ class Agents:
             await agent.waiter
             assert agent.process.stdin is not None
             agent.process.stdin.close()
+        for reader in self._readers:
+            reader.join(_OUTPUT_SECONDS)
+
+    def _pipe_to(self, read_output: ReadOutput, name: str, index: int) -> int:
+        outlet, inlet = os.pipe()
+
+        def read() -> None:
+            with os.fdopen(outlet, "rb", buffering=0) as pipe:
+                read_output(pipe, name, index)
+
+        self._readers = [*filter(threading.Thread.is_alive, self._readers), threading.Thread(target=read, daemon=True)]
+        self._readers[-1].start()
+        return inlet

@@ -5,18 +5,21 @@ import fcntl
 import importlib.util
 import os
 import re
+import secrets
 import shutil
 import socket
 import subprocess
 import sys
+from datetime import datetime
 from pathlib import Path
 from typing import IO
 
+from ddpjob_operator.errors import Error
 from ddpjob_operator.spec.job import JobSpec
 
 
-class CannotRun(Exception):
-    """Its text is one line for the user."""
+class CannotRun(Error):
+    pass
 
 
 def visible_gpus() -> list[str]:
@@ -36,22 +39,26 @@ def visible_gpus() -> list[str]:
     return visible
 
 
-def check(spec: JobSpec) -> None:
+def check(spec: JobSpec, folder: Path) -> None:
+    """`folder` is where the job would run."""
     if sys.platform != "linux":
         raise CannotRun("`ddpjob run` needs Linux. Elsewhere, run the script with python, or use the trainer image")
-    if spec.script is not None and not Path(spec.script).is_file():
-        raise CannotRun(f"the script {spec.script!r} is not a file in {Path.cwd()}. Check its name and folder")
+    if not folder.is_dir():
+        raise CannotRun(f"the code folder {folder} is not a folder. Check the path")
+    if spec.script is not None and not (folder / spec.script).is_file():
+        raise CannotRun(f"the script {spec.script!r} is not a file in {folder}. Check its name and folder")
     if spec.command is None and importlib.util.find_spec("torch") is None:
         raise CannotRun(f"{sys.executable} has no torch. Install ddpjob with its extra [trainer]")
     if spec.command is not None and shutil.which(spec.command[0], path=environment_for(spec).get("PATH")) is None:
         raise CannotRun(f"the command {spec.command[0]!r} was not found, or is not executable. Check its name and PATH")
+    environment_for(spec)  # which refuses what only a cluster can look up
     wanted = spec.nodes * spec.gpus_per_node
     if wanted and wanted > (found := len(visible_gpus())):
         raise CannotRun(
             f"the job needs {wanted} GPU(s), and this machine has {found}. Lower --gpus-per-node or --nodes"
         )
-    if (source := spec.checkpoint.init_from) is not None and not Path(source).exists():
-        raise CannotRun(f"checkpoint.initFrom is {source!r}, which is not in {Path.cwd()}. Check the path")
+    if (source := spec.checkpoint.init_from) is not None and not (folder / source).exists():
+        raise CannotRun(f"checkpoint.initFrom is {source!r}, which is not in {folder}. Check the path")
 
 
 def environment_for(spec: JobSpec) -> dict[str, str]:
@@ -76,6 +83,10 @@ def environment_for(spec: JobSpec) -> dict[str, str]:
     if spec.nodes > 1:
         environment.setdefault("OMP_NUM_THREADS", "1")  # the nodes share this machine's cores
     return environment
+
+
+def new_output(runs_dir: Path, name: str) -> Path:
+    return runs_dir / f"{name}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
 
 
 def claim_output(folder: Path) -> IO[bytes]:

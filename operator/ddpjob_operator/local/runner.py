@@ -14,7 +14,7 @@ from ddpjob_operator.lifecycle import roster
 from ddpjob_operator.lifecycle.decide import Decision, decide
 from ddpjob_operator.lifecycle.situation import Event, Job, Node
 from ddpjob_operator.local import machine
-from ddpjob_operator.local.agents import Agents
+from ddpjob_operator.local.agents import Agents, ReadOutput
 from ddpjob_operator.rendezvous import server
 from ddpjob_operator.rendezvous.agent_config import agent_config
 from ddpjob_operator.rendezvous.hub import Caller, Hub
@@ -34,9 +34,15 @@ class LocalJob:
         metrics_host: str,
         metrics_ports: Sequence[int],
         on_event: Callable[[Event], None],
+        read_output: ReadOutput | None,
+        folder: Path,
     ) -> None:
+        """Without `read_output`, the workers write to this process's own output. They run in `folder`."""
+        self.uid = str(uuid.uuid4())
         self.status = JobStatus(output_path=str(output_dir))
-        self._job = Job(name, str(uuid.uuid4()), 1, spec)
+        self._job = Job(name, self.uid, 1, spec)
+        self._folder = folder
+        self._names_speakers = read_output is not None
         self._output_dir = output_dir
         self._metrics_host = metrics_host
         self._metrics_ports = metrics_ports
@@ -45,7 +51,7 @@ class LocalJob:
         self._gpus = machine.visible_gpus() if spec.gpus_per_node else []
         self._changed = asyncio.Event()
         self._hub = Hub(lambda _: self._changed.set())
-        self._agents = Agents(self._changed.set)
+        self._agents = Agents(folder, self._changed.set, read_output)
 
     def change(self, **fields: object) -> None:
         """As an edit of the spec on a cluster: `suspend=True` is a planned stop, and ends the run."""
@@ -58,7 +64,7 @@ class LocalJob:
         clock = asyncio.create_task(self._hub.keep_time())
         try:
             async with server.serve(self._hub, self._authenticate, "127.0.0.1", 0) as port:
-                while not (self.status.is_final or self.status.phase == "Suspended") or self._agents.any_running:
+                while not self._is_at_rest or self._agents.any_running:
                     self._changed.clear()
                     decision = await self._reconcile(f"http://127.0.0.1:{port}")
                     if decision.again_in_seconds is not None:
@@ -70,6 +76,11 @@ class LocalJob:
             clock.cancel()
             await self._agents.kill_all()
         return self.status
+
+    @property
+    def _is_at_rest(self) -> bool:
+        is_current = self.status.observed_generation == self._job.generation
+        return self.status.is_final or (self.status.phase == "Suspended" and is_current)
 
     async def _authenticate(self, token: str) -> Caller | None:
         name = self._agents.name_for(token)
@@ -98,15 +109,21 @@ class LocalJob:
 
     async def _start(self, index: int, name: str, url: str) -> None:
         spec = self._job.spec
-        init_from = spec.checkpoint.init_from and str(Path(spec.checkpoint.init_from).absolute())
+        init_from = spec.checkpoint.init_from and str(self._folder / spec.checkpoint.init_from)
         port = self._metrics_ports[index] if index < len(self._metrics_ports) else 0
         config = agent_config(
-            self._job, url, str(self._output_dir), init_from, metrics_host=self._metrics_host, metrics_port=port
+            self._job,
+            url,
+            str(self._output_dir),
+            init_from,
+            metrics_host=self._metrics_host,
+            metrics_port=port,
+            names_speakers=self._names_speakers,
         )
         own_gpus = self._gpus[index * spec.gpus_per_node : (index + 1) * spec.gpus_per_node]
         # As in a pod, a node sees only its own GPUs.
         environment = {**self._environment, "CUDA_VISIBLE_DEVICES": ",".join(own_gpus)}
-        await self._agents.start(name, config, spec.program[1:], environment)
+        await self._agents.start(name, index, config, spec.program[1:], environment)
 
     def _write_status(self) -> None:
         unfinished = self._output_dir / f".status-{os.getpid()}.json"

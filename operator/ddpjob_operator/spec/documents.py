@@ -7,15 +7,13 @@ from typing import Any
 
 import yaml
 
+from ddpjob_operator.errors import InvalidJob
+
 MAX_BYTES = 3 * 2**20  # the API server's own limit for a request
 _MAX_VALUES = 100_000
 _MAX_DEPTH = 64
 
 FieldPath = tuple[str | int, ...]
-
-
-class InvalidJob(Exception):
-    """Its text is for the user: one line per problem."""
 
 
 @dataclass

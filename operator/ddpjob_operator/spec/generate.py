@@ -11,6 +11,7 @@ from pathlib import Path
 import yaml
 
 from ddpjob_operator.spec import crd, job
+from ddpjob_operator.spec.editor_schema import editor_schema
 
 _NOTICE = "Generated from operator/ddpjob_operator/spec by `make generate`. Do not edit."
 _LIMITS = {
@@ -54,6 +55,7 @@ def main() -> None:
         Path("charts/ddpjob/templates/crd.yaml"): f"# {_NOTICE}\n"
         + yaml.safe_dump(crd.definition(), sort_keys=False, width=120),
         Path("docs/fields.md"): _reference(),
+        Path("docs/ddpjob.schema.json"): json.dumps(editor_schema(), indent=2) + "\n",
     }
     stale = [path for path, text in files.items() if not path.exists() or path.read_text() != text]
     if stale and "--check" in sys.argv:

@@ -13,18 +13,22 @@ VERSION = "v1"
 API_VERSION = f"{GROUP}/{VERSION}"
 KIND = "DDPJob"
 PLURAL = "ddpjobs"
+# Of a job's pods.
+JOB_LABEL = f"{GROUP}/job"
+INDEX_LABEL = f"{GROUP}/index"
+TRAINER = "trainer"
 
 MAX_NODES = 1024
 MAX_NAME_LENGTH = 63
 _INT32 = 2**31 - 1
-_OBJECT_NAME = r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+OBJECT_NAME = r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
 _NO_NUL = r"^[^\x00]*$"
 
 Count = Annotated[int, Field(ge=0, le=_INT32)]
 NodeCount = Annotated[int, Field(ge=1, le=MAX_NODES)]
 Argument = Annotated[str, Field(max_length=4096, pattern=_NO_NUL)]
 Text = Annotated[str, Field(min_length=1, max_length=1024, pattern=_NO_NUL)]
-ObjectName = Annotated[str, Field(max_length=253, pattern=_OBJECT_NAME)]
+ObjectName = Annotated[str, Field(max_length=253, pattern=OBJECT_NAME)]
 
 
 class Section(BaseModel):

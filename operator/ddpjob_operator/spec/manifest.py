@@ -2,7 +2,6 @@
 
 import difflib
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +9,13 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from ddpjob_operator.errors import InvalidJob
 from ddpjob_operator.spec import crd, job
-from ddpjob_operator.spec.documents import FieldPath, InvalidJob, objects_in, read_documents
+from ddpjob_operator.spec.documents import Document, FieldPath, objects_in, read_documents
 from ddpjob_operator.spec.job import JobSpec
+from ddpjob_operator.spec.metadata import SUBDOMAIN, problems_in
 
-_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
+_TOP_FIELDS = ("apiVersion", "kind", "metadata", "spec", "status")
 _TYPES = {"int": "integer", "string": "string", "bool": "boolean", "list": "array", "dict": "object", "model": "object"}
 _BOUNDS = {
     "greater_than_equal": "should be greater than or equal to {ge}",
@@ -31,37 +32,74 @@ class Manifest:
     spec: JobSpec
     # As written, for the command line to add to.
     raw_spec: dict[str, Any]
+    metadata: dict[str, Any]
+    # Of the other objects in its file.
+    other_kinds: list[str]
 
 
-def read_manifest(data: bytes, origin: str) -> Manifest:
-    """The one DDPJob in a file. Objects of other kinds are passed over."""
+def read_manifest(data: bytes, origin: str, checks_metadata: bool = False) -> Manifest:
+    """The one DDPJob in a file. Objects of other kinds are passed over. Only a cluster reads labels and the like."""
+    jobs, other_kinds = _jobs_in(data, origin)
+    if len(jobs) > 1:
+        raise InvalidJob(f"{origin} holds {len(jobs)} DDPJobs. Give a file with exactly one `kind: {job.KIND}`")
+    return _checked(jobs[0], origin, other_kinds, checks_metadata)
+
+
+def read_manifests(data: bytes, origin: str) -> list[Manifest]:
+    """Every DDPJob in a file, checked as a cluster would."""
+    jobs, other_kinds = _jobs_in(data, origin)
+    manifests, problems = [], []
+    for found in jobs:
+        try:
+            manifests.append(_checked(found, origin, other_kinds, checks_metadata=True))
+        except InvalidJob as problem:
+            problems.append(str(problem))
+    if problems:
+        raise InvalidJob("\n".join(problems))
+    return manifests
+
+
+def check_name(name: object, place: str = "") -> None:
+    if not isinstance(name, str) or not SUBDOMAIN.fullmatch(name):
+        problem = "must be text of lower-case letters, digits, '-' and '.', that starts and ends with a letter or digit"
+        raise InvalidJob(f"{place}metadata.name: Invalid value: {json.dumps(name, ensure_ascii=False)}: {problem}")
+    if len(name) > job.MAX_NAME_LENGTH:
+        raise InvalidJob(f"{place}metadata.name: {crd.NAME_MESSAGE}")
+
+
+def _jobs_in(data: bytes, origin: str) -> tuple[list[Document], list[str]]:
     objects = [found for document in read_documents(data, origin) for found in objects_in(document)]
     jobs = [found for found in objects if found.content.get("kind") == job.KIND]
-    if len(jobs) != 1:
-        kinds = ", ".join(sorted({str(found.content.get("kind", "one without a kind")) for found in objects}))
-        found = f"{len(jobs)} DDPJobs" if jobs else f"no DDPJob{f', only: {kinds}' if kinds else ''}"
-        raise InvalidJob(f"{origin} holds {found}. Give a file with exactly one `kind: {job.KIND}`")
-    content, lines = jobs[0].content, jobs[0].lines
+    kinds = sorted({str(found.content.get("kind", "one without a kind")) for found in objects} - {job.KIND})
+    if not jobs:
+        is_convertible = {"PyTorchJob", "TrainJob"} & {*kinds}
+        fix = "Use `ddpjob convert` first" if is_convertible else f"Give a file with `kind: {job.KIND}`"
+        raise InvalidJob(f"{origin} holds no DDPJob{', only: ' * bool(kinds)}{', '.join(kinds)}. {fix}")
+    return jobs, kinds
+
+
+def _checked(found: Document, origin: str, other_kinds: list[str], checks_metadata: bool) -> Manifest:
+    content, lines = found.content, found.lines
 
     def place(path: FieldPath) -> str:
         known = next(path[:length] for length in range(len(path), -1, -1) if path[:length] in lines)
         return f"{origin}:{lines[known]}: "
 
-    metadata = content["metadata"] if isinstance(content.get("metadata"), dict) else {}
-    name = metadata.get("name") or f"{metadata.get('generateName', '')}".rstrip("-")
-    for key in content.keys() - {"apiVersion", "kind", "metadata", "spec", "status"}:
-        raise InvalidJob(f'{place((key,))}unknown field "{key}": does it belong under spec?')
+    for key in (key for key in content if key not in _TOP_FIELDS):
+        close = difflib.get_close_matches(key, _TOP_FIELDS, n=1, cutoff=0.7)
+        fix = f'did you mean "{close[0]}"?' if close else "does it belong under spec?"
+        raise InvalidJob(f'{place((key,))}unknown field "{key}": {fix}')
     if content.get("apiVersion") != job.API_VERSION:
         raise InvalidJob(f"{place(('apiVersion',))}apiVersion must be {job.API_VERSION}")
-    if not isinstance(name, str) or not _NAME.fullmatch(name):
-        problem = "must be text of lower-case letters, digits, '-' and '.', that starts and ends with a letter or digit"
-        shown = json.dumps(name, ensure_ascii=False)
-        raise InvalidJob(f"{place(('metadata', 'name'))}metadata.name: Invalid value: {shown}: {problem}")
-    if len(name) > job.MAX_NAME_LENGTH:
-        raise InvalidJob(f"{place(('metadata', 'name'))}metadata.name: {crd.NAME_MESSAGE}")
+    metadata = content["metadata"] if isinstance(content.get("metadata"), dict) else {}
+    if checks_metadata and (problems := [place(("metadata", *path)) + text for path, text in problems_in(metadata)]):
+        raise InvalidJob("\n".join(problems[:10]))
+    # The API server cuts a generateName to leave room for its suffix.
+    name = metadata.get("name") or f"{metadata.get('generateName') or ''}"[: job.MAX_NAME_LENGTH - 5].rstrip("-")
+    check_name(name, place(("metadata", "name")))
     if content.get("spec") is None:
         raise InvalidJob(f"{place(())}spec: Required value")
-    return Manifest(name, parse_spec(content["spec"], place), content["spec"])
+    return Manifest(name, parse_spec(content["spec"], place), _without_nulls(content["spec"]), metadata, other_kinds)
 
 
 def parse_spec(raw: Any, place: Callable[[FieldPath], str] = lambda path: "") -> JobSpec:

@@ -60,7 +60,9 @@ class Attempt:
             return
         arguments = launch.torchrun_arguments(self._config, assignment, socket_name, self._log_dir)
         master = (assignment.addresses[0], assignment.master_port) if assignment.node_rank else None
-        self._torchrun = self._forker.fork("torchrun", "ddpjob-torchrun", "torchrun", arguments, environment, master=master)
+        self._torchrun = self._forker.fork(
+            "torchrun", "ddpjob-torchrun", "torchrun", arguments, environment, master=master
+        )
 
     def welcome(self, trainee: Trainee) -> None:
         if (earlier := self.trainees.pop(trainee.rank, None)) is not None:

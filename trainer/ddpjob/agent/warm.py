@@ -45,14 +45,14 @@ def main() -> None:
 def _install(scratch_dir: Path, file: str, lock: str) -> str | None:
     """Here and not in the agent, which must go on calling the operator meanwhile."""
     installed = scratch_dir / "installed"
-    if installed.exists():
-        return None
-    try:
-        requirements.install(file, Path(lock))
-    except Error as error:
-        return str(error)
-    installed.touch()
-    os.execv(sys.executable, sys.orig_argv)  # only a new interpreter reads the new packages' .pth files
+    if not installed.exists():
+        try:
+            requirements.install(file, Path(lock))
+        except Error as error:
+            return str(error)
+        installed.touch()
+        os.execv(sys.executable, sys.orig_argv)  # only a new interpreter reads the new packages' .pth files
+    return None
 
 
 def _import_torch() -> str | None:

@@ -1,6 +1,6 @@
 """A tracker's process: reads metrics.jsonl as it grows, and passes on each step once.
 
-After a rollback it waits until the run is past the last step that it has passed on. A repeated step has the same values.
+After a rollback it waits until the run is past the last step passed on. A repeated step has the same values.
 """
 
 import contextlib

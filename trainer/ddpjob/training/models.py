@@ -95,7 +95,7 @@ class Replicated(Prepared, DistributedDataParallel):
 
     def _sync_buffers(self) -> None:
         self.ddpjob_mode.own_time.pause()
-        super()._sync_buffers()
+        DistributedDataParallel._sync_buffers(self)
         self.ddpjob_mode.own_time.resume()
 
 

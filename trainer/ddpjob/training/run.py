@@ -77,7 +77,12 @@ class Run:
     """One worker's view of a run. A collective call must be made by every rank, in the same order."""
 
     def __init__(
-        self, seed: int, output_dir: str | os.PathLike[str] | None, precision: str, trackers: list[str], settings: JobSettings,
+        self,
+        seed: int,
+        output_dir: str | os.PathLike[str] | None,
+        precision: str,
+        trackers: list[str],
+        settings: JobSettings,
     ) -> None:
         self._owns_group = not dist.is_initialized()
         group = self._group = Group.join(settings.gpus_per_node)

@@ -2,26 +2,29 @@
 
 import asyncio
 import contextlib
+import functools
 import os
-import re
-import secrets
 import signal
-import sys
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from ddpjob.protocol import METRICS_PORT
+from ddpjob_operator.client.command import summary
+from ddpjob_operator.client.command.terminal import is_manifest, read_file, say, say_error
+from ddpjob_operator.client.command.view import PlainView, has_terminal, open_view
+from ddpjob_operator.client.log_lines import lines_of
+from ddpjob_operator.client.request import name_from, stem_of
+from ddpjob_operator.errors import Error
 from ddpjob_operator.lifecycle.situation import Event
 from ddpjob_operator.local import machine
 from ddpjob_operator.local.machine import CannotRun
 from ddpjob_operator.local.runner import LocalJob
-from ddpjob_operator.spec.documents import MAX_BYTES, InvalidJob
 from ddpjob_operator.spec.job import JobSpec
 from ddpjob_operator.spec.manifest import parse_spec, read_manifest
-from ddpjob_operator.spec.status import JobStatus
 
+_HOLD_SECONDS = 0.5
+_SHOW_SECONDS = 0.2
 _BAD_INPUT = 2
 # The trainer image names its example here, so that options alone, or nothing, can follow `docker run IMAGE`.
 _DEFAULT_MODULE_VARIABLE = "DDPJOB_DEFAULT_MODULE"
@@ -42,22 +45,27 @@ class Request:
 def run(request: Request) -> int:
     try:
         name, spec = _job_of(request)
-        machine.check(spec)
+        machine.check(spec, Path.cwd())
         first_port = METRICS_PORT if request.metrics_port is None else request.metrics_port
         ports = machine.metrics_ports(request.metrics_host, first_port, spec.nodes, request.metrics_port is not None)
-        new_folder = Path("ddpjob-runs", f"{name}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
-        output_dir = (request.output_dir or Path(spec.checkpoint.path or new_folder)).expanduser().resolve()
-        job = LocalJob(name, spec, output_dir, request.metrics_host, ports, _show_event)
+        chosen = request.output_dir or spec.checkpoint.path or machine.new_output(Path("ddpjob-runs"), name)
+        output_dir = Path(chosen).expanduser().resolve()
         with machine.claim_output(output_dir):
             _introduce(name, spec, output_dir, [f"http://{request.metrics_host}:{port}/metrics" for port in ports])
-            stop_signal = asyncio.run(_run_until_stopped(job))
-    except (InvalidJob, CannotRun) as error:
-        for line in str(error).splitlines():
-            _say(f"error: {line}")
+            with open_view(_HOLD_SECONDS) as view:
+                # Without a terminal, the workers' output passes through untouched.
+                read_output = functools.partial(_show_output, view) if has_terminal() else None
+                show_event = functools.partial(_show_event, view)
+                job = LocalJob(name, spec, output_dir, request.metrics_host, ports, show_event, read_output, Path.cwd())
+                stop_signal = asyncio.run(_run_until_stopped(job, spec, view))
+    except Error as error:
+        say_error(error)
         return _BAD_INPUT
-    _conclude(job.status)
+    for line in summary.conclusion(job.status):
+        say(line)
     if job.status.is_final:
         return int(job.status.phase == "Failed")
+    say(f"to resume, run the same command with --output-dir {job.status.output_path}")
     return 128 + stop_signal
 
 
@@ -67,7 +75,7 @@ def _job_of(request: Request) -> tuple[str, JobSpec]:
         target, is_module = os.environ.get(_DEFAULT_MODULE_VARIABLE), True
     if not target:
         raise CannotRun("nothing to run. Give a script, a manifest, or -m MODULE")
-    if not is_module and (target == "-" or Path(target).suffix.lower() in (".yaml", ".yml", ".json")):
+    if not is_module and is_manifest(target):
         return _job_of_manifest(target, request)
     raw: dict[str, Any] = {"module" if is_module else "script": target, "args": request.arguments, **request.sizes}
     spec = parse_spec(raw)
@@ -75,9 +83,8 @@ def _job_of(request: Request) -> tuple[str, JobSpec]:
         if gpus >= spec.nodes * spec.workers:
             spec = parse_spec({**raw, "gpusPerNode": spec.workers})
         else:
-            _say(f"training on CPUs: this machine has {gpus} GPU(s), for {spec.nodes * spec.workers} workers")
-    stem = target.rpartition(".")[2] if is_module else Path(target).stem
-    return re.sub(r"[^a-z0-9]+", "-", stem.lower())[:40].strip("-") or "job", spec
+            say(f"training on CPUs: this machine has {gpus} GPU(s), for {spec.nodes * spec.workers} workers")
+    return name_from(stem_of(raw)), spec
 
 
 def _job_of_manifest(target: str, request: Request) -> tuple[str, JobSpec]:
@@ -85,11 +92,7 @@ def _job_of_manifest(target: str, request: Request) -> tuple[str, JobSpec]:
         raise CannotRun(
             f"{request.arguments[0]!r} follows the manifest. Options go before it, and arguments in spec.args"
         )
-    try:
-        with sys.stdin.buffer if target == "-" else Path(target).open("rb") as file:
-            manifest = read_manifest(file.read(MAX_BYTES + 1), "standard input" if target == "-" else target)
-    except OSError as error:
-        raise CannotRun(f"cannot read {target}: {error.strerror}") from None
+    manifest = read_manifest(*read_file(target))
     spec = parse_spec({**manifest.raw_spec, **request.sizes})
     if spec.suspend:
         raise CannotRun("the manifest has `suspend: true`, so there is nothing to run. Remove that")
@@ -103,11 +106,11 @@ def _job_of_manifest(target: str, request: Request) -> tuple[str, JobSpec]:
         "checkpoint.claimName": spec.checkpoint.claim_name,
     }
     if unused := [field for field, value in for_cluster.items() if value]:
-        _say(f"used only on a cluster: {', '.join(unused)}")
+        say(f"used only on a cluster: {', '.join(unused)}")
     return manifest.name, spec
 
 
-async def _run_until_stopped(job: LocalJob) -> int:
+async def _run_until_stopped(job: LocalJob, spec: JobSpec, view: PlainView) -> int:
     """Returns the signal that stopped the job, if one did."""
     running = asyncio.create_task(job.run())
     received: list[int] = []
@@ -118,42 +121,33 @@ async def _run_until_stopped(job: LocalJob) -> int:
             running.cancel()
         elif len(received) == 1:
             if number == signal.SIGINT:
-                _say("stopping. Press Ctrl-C again to stop at once, without saving")
+                view.say("stopping. Press Ctrl-C again to stop at once, without saving")
             job.change(suspend=True)
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             asyncio.get_running_loop().add_signal_handler(number, stop, number)
+    while not running.done():
+        await asyncio.wait([running], timeout=_SHOW_SECONDS)
+        view.show_status(spec, job.status)
     with contextlib.suppress(asyncio.CancelledError):
-        await running
+        running.result()
     return received[0] if received else 0
 
 
 def _introduce(name: str, spec: JobSpec, output_dir: Path, metrics_urls: list[str]) -> None:
     devices = f"{spec.gpus_per_node} GPU(s) each" if spec.gpus_per_node else "CPUs"
-    _say(f"{name}: {spec.nodes} node(s) x {spec.workers} worker(s) on {devices}")
+    say(f"{name}: {spec.nodes} node(s) x {spec.workers} worker(s) on {devices}")
     resumes = any((output_dir / "checkpoints").glob("step-*"))
-    _say(f"output in {output_dir}{', resuming from the checkpoints there' if resumes else ''}")
-    _say(f"metrics at {' '.join(metrics_urls)}")
+    say(f"output in {output_dir}{', resuming from the checkpoints there' if resumes else ''}")
+    say(f"metrics at {' '.join(metrics_urls)}")
 
 
-def _show_event(event: Event) -> None:
+def _show_event(view: PlainView, event: Event) -> None:
     if event.reason != "Suspended":
-        _say(f"{event.reason}: {event.message}" if event.warning else event.message)
+        view.say(f"{event.reason}: {event.message}" if event.warning else event.message)
 
 
-def _conclude(status: JobStatus) -> None:
-    step = f" at step {status.progress.step}" if status.progress else ""
-    _say(f"{status.phase if status.is_final else 'Stopped'}{step}, after {status.restarts} restart(s)")
-    if status.last_checkpoint is not None:
-        _say(f"last checkpoint: {status.last_checkpoint.path}")
-    for condition in status.conditions:
-        if condition.reason == "CheckpointFailed":
-            _say(f"warning: {condition.message}")
-    if not status.is_final:
-        _say(f"to resume, run the same command with --output-dir {status.output_path}")
-
-
-def _say(message: str) -> None:
-    with contextlib.suppress(OSError):  # a closed terminal must not get in the way of the save
-        os.write(2, f"ddpjob: {message}\n".encode(errors="replace"))
+def _show_output(view: PlainView, pipe: IO[bytes], pod: str, index: int) -> None:
+    for line in lines_of(pipe, pod, index):
+        view.show_line(line)

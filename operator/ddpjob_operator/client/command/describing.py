@@ -1,0 +1,139 @@
+"""`ddpjob describe`. The first lines say why a job is not running, or why it failed."""
+
+import contextlib
+import shlex
+import textwrap
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timezone
+
+import click
+
+from ddpjob_operator.client.command import summary
+from ddpjob_operator.client.command.tables import age, print_table
+from ddpjob_operator.client.command.terminal import duration, inert
+from ddpjob_operator.client.connection import Connection, Object
+from ddpjob_operator.client.job import Job
+from ddpjob_operator.client.pod_logs import pods_of
+from ddpjob_operator.errors import Refused
+from ddpjob_operator.spec.status import AttemptSummary, FailureRecord
+
+_TRACEBACK_LINES = 10
+_EVENTS = 8
+_BAR_WIDTH = 24
+_NO_OPERATOR = "No operator has seen this job yet. If that lasts, check that one runs and serves this namespace"
+# For the reasons whose own message names no fix.
+_ADVICE = {
+    "Unschedulable": "No node has room for the pod. Ask for fewer GPUs or resources, or wait for a node",
+    "ErrImagePull": "Check the image's name, and the pods' imagePullSecrets",
+    "ImagePullBackOff": "Check the image's name, and the pods' imagePullSecrets",
+    "CreateContainerConfigError": "Create what `env` or `podTemplate` refers to",
+    "FailedMount": "Create what the volume refers to",
+    "ClaimNotFound": "Create the claim, and the job starts by itself",
+    "ConfigMapNotFound": "Create the ConfigMap, and the job starts by itself",
+    "QuotaExceeded": "The job starts by itself once the namespace's quota has room",
+    "Queued": "The job starts by itself once all its pods are admitted",
+    "Suspended": "To carry on: ddpjob resume {name}",
+    "CrashLoop": "Mend the error below. All output: ddpjob logs {name}",
+    "RestartLimitExceeded": "To carry on from the last checkpoint, submit it again with --output-path {output}",
+    "DeadlineExceeded": "To carry on from the last checkpoint, submit it again with --output-path {output}",
+}
+
+
+def describe(connection: Connection, job: Job) -> None:
+    status = job.status
+    colour = {"Running": "green", "Succeeded": "green", "Failed": "red"}.get(status.phase, "yellow")
+    reason = f" ({status.reason})" if status.reason != status.phase else ""
+    click.echo(f"{job.name}: {click.style(status.phase + reason, colour, bold=True)}")
+    _print_indented(status.message if status.observed_generation else _NO_OPERATOR)
+    if advice := _ADVICE.get(status.reason):
+        _print_indented(advice.format(name=job.name, output=shlex.quote(status.output_path)))
+    for condition in (each for each in status.conditions if each.reason == "CheckpointFailed"):
+        _print_indented(f"Warning: {condition.message}")
+    if status.last_failure is not None:
+        _print_failure(status.last_failure, _TRACEBACK_LINES if status.phase in ("Failed", "Restarting") else 0)
+    click.echo()
+    print_table(_facts(job))
+    _print_section("Attempts", ["#", "TIMELINE", "STARTED", "LASTED", "NODES", "STEPS", "ENDED"], list(_timeline(job)))
+    with contextlib.suppress(Refused):  # a role may cover jobs alone
+        _print_section("Pods", ["NAME", "PHASE", "NODE", "AGE"], [_pod_row(pod) for pod in pods_of(connection, job)])
+        events = connection.items(f"{connection.core}/events", fieldSelector=f"involvedObject.uid={job.uid}")
+        latest = sorted(events, key=lambda event: int(event["metadata"]["resourceVersion"]))[-_EVENTS:]
+        _print_section("Events", ["AGE", "TYPE", "REASON", "MESSAGE"], [_event_row(event) for event in latest])
+
+
+def _print_indented(text: str) -> None:
+    click.echo(textwrap.indent(inert(text), "  "))
+
+
+def _print_section(title: str, head: Sequence[str], rows: list[Sequence[object]]) -> None:
+    if rows:
+        click.secho(f"\n{title}", bold=True)
+        print_table([head, *rows], indent=2)
+
+
+def _print_failure(failure: FailureRecord, traceback_lines: int) -> None:
+    known = {"attempt": failure.attempt or None, "rank": failure.rank, "exit code": failure.exit_code}
+    details = [f"{name} {value}" for name, value in known.items() if value is not None]
+    details += [f"{failure.pod} on {failure.node}" if failure.node else failure.pod] if failure.pod else []
+    when = f", {age(failure.time)} ago" if failure.time else ""
+    click.echo(f"\n{click.style('Last failure', bold=True)}: {failure.reason}{when} ({', '.join(details)})")
+    _print_indented("\n".join(failure.message.splitlines()[-traceback_lines:]) if traceback_lines else failure.summary)
+
+
+def _facts(job: Job) -> Iterator[tuple[str, str]]:
+    spec, status = job.spec, job.status
+    yield "Runs", textwrap.shorten(shlex.join(["-m"] * (spec.entry == "module") + spec.program), 200)
+    devices = f"{spec.gpus_per_node} GPU(s) each" if spec.gpus_per_node else "CPUs"
+    elastic = f", or down to {spec.fewest_nodes} node(s)" if spec.fewest_nodes < spec.nodes else ""
+    yield "Size", f"{spec.nodes} node(s) x {spec.workers} worker(s) on {devices}{elastic}"
+    if (progress := status.progress) is not None:
+        yield (
+            "Progress",
+            ", ".join([f"step {summary.steps(progress)}", f"epoch {progress.epoch}", *summary.pace(status)]),
+        )
+        if progress.metrics:
+            yield "Reported", ", ".join(summary.metrics(progress, 6))
+    yield "Restarts", f"{status.restarts} of {spec.failure_policy.max_restarts}"
+    if status.goodput is not None:
+        yield "Goodput", summary.goodput(status.goodput)
+    yield from (("Straggler", summary.straggler(each)) for each in status.stragglers)
+    if (checkpoint := status.last_checkpoint) is not None:
+        yield "Checkpoint", checkpoint.path + (f", {age(checkpoint.time)} ago" if checkpoint.time else "")
+    claim = spec.checkpoint.claim_name
+    yield "Output", f"{status.output_path} on the claim {claim}" if claim else "no volume, so it ends with the pods"
+    yield "Created", f"{age(job.created)} ago, in the namespace {job.namespace}"
+
+
+def _timeline(job: Job) -> Iterator[Sequence[object]]:
+    attempts, now = job.status.attempts, datetime.now(timezone.utc)
+    for attempt in attempts:
+        start, end = attempt.start_time, attempt.end_time or now
+        whole = max(((attempts[-1].end_time or now) - attempts[0].start_time).total_seconds(), 1e-3)
+        left, right = (
+            _BAR_WIDTH * (moment - attempts[0].start_time).total_seconds() / whole for moment in (start, end)
+        )
+        first = min(max(round(left), 0), _BAR_WIDTH - 1)
+        bar = ("." * first + "#" * max(1, round(right) - first)).ljust(_BAR_WIDTH, ".")
+        ended = f"{attempt.reason}: {attempt.summary}" if attempt.summary else attempt.reason or "-"
+        lasted = duration((end - start).total_seconds())
+        yield attempt.attempt, bar, f"{age(start)} ago", lasted, attempt.nodes, _steps_of(attempt, job), ended
+
+
+def _steps_of(attempt: AttemptSummary, job: Job) -> str:
+    last = job.status.progress.step if attempt.end_time is None and job.status.progress else attempt.last_step
+    return "-" if attempt.first_step is None else f"{attempt.first_step} to {last}"
+
+
+def _pod_row(pod: Object) -> Sequence[object]:
+    metadata = pod["metadata"]
+    phase = "Terminating" if "deletionTimestamp" in metadata else pod.get("status", {}).get("phase", "Pending")
+    return metadata["name"], phase, pod["spec"].get("nodeName", "-"), _age_of(metadata)
+
+
+def _event_row(event: Object) -> Sequence[object]:
+    message = textwrap.shorten(event.get("message", ""), 200)
+    return _age_of(event["metadata"]), event.get("type", ""), event.get("reason", ""), message
+
+
+def _age_of(metadata: Object) -> str:
+    return age(datetime.fromisoformat(metadata["creationTimestamp"].replace("Z", "+00:00")))

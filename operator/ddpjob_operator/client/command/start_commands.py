@@ -1,0 +1,135 @@
+"""`ddpjob run` and `ddpjob submit`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ddpjob_operator.client.command.options import cluster_options
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("-m", "--module", "is_module", is_flag=True, help="TARGET is a module, as with python -m.")
+@click.option("--nodes", type=int, help="Agents to start, each in the part of a pod.  [default: 1]")
+@click.option("--workers-per-node", type=int, help="Training processes on each node.  [default: its GPUs, or 1]")
+@click.option("--gpus-per-node", type=int, help="[default: one for each worker if the machine has that many, or 0]")
+@click.option(
+    "--output-dir",
+    type=click.Path(path_type=Path, readable=False),
+    help="Resumes what it holds.  [default: a new folder under ddpjob-runs/]",
+)
+@click.option(
+    "--metrics-port",
+    type=click.IntRange(0, 65535),
+    help="Node 0 serves /metrics here, node 1 on the next port, and so on.  [default: 9464, or any that is free]",
+)
+@click.option(
+    "--metrics-host",
+    default="127.0.0.1",
+    envvar="DDPJOB_METRICS_HOST",
+    show_default=True,
+    show_envvar=True,
+    help="The address that metrics are served on.",
+)
+@click.argument("target", required=False)
+@click.argument("arguments", metavar="[ARGS]...", nargs=-1, type=click.UNPROCESSED)
+def run(
+    is_module: bool,
+    nodes: int | None,
+    workers_per_node: int | None,
+    gpus_per_node: int | None,
+    output_dir: Path | None,
+    metrics_port: int | None,
+    metrics_host: str,
+    target: str | None,
+    arguments: tuple[str, ...],
+) -> None:
+    """Run a job on this machine.
+
+    TARGET is a DDPJob manifest (.yaml, .yml, .json, or - for standard input), a script, or with -m a module.
+    Options go before it, and ARGS after it reach the script as typed.
+
+    Exits with 0 only if the job succeeded, and leaves its status as status.json in the output folder.
+    Ctrl-C stops between two steps and saves.
+    """
+    from ddpjob_operator.client.command import run_locally
+
+    sizes = {"nodes": nodes, "workersPerNode": workers_per_node, "gpusPerNode": gpus_per_node}
+    request = run_locally.Request(
+        target=target,
+        is_module=is_module,
+        arguments=list(arguments),
+        sizes={field: size for field, size in sizes.items() if size is not None},
+        output_dir=output_dir,
+        metrics_host=metrics_host,
+        metrics_port=metrics_port,
+    )
+    raise SystemExit(run_locally.run(request))
+
+
+class _Submit(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            raise click.UsageError(f"{error.format_message()} The script's own options go after --.", ctx) from None
+
+
+def _variables(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    variables = {}
+    for name, equals, value in (each.partition("=") for each in given):
+        if not equals and name not in os.environ:
+            raise click.BadParameter(f"{name} is not set in this shell. Give it as {name}=VALUE")
+        variables[name] = value if equals else os.environ[name]
+    return variables
+
+
+@click.command(cls=_Submit)
+@click.option("-m", "--module", "is_module", is_flag=True, help="TARGET is a module, as with python -m.")
+@click.option("--name", help="[default: the script's name and a random suffix]")
+@click.option("--nodes", type=int, help="Pods that train together.  [default: 1]")
+@click.option("--min-nodes", type=int, help="Carry on with this many while others are away.  [default: all]")
+@click.option("--gpus-per-node", type=int, help="[default: 0]")
+@click.option("--workers-per-node", type=int, help="[default: the node's GPUs, or 1]")
+@click.option("--image", help="Any image with Python and torch.  [default: the chart's trainer image]")
+@click.option("-r", "--requirements", type=click.Path(), help="A requirements.txt, installed once in each pod.")
+@click.option("-e", "--env", multiple=True, callback=_variables, metavar="NAME[=VALUE]", help="May be repeated.")
+@click.option("--code", type=click.Path(), help="The folder to ship.  [default: the current one]")
+@click.option("--claim", help="The volume's claim, or '' for none.  [default: ddpjob-checkpoints, if it exists]")
+@click.option("--output-path", help="The job's folder on the volume. Resumes what it holds.  [default: a new one]")
+@click.option("--queue", help="A Kueue LocalQueue.")
+@click.option("--max-restarts", type=int, help="[default: 5]")
+@click.option("-f", "--follow", is_flag=True, help="Show the job until it ends, and exit with 0 only if it succeeded.")
+@click.option("--dry-run", is_flag=True, help="Print the manifest, and send nothing. Needs no cluster.")
+@click.option("-o", "--output", type=click.Choice(["json", "yaml"]), help="Print the job as an object.")
+@cluster_options
+@click.argument("target", type=click.Path())
+@click.argument("arguments", metavar="[-- ARGS...]", nargs=-1, type=click.UNPROCESSED)
+def submit(
+    target: str,
+    arguments: tuple[str, ...],
+    is_module: bool,
+    follow: bool,
+    dry_run: bool,
+    output: str | None,
+    **options: Any,
+) -> None:
+    """Ship this folder to a cluster, and run a job there.
+
+    TARGET is a script, with -m a module, or a DDPJob manifest, whose fields the options then override.
+    ARGS after -- reach the script as typed.
+
+    What .gitignore and .ddpjobignore list stays here, and so do .git, .env and virtual environments.
+    The rest may be up to 20 MiB.
+    """
+    from ddpjob_operator.client.command import submitting
+
+    request = submitting.request_of(target, is_module, arguments, options)
+    if dry_run:
+        submitting.show(request, output or "yaml")
+    else:
+        raise SystemExit(submitting.send(request, follow, output))
+
+
+COMMANDS = (run, submit)

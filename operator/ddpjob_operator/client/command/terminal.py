@@ -1,0 +1,53 @@
+"""The command's own words, and how it writes numbers."""
+
+import contextlib
+import os
+import re
+import sys
+from pathlib import Path
+
+from ddpjob_operator.errors import Error
+
+_CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def say(message: str) -> None:
+    with contextlib.suppress(OSError):  # a closed terminal must not get in the way of a save
+        os.write(2, f"ddpjob: {inert(message)}\n".encode(errors="replace"))
+
+
+def say_error(error: Error) -> None:
+    for line in str(error).splitlines():
+        say(f"error: {line}")
+
+
+def inert(text: str) -> str:
+    """A job's text, without what would steer the terminal."""
+    return _CONTROL.sub("", text)
+
+
+def duration(seconds: float) -> str:
+    """In its two largest units, as kubectl writes an age."""
+    if seconds < 10:
+        return f"{max(seconds, 0):.1f}s"
+    minutes, whole = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    parts = [(days, "d"), (hours, "h"), (minutes, "m"), (whole, "s")]
+    first = next(index for index, (count, _) in enumerate(parts) if count)
+    return "".join(f"{count}{unit}" for count, unit in parts[first : first + 2] if count)
+
+
+def is_manifest(target: str) -> bool:
+    return target == "-" or Path(target).suffix.lower() in (".yaml", ".yml", ".json")
+
+
+def read_file(name: str) -> tuple[bytes, str]:
+    """Its bytes, or enough of them to show that it is too large, and what to call it."""
+    from ddpjob_operator.spec.documents import MAX_BYTES
+
+    try:
+        with contextlib.nullcontext(sys.stdin.buffer) if name == "-" else Path(name).open("rb") as file:
+            return file.read(MAX_BYTES + 1), "standard input" if name == "-" else name
+    except OSError as error:
+        raise Error(f"cannot read {name}: {error.strerror}") from None

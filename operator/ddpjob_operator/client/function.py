@@ -1,0 +1,96 @@
+"""Turns a function into files for a job, and reads the history that comes back."""
+
+import base64
+import inspect
+import json
+import sys
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ddpjob_operator.client.fit_script import HISTORY_MARK
+from ddpjob_operator.client.project import MAX_BYTES, size_text
+from ddpjob_operator.errors import Error
+
+_FOLDER = ".ddpjob-fit"
+SCRIPT = f"{_FOLDER}/fit.py"
+
+
+def pack(train: Callable[..., object], config: Any) -> dict[str, bytes]:
+    import cloudpickle
+
+    arguments = _arguments(train, config)
+    modules = [
+        module for module in _own_modules(train) if module.__name__ not in cloudpickle.list_registry_pickle_by_value()
+    ]
+    try:
+        for module in modules:
+            cloudpickle.register_pickle_by_value(module)
+        call: bytes = cloudpickle.dumps((train, arguments))
+    except Exception as error:
+        raise Error(
+            f"the function, its config or a global that it uses cannot be sent to the workers: {error}. "
+            "Make such objects inside the function"
+        ) from None
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
+    if len(call) > MAX_BYTES:
+        raise Error(
+            f"the function, with its config and the globals that it uses, is {size_text(len(call))}, and up to "
+            f"{size_text(MAX_BYTES)} can be sent. Load data and models inside the function"
+        )
+    library = Path(cloudpickle.__file__).parent  # an image need not have it
+    return {
+        SCRIPT: Path(__file__).with_name("fit_script.py").read_bytes(),
+        f"{_FOLDER}/call.pickle": "{}.{}\n".format(*sys.version_info).encode() + call,
+        **{f"{_FOLDER}/cloudpickle/{file.name}": file.read_bytes() for file in sorted(library.glob("*.py"))},
+    }
+
+
+def _arguments(train: Callable[..., object], config: Any) -> tuple[Any, ...]:
+    if not callable(train):
+        raise Error(f"fit needs a function, and got a {type(train).__name__}. For a script, use submit")
+    for arguments in [(config,)] if config is not None else [(), ({},)]:
+        try:
+            inspect.signature(train).bind(*arguments)
+        except TypeError:
+            continue
+        return arguments
+    raise Error(f"fit calls the function with its config alone, but it takes {inspect.signature(train)}. Use (config)")
+
+
+def _own_modules(train: Callable[..., object]) -> Iterator[ModuleType]:
+    """The user's own code travels with the function. What is installed must be installed on the workers too."""
+    home = str(getattr(train, "__module__", ""))
+    for name, module in list(sys.modules.items()):
+        if not isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str) or not file.endswith(".py"):
+            continue
+        path = Path(file)
+        is_installed = path.is_relative_to(sys.base_prefix + "/lib") or {"site-packages", "dist-packages"} & {
+            *path.parts
+        }
+        is_own = name == home or path.is_relative_to(Path.cwd())
+        if is_own and not is_installed and name == module.__name__ and not name.startswith("ddpjob"):
+            yield module
+
+
+def history_in(lines: Iterable[str]) -> list[dict[str, float]]:
+    """From the lines of metrics.jsonl."""
+    rows = (json.loads(line) for line in lines if line.startswith('{"step": ') and line.rstrip().endswith("}"))
+    return [{name: value if name == "step" else float(value) for name, value in row.items()} for row in rows]
+
+
+def printed_history(output: Iterable[str]) -> list[dict[str, float]]:
+    """From what `fit_script` has printed last."""
+    parts: list[str] = []
+    for _, index, part in (line.split() for line in output if line.startswith(HISTORY_MARK)):
+        parts[int(index) :] = [part]
+    try:
+        return history_in(zlib.decompress(base64.b64decode("".join(parts))).decode().splitlines()) if parts else []
+    except (ValueError, zlib.error):
+        raise Error(
+            "the job succeeded, but its log has lost a part of the history. Read metrics.jsonl instead"
+        ) from None

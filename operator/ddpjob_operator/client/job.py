@@ -1,0 +1,68 @@
+"""What the clients return."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from ddpjob_operator.errors import Error
+from ddpjob_operator.spec.job import JobSpec
+from ddpjob_operator.spec.status import JobStatus
+
+
+@dataclass(frozen=True)
+class Job:
+    """A job at one moment. `spec` and `status` have a DDPJob's fields, in snake case."""
+
+    name: str
+    # None on this machine.
+    namespace: str | None
+    uid: str
+    created: datetime
+    spec: JobSpec = field(repr=False)
+    status: JobStatus = field(repr=False)
+    # The status answers the spec as it is now.
+    is_current: bool
+    # The whole object, as `kubectl get -o json` prints it.
+    manifest: dict[str, Any] = field(repr=False)
+
+    @classmethod
+    def of(cls, manifest: dict[str, Any]) -> "Job":
+        metadata, status = manifest["metadata"], JobStatus.model_validate(manifest.get("status", {}))
+        metadata.pop("managedFields", None)
+        return cls(
+            name=metadata["name"],
+            namespace=metadata.get("namespace"),
+            uid=metadata["uid"],
+            created=datetime.fromisoformat(metadata["creationTimestamp"].replace("Z", "+00:00")),
+            spec=JobSpec.model_validate(manifest["spec"], extra="ignore"),  # the operator may be newer than this client
+            status=status,
+            is_current=status.observed_generation >= metadata["generation"],
+            manifest=manifest,
+        )
+
+
+@dataclass(frozen=True)
+class Result:
+    # The last value of each name that was given to `run.report`.
+    metrics: dict[str, float]
+    # Rank 0's values, with the key "step", for each step that had a report.
+    history: list[dict[str, float]] = field(repr=False)
+    # The last checkpoint's folder. On a cluster it is relative to the volume, as `output_path` is.
+    checkpoint: str | None
+    output_path: str
+    job: Job = field(repr=False)
+
+
+class JobFailed(Error):
+    """Its text ends with the traceback of the worker that failed first."""
+
+    def __init__(self, job: Job) -> None:
+        status, failure = job.status, job.status.last_failure
+        self.job = job
+        # An earlier fault that the job survived is not why it ran out of time.
+        is_the_cause = failure is not None and status.reason not in ("DeadlineExceeded", "StartTimeout")
+        self.traceback = failure.message if failure and is_the_cause else ""
+        super().__init__(f"the job {job.name} failed. {status.reason}: {status.message}\n{self.traceback}".rstrip())
+
+    def __reduce__(self) -> tuple[type, tuple[Job]]:
+        return type(self), (self.job,)

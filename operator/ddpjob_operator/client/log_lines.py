@@ -1,0 +1,51 @@
+"""Reads an agent's output, in which a line of its own says which rank speaks next."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO
+
+from ddpjob.protocol import SPEAKER_LINE
+
+_SPEAKER = re.compile(SPEAKER_LINE.format(r"((?:rank|node) \d+|torchrun)"))
+_READ_BYTES = 65536
+
+
+@dataclass(frozen=True)
+class LogLine:
+    text: str
+    # "rank 3". For a command with several workers "node 1", and for an agent's own words "pod 1".
+    source: str
+    pod: str
+    # It has not ended yet, as a progress bar's line never does.
+    is_partial: bool = False
+
+    def __str__(self) -> str:
+        return f"[{self.source}] {self.text}"
+
+
+class Speakers:
+    def __init__(self, pod: str, index: int) -> None:
+        self._pod = pod
+        self._own = self._speaker = f"pod {index}"
+
+    def read(self, raw: bytes, is_partial: bool = False) -> LogLine | None:
+        # As on a terminal, a carriage return starts the line over.
+        text = raw.rstrip(b"\r\n").rpartition(b"\r")[2].decode(errors="replace")
+        if heading := _SPEAKER.fullmatch(text):
+            self._speaker = self._own if heading[1] == "torchrun" else heading[1]
+            return None
+        return LogLine(text, self._own if text.startswith("ddpjob: ") else self._speaker, self._pod, is_partial)
+
+
+def lines_of(pipe: IO[bytes], pod: str, index: int) -> Iterator[LogLine]:
+    """`pipe` is unbuffered, so that a read returns what there is."""
+    speakers, rest = Speakers(pod, index), b""
+    while data := pipe.read(_READ_BYTES):
+        *whole, rest = (rest + data).split(b"\n")
+        rest = rest[rest.rstrip(b"\r").rfind(b"\r") + 1 :]
+        yield from filter(None, map(speakers.read, whole))
+        if rest and (partial := speakers.read(rest[-_READ_BYTES:], is_partial=True)):
+            yield partial
+    if rest and (last := speakers.read(rest)):
+        yield last

@@ -1,0 +1,88 @@
+"""`Client`: jobs on a cluster."""
+
+import builtins
+import contextlib
+import difflib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from ddpjob_operator.client import function, pod_logs, shipping
+from ddpjob_operator.client.base import BaseClient
+from ddpjob_operator.client.connection import Connection, Object, patiently
+from ddpjob_operator.client.fit_script import HISTORY_MARK
+from ddpjob_operator.client.job import Job
+from ddpjob_operator.client.log_lines import LogLine
+from ddpjob_operator.client.request import Request
+from ddpjob_operator.errors import Error, JobNotFound, Refused
+from ddpjob_operator.spec.job import API_VERSION, PLURAL
+from ddpjob_operator.spec.metadata import SUBDOMAIN
+
+
+class Client(BaseClient):
+    def __init__(
+        self,
+        namespace: str | None = None,
+        *,
+        context: str | None = None,
+        kubeconfig: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """Finds its cluster as kubectl does. In a pod without a kubeconfig, it uses the pod's service account."""
+        self.connection = Connection(kubeconfig, context, namespace)
+        self.namespace = self.connection.namespace
+
+    def get(self, name: str) -> Job:
+        return Job.of(self._about(name, "GET"))
+
+    def list(self, *, all_namespaces: bool = False) -> builtins.list[Job]:
+        path = f"/apis/{API_VERSION}/{PLURAL}" if all_namespaces else self.connection.jobs
+        return [Job.of(item) for item in self.connection.items(path)]
+
+    def logs(self, name: str, *, follow: bool = False, tail: int | None = None) -> Iterator[LogLine]:
+        return (
+            line for line in self._all_lines(self.get(name), follow, tail) if not line.text.startswith(HISTORY_MARK)
+        )
+
+    def delete(self, name: str) -> None:
+        self._about(name, "DELETE", {"propagationPolicy": "Background"})
+
+    def close(self) -> None:
+        """Its jobs run on."""
+        self.connection.close()
+
+    def create(self, request: Request) -> Job:
+        shipping.add_default_claim(self.connection, request)
+        return Job.of(shipping.send(self.connection, shipping.prepare(request)))
+
+    def _change(self, name: str, fields: dict[str, Any]) -> Job:
+        return Job.of(self._about(name, "PATCH", {"spec": fields}))
+
+    def _history(self, job: Job) -> builtins.list[dict[str, float]]:
+        # Followed, since the last lines may not have reached the log when the job has succeeded.
+        return function.printed_history(line.text for line in self._all_lines(job, follow=True, tail=None))
+
+    def _get_patiently(self, name: str) -> Job:
+        return patiently(lambda: self.get(name))
+
+    def _all_lines(self, job: Job, follow: bool, tail: int | None) -> Iterator[LogLine]:
+        def is_over() -> bool:
+            try:
+                now = self._get_patiently(job.name)
+            except JobNotFound:
+                return True
+            return now.status.is_final or now.uid != job.uid
+
+        return pod_logs.merged(self.connection, job, is_over if follow else None, tail)
+
+    def _about(self, name: str, method: str, body: Object | None = None) -> Object:
+        try:
+            if SUBDOMAIN.fullmatch(name):  # any other text could change the request's path
+                return self.connection.request(method, f"{self.connection.jobs}/{name}", body)
+        except Refused as error:
+            if error.status != 404:
+                raise
+        close = []
+        with contextlib.suppress(Error):
+            close = difflib.get_close_matches(name, [job.name for job in self.list()], n=1)
+        fix = f"Did you mean {close[0]}?" if close else "`ddpjob list -A` shows all jobs"
+        raise JobNotFound(f"there is no job {name!r} in the namespace {self.namespace}. {fix}")

@@ -1,0 +1,179 @@
+"""`LocalClient`: jobs on this machine, each on a thread of its own, which a notebook's event loop does not mind."""
+
+import asyncio
+import builtins
+import collections
+import contextlib
+import itertools
+import os
+import threading
+from collections.abc import Iterator
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import IO, Any
+
+from ddpjob_operator.client import function
+from ddpjob_operator.client.base import BaseClient
+from ddpjob_operator.client.job import Job
+from ddpjob_operator.client.log_lines import LogLine, lines_of
+from ddpjob_operator.client.request import Request
+from ddpjob_operator.errors import Error, JobNotFound
+from ddpjob_operator.lifecycle.situation import Event
+from ddpjob_operator.local import machine
+from ddpjob_operator.local.runner import LocalJob
+from ddpjob_operator.spec.manifest import parse_spec
+
+_LINES_KEPT = 100_000
+
+
+class LocalClient(BaseClient):
+    _poll_seconds = 0.1
+
+    def __init__(self, runs_dir: str | os.PathLike[str] = "ddpjob-runs") -> None:
+        """A job without an `output_path` gets a new folder under `runs_dir`. Jobs save and end with this process."""
+        self._runs_dir = Path(runs_dir).expanduser().absolute()
+        self._jobs: dict[str, _Running] = {}
+
+    def get(self, name: str) -> Job:
+        return self._find(name).job()
+
+    def list(self, *, all_namespaces: bool = False) -> builtins.list[Job]:
+        return [self._jobs[name].job() for name in sorted(self._jobs)]
+
+    def logs(self, name: str, *, follow: bool = False, tail: int | None = None) -> Iterator[LogLine]:
+        return self._find(name).lines(follow, tail)
+
+    def delete(self, name: str) -> None:
+        self._find(name).end()
+        del self._jobs[name]
+
+    def close(self) -> None:
+        """Deletes its jobs."""
+        for name in [*self._jobs]:
+            self.delete(name)
+
+    def create(self, request: Request) -> Job:
+        if request.name in self._jobs:
+            raise Error(f"the job {request.name} exists already. Delete it, or choose another name")
+        chosen = request.options.get("output_path") or parse_spec(request.spec).checkpoint.path
+        output_dir = Path(chosen or machine.new_output(self._runs_dir, request.name)).expanduser().resolve()
+        folder = Path(request.options.get("code") or ".").expanduser().resolve()
+        with contextlib.ExitStack() as undo:
+            if request.files:
+                request.spec["script"] = str(output_dir / request.spec["script"])
+            else:
+                machine.check(parse_spec(request.spec), folder)
+            lock = undo.enter_context(machine.claim_output(output_dir))
+            for name, content in request.files.items():
+                (output_dir / name).parent.mkdir(parents=True, exist_ok=True)
+                (output_dir / name).write_bytes(content)
+            machine.check(parse_spec(request.spec), folder)
+            self._jobs[request.name] = _Running(request, folder, output_dir, lock)
+            undo.pop_all()
+        return self.get(request.name)
+
+    def _change(self, name: str, fields: dict[str, Any]) -> Job:
+        self._find(name).change(fields)
+        return self.get(name)
+
+    def _history(self, job: Job) -> builtins.list[dict[str, float]]:
+        self._find(job.name).end()
+        with contextlib.suppress(FileNotFoundError), Path(job.status.output_path, "metrics.jsonl").open() as file:
+            return function.history_in(file)
+        return []
+
+    def _find(self, name: str) -> "_Running":
+        if name not in self._jobs:
+            raise JobNotFound(f"this client has no job {name!r}. Its jobs are: {', '.join(self._jobs) or 'none'}")
+        return self._jobs[name]
+
+
+class _Running:
+    def __init__(self, request: Request, folder: Path, output_dir: Path, lock: IO[bytes]) -> None:
+        self._request = request
+        self._folder = folder
+        self._created, self._generation = datetime.now(timezone.utc), 1
+        spec = parse_spec(request.spec)
+        self._job = LocalJob(request.name, spec, output_dir, "127.0.0.1", [], self._hear, self._read, folder)
+        self._lines: collections.deque[LogLine] = collections.deque(maxlen=_LINES_KEPT)
+        self._line_count = 0
+        self._news = threading.Condition()
+        self._is_over = self._is_ending = False
+        self._problem: Exception | None = None
+        self._loop = asyncio.new_event_loop()
+        self._woken = asyncio.Event()
+        self._thread = threading.Thread(target=self._run, args=(lock,), name=f"ddpjob-{request.name}", daemon=True)
+        self._thread.start()
+
+    def job(self) -> Job:
+        if self._problem is not None:
+            raise self._problem
+        manifest = self._request.manifest()
+        more = {"uid": self._job.uid, "generation": self._generation, "creationTimestamp": self._created.isoformat()}
+        return Job.of({**manifest, "metadata": manifest["metadata"] | more, "status": self._job.status.as_json()})
+
+    def change(self, fields: dict[str, Any]) -> None:
+        spec = parse_spec(self._request.spec | fields)
+        if "nodes" in fields:
+            machine.check(spec, self._folder)
+        self._request.spec |= fields
+        self._generation += 1
+
+        def apply() -> None:
+            self._job.change(nodes=spec.nodes, min_nodes=spec.min_nodes, suspend=spec.suspend)
+            self._woken.set()
+
+        with contextlib.suppress(RuntimeError):  # it has just finished
+            self._loop.call_soon_threadsafe(apply)
+
+    def end(self) -> None:
+        self._is_ending = True
+        if not self._job.status.is_final:
+            self.change({"suspend": True})
+        self._thread.join()
+
+    def lines(self, follow: bool, tail: int | None) -> Iterator[LogLine]:
+        read = 0 if tail is None else max(0, self._line_count - tail)
+        while True:
+            with self._news:
+                while follow and read == self._line_count and not self._is_over:
+                    self._news.wait()
+                new = [*itertools.islice(reversed(self._lines), self._line_count - read)]
+                read, is_last = self._line_count, self._is_over or not follow
+            yield from reversed(new)
+            if is_last:
+                return
+
+    def _run(self, lock: IO[bytes]) -> None:
+        try:
+            self._loop.run_until_complete(self._run_through_suspensions())
+        except Exception as error:
+            self._problem = error
+        finally:
+            self._loop.close()
+            lock.close()
+            with self._news:
+                self._is_over = True
+                self._news.notify_all()
+
+    async def _run_through_suspensions(self) -> None:
+        while True:
+            self._woken.clear()
+            if (await self._job.run()).is_final or self._is_ending:
+                return
+            await self._woken.wait()
+
+    def _read(self, pipe: IO[bytes], pod: str, index: int) -> None:
+        for line in lines_of(pipe, pod, index):
+            if not line.is_partial:
+                self._add(line)
+
+    def _hear(self, event: Event) -> None:
+        if event.warning:
+            self._add(LogLine(f"ddpjob: {event.reason}: {event.message}", "job", ""))
+
+    def _add(self, line: LogLine) -> None:
+        with self._news:
+            self._lines.append(line)
+            self._line_count += 1
+            self._news.notify_all()
