@@ -53,3 +53,14 @@ metrics:
     enabled: false
     interval: 15s
     labels: {}
+  # The alerts of files/alerts.yaml, also for the Prometheus Operator.
+  prometheusRule:
+    enabled: false
+    labels: {}
+    # Goes before docs/alerts.md in each alert's runbook_url, as in https://git.example.com/ddpjob/blob/main/
+    runbookUrlPrefix: ""
+  # files/dashboard.json in a ConfigMap, which Grafana's sidecar finds by its labels.
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
+    namespace: ""  # default: the release's

@@ -25,5 +25,9 @@ spec:
   podMetricsEndpoints:
     - port: metrics
       interval: {{ $.Values.metrics.podMonitor.interval }}
+      {{- if eq $part "operator" }}
+      # A job's series name the job's namespace, not the operator's.
+      honorLabels: true
+      {{- end }}
 {{- end }}
 {{- end }}

@@ -1,0 +1,24 @@
+# Series of a CPU job that has had no fault and has no straggler, as input for `promtool test rules`.
+- {series: 'ddpjob_worker_up{namespace="ml", ddpjob="demo", pod="demo-0", rank="0"}', values: 1x30}
+- {series: 'ddpjob_step{namespace="ml", ddpjob="demo", pod="demo-0"}', values: 0+600x30}
+- {series: 'ddpjob_samples_total{namespace="ml", ddpjob="demo", pod="demo-0"}', values: 0+19200x30}
+- {series: 'ddpjob_step_duration_seconds{namespace="ml", ddpjob="demo", pod="demo-0", rank="0"}', values: 0.1x30}
+- {series: 'ddpjob_own_time_seconds{namespace="ml", ddpjob="demo", pod="demo-0", rank="0"}', values: 0.08x30}
+- {series: 'ddpjob_data_wait_seconds_total{namespace="ml", ddpjob="demo", pod="demo-0", rank="0"}', values: 0+1x30}
+- {series: 'ddpjob_reported{namespace="ml", ddpjob="demo", pod="demo-0", name="loss"}', values: 4-0.1x30}
+- {series: 'ddpjob_checkpoint_step{namespace="ml", ddpjob="demo", pod="demo-0"}', values: 0+600x30}
+- {series: 'ddpjob_snapshot_stall_seconds{namespace="ml", ddpjob="demo", pod="demo-0"}', values: 0.01x30}
+- {series: 'ddpjob_idle_seconds{namespace="ml", ddpjob="demo", pod="demo-0"}', values: 0.05x30}
+- {series: 'ddpjob_operator_leader{pod="operator"}', values: 1x30}
+- {series: 'ddpjob_jobs{pod="operator", phase="Running"}', values: 1x30}
+- {series: 'ddpjob_reconcile_duration_seconds_bucket{pod="operator", le="0.005"}', values: 0+6x30}
+- {series: 'ddpjob_reconcile_duration_seconds_bucket{pod="operator", le="+Inf"}', values: 0+6x30}
+- {series: 'ddpjob_job_phase{namespace="ml", ddpjob="demo", pod="operator", phase="Running"}', values: 1x30}
+- {series: 'ddpjob_job_phase{namespace="ml", ddpjob="demo", pod="operator", phase="Pending"}', values: "0x30"}
+- {series: 'ddpjob_job_queued{namespace="ml", ddpjob="demo", pod="operator"}', values: "0x30"}
+- {series: 'ddpjob_restarts_total{namespace="ml", ddpjob="demo", pod="operator", reason="Hung"}', values: "0x30"}
+- {series: 'ddpjob_restarts_total{namespace="ml", ddpjob="demo", pod="operator", reason="Resizing"}', values: "0x30"}
+- {series: 'ddpjob_goodput_ratio{namespace="ml", ddpjob="demo", pod="operator"}', values: 0.97x30}
+- {series: 'ddpjob_time_seconds_total{namespace="ml", ddpjob="demo", pod="operator", part="useful"}', values: 0+58x30}
+- {series: 'ddpjob_checkpoint_age_seconds{namespace="ml", ddpjob="demo", pod="operator"}', values: 30x30}
+- {series: 'ddpjob_checkpoint_interval_seconds{namespace="ml", ddpjob="demo", pod="operator"}', values: 60x30}
