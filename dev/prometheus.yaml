@@ -1,4 +1,4 @@
-# A small Prometheus that finds pods by their prometheus.io annotations.
+# A small Prometheus that finds pods by their prometheus.io annotations. dev/cluster adds the chart's alerts.
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: prometheus, namespace: ddpjob-system}
@@ -23,8 +23,11 @@ data:
   prometheus.yml: |
     global:
       scrape_interval: 2s
+      evaluation_interval: 5s
+    rule_files: [/alerts/alerts.yaml]
     scrape_configs:
       - job_name: pods
+        honor_labels: true  # the operator's series name a job's namespace
         kubernetes_sd_configs:
           - role: pod
         relabel_configs:
@@ -46,6 +49,7 @@ spec:
   template:
     metadata:
       labels: {app: prometheus}
+      annotations: {checksum: "CONFIG_CHECKSUM"}  # Prometheus reads its files only when it starts
     spec:
       serviceAccountName: prometheus
       nodeSelector:
@@ -66,9 +70,11 @@ spec:
             periodSeconds: 2
           volumeMounts:
             - {name: config, mountPath: /config}
+            - {name: alerts, mountPath: /alerts}
             - {name: data, mountPath: /data}
       volumes:
         - {name: config, configMap: {name: prometheus}}
+        - {name: alerts, configMap: {name: prometheus-alerts}}
         - {name: data, emptyDir: {}}
 ---
 apiVersion: v1
