@@ -1,0 +1,65 @@
+"""Places a job's attempts in time, and tells its faults from its planned stops."""
+
+import math
+import typing
+from dataclasses import dataclass
+from typing import Literal
+
+from ddpjob_operator.report.axes import Axis, time_axis
+from ddpjob_operator.report.wording import in_utc
+from ddpjob_operator.spec.status import AttemptSummary, JobStatus, PlannedStop
+
+Outcome = Literal["open", "succeeded", "planned", "fault"]
+
+
+@dataclass(frozen=True)
+class Span:
+    """An attempt, in seconds since the first one on the timeline was opened."""
+
+    attempt: AttemptSummary
+    outcome: Outcome
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class Timeline:
+    spans: list[Span]
+    axis: Axis
+
+    @property
+    def faults_at_a_step(self) -> list[AttemptSummary]:
+        return [span.attempt for span in self.spans if span.outcome == "fault" and span.attempt.last_step is not None]
+
+
+def timeline_of(status: JobStatus) -> Timeline | None:
+    if not status.attempts:
+        return None
+    origin = min(in_utc(attempt.start_time) for attempt in status.attempts)
+    spans = []
+    for attempt in status.attempts:
+        start = (in_utc(attempt.start_time) - origin).total_seconds()
+        spans.append(Span(attempt, _outcome(attempt), start, start + max(_seconds(attempt, status), 0)))
+    return Timeline(spans, time_axis(max(1.0, *(span.end for span in spans))))
+
+
+def _outcome(attempt: AttemptSummary) -> Outcome:
+    if attempt.reason is None:
+        return "open"
+    if attempt.reason == "Succeeded":
+        return "succeeded"
+    return "planned" if attempt.reason in typing.get_args(PlannedStop) else "fault"
+
+
+def _seconds(attempt: AttemptSummary, status: JobStatus) -> float:
+    """An open attempt lasts as long as the status knows of, since the file may be much older than the page."""
+    start = in_utc(attempt.start_time)
+    if end := attempt.end_time or status.completion_time:
+        return (in_utc(end) - start).total_seconds()
+    known = [0.0]
+    if status.last_checkpoint and status.last_checkpoint.time:
+        known.append((in_utc(status.last_checkpoint.time) - start).total_seconds())
+    if status.goodput and status.current_attempt:
+        before = status.current_attempt.goodput_before
+        known.append(status.goodput.wall_seconds - (before.wall_seconds if before else 0))
+    return max(filter(math.isfinite, known))
