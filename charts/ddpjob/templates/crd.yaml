@@ -126,6 +126,31 @@ spec:
                       reach the job.
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     maxLength: 253
+                  archive:
+                    type: object
+                    description: 'Set by `ddpjob submit`: the code is a .tar.gz of a folder, in parts, and is not copied.'
+                    required:
+                    - parts
+                    - sha256
+                    properties:
+                      parts:
+                        type: integer
+                        description: Part 0 is in configMap, and part n in <configMap>-<n>. Each is under the key part-<n,
+                          in two digits>.
+                        minimum: 1
+                        maximum: 64
+                      sha256:
+                        type: string
+                        description: Of the whole archive, so that a replaced pod runs what its peers run.
+                        pattern: ^[0-9a-f]{64}$
+                        maxLength: 64
+                  requirements:
+                    type: string
+                    description: A requirements.txt among the files, which pip installs once in each pod, on top of the image's
+                      packages.
+                    pattern: ^[^\x00]*$
+                    minLength: 1
+                    maxLength: 1024
               nodes:
                 type: integer
                 description: How many pods train together. kubectl scale changes it.
@@ -510,7 +535,8 @@ spec:
                 properties:
                   reason:
                     type: string
-                    description: WorkerCrashed, OOMKilled, Hung, Preempted, PodLost, NodeLost, DiskLimitExceeded or SetupFailed.
+                    description: WorkerCrashed, OOMKilled, CUDAOutOfMemory, NCCLError, ECCError, Hung, Preempted, PodLost,
+                      NodeLost, DiskLimitExceeded or SetupFailed.
                   summary:
                     type: string
                     description: What happened, in one line.
@@ -731,8 +757,8 @@ spec:
                           properties:
                             reason:
                               type: string
-                              description: WorkerCrashed, OOMKilled, Hung, Preempted, PodLost, NodeLost, DiskLimitExceeded
-                                or SetupFailed.
+                              description: WorkerCrashed, OOMKilled, CUDAOutOfMemory, NCCLError, ECCError, Hung, Preempted,
+                                PodLost, NodeLost, DiskLimitExceeded or SetupFailed.
                             summary:
                               type: string
                               description: What happened, in one line.
@@ -854,7 +880,8 @@ spec:
                     properties:
                       reason:
                         type: string
-                        description: WorkerCrashed, OOMKilled, Hung, Preempted, PodLost, NodeLost, DiskLimitExceeded or SetupFailed.
+                        description: WorkerCrashed, OOMKilled, CUDAOutOfMemory, NCCLError, ECCError, Hung, Preempted, PodLost,
+                          NodeLost, DiskLimitExceeded or SetupFailed.
                       summary:
                         type: string
                         description: What happened, in one line.
@@ -889,6 +916,9 @@ spec:
                     description: Faults by cluster node. New pods prefer nodes with fewer than two.
                     additionalProperties:
                       type: integer
+                  secondsBefore:
+                    type: number
+                    description: goodput.recoverySeconds before the recovery that is under way.
         x-kubernetes-validations:
         - rule: self.metadata.name.size() <= 63
           message: a job's name can have 63 characters at most, since it labels its pods
