@@ -13,7 +13,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[trainer,onnx,transformers,tensorboard,wandb,dev]'
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[trainer,onnx,transformers,tensorboard,wandb,dev]'
 	touch $@
 
 demo: install
@@ -29,7 +29,8 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python -m ddpjob_operator.spec.generate --check
-	helm lint --strict charts/ddpjob --set metrics.podMonitor.enabled=true --set networkPolicy.enabled=true --set namespaces={a}
+	helm lint --strict charts/ddpjob --set metrics.podMonitor.enabled=true --set networkPolicy.enabled=true --set namespaces={a} \
+		--set metrics.prometheusRule.enabled=true --set metrics.dashboard.enabled=true
 
 format: install
 	$(BIN)/ruff format .

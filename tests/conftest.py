@@ -31,15 +31,15 @@ def start(tmp_path):
 
 @pytest.fixture(scope="session")
 def undisturbed(tmp_path_factory):
-    """The weights that scripts/trainee.py reaches on 2 workers with no fault, by its arguments."""
+    """A finished run of scripts/trainee.py on 2 workers with no fault, by its arguments."""
     import functools
 
     from support.local import TRAINEE, LocalRun
 
     @functools.cache
     def train(*arguments):
-        run = LocalRun(tmp_path_factory.mktemp("undisturbed"), "--nodes", 2, TRAINEE, *arguments)
+        run = LocalRun(tmp_path_factory.mktemp("undisturbed"), "--workers-per-node", 2, TRAINEE, *arguments)
         assert run.succeeds()["attempt"] == 1
-        return run.weights()
+        return run
 
     return train

@@ -4,7 +4,9 @@ import uuid
 
 import pytest
 
-from support.cluster import WORKERS, attempt_command, command, kubectl
+from support.cluster import WORKERS, attempt_command, client, command, kubectl
+
+TORCH_IMAGE = "ddpjob-test-torch:1"
 
 
 def skip_unless(available, reason):
@@ -17,12 +19,13 @@ def cluster():
     """`make cluster`, and `make cluster-down` afterwards unless the cluster was there before."""
     has_engine = shutil.which("docker") and attempt_command("docker", "info").returncode == 0
     skip_unless(has_engine, "the cluster tests need Docker, and no Docker engine answers")
-    missing = [tool for tool in ("kind", "kubectl", "helm") if not shutil.which(tool)]
+    missing = [tool for tool in ("kind", "kubectl", "helm", "promtool") if not shutil.which(tool)]
     skip_unless(not missing, f"the cluster tests need {', '.join(missing)} on PATH")
     existed = "ddpjob" in command("kind", "get", "clusters").split()
     try:
         if not (existed and os.environ.get("DDPJOB_CLUSTER_IS_CURRENT")):
-            command("make", "cluster")
+            build_torch_image()
+            command("make", "cluster", f"DDPJOB_MORE_IMAGES={TORCH_IMAGE}")
         yield
     finally:
         if not existed:
@@ -31,10 +34,10 @@ def cluster():
 
 @pytest.fixture(autouse=True)
 def delete_own_jobs(cluster):
-    before = set(kubectl("get", "ddpjobs", "-o", "name").split())
+    before = {job.name for job in client().list()}
     yield
-    if made := set(kubectl("get", "ddpjobs", "-o", "name").split()) - before:
-        kubectl("delete", *made)
+    for name in {job.name for job in client().list()} - before:
+        client().delete(name)
 
 
 @pytest.fixture
@@ -46,20 +49,16 @@ def namespace():
     kubectl("delete", "namespace", name, "--wait=false")
 
 
+def build_torch_image():
+    base, network = os.environ.get("DDPJOB_TRAINER_BASE", "python:3.11-slim"), os.environ.get("DDPJOB_BUILD_NETWORK")
+    dockerfile = f"FROM {base}\nRUN pip show -q torch || pip install --no-cache-dir torch==2.13.0\n"
+    command("docker", "build", "--network", network or "default", "-t", TORCH_IMAGE, "-", given=dockerfile)
+
+
 @pytest.fixture(scope="session")
 def torch_image(cluster):
     """A user's own image: Python and torch, and nothing of ours."""
-    image, base = "ddpjob-test-torch:1", os.environ.get("DDPJOB_TRAINER_BASE", "python:3.11-slim")
-    dockerfile = f"FROM {base}\nRUN python -c 'import torch' || pip install --no-cache-dir torch==2.13.0\n"
-    command(
-        "docker",
-        "build",
-        "--network",
-        os.environ.get("DDPJOB_BUILD_NETWORK", "default"),
-        "-t",
-        image,
-        "-",
-        given=dockerfile,
-    )
-    command("kind", "load", "docker-image", "--name", "ddpjob", "--nodes", ",".join(WORKERS), image)
-    return image
+    if os.environ.get("DDPJOB_CLUSTER_IS_CURRENT"):
+        build_torch_image()
+        command("kind", "load", "docker-image", "--name", "ddpjob", "--nodes", ",".join(WORKERS), TORCH_IMAGE)
+    return TORCH_IMAGE

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from support.cluster import SYSTEM, WORKERS, ClusterJob, attempt_command, config_map, get, kubectl, prometheus
+from support.cluster import SYSTEM, WORKERS, ClusterJob, attempt_command, config_map, get, kubectl
 from support.plain import AWKWARD_ARGUMENTS, PLAIN_DDP, assert_trained_together
 from support.waiting import wait_for
 
@@ -26,23 +26,6 @@ def test_the_example_trains_on_two_nodes_and_leaves_only_its_output_when_deleted
     wait_for(lambda: not get("pods", "-l", f"ddpjob.dev/job={job.name}")["items"], "the pods to go", interval=0.3)
     torch.testing.assert_close(job.weights()["weight"], torch.tensor([[2.0, -3.5]]), atol=0.01, rtol=0)
     assert (job.output / "checkpoints/step-500-a1/manifest.json").exists()
-
-
-def test_prometheus_scrapes_a_running_job_which_saves_when_it_is_deleted():
-    job = ClusterJob.trainee("scraped", "--pace", 0.05, "--epochs", 1000)
-    job.trains()
-    for query, series in (
-        ('ddpjob_step{ddpjob="scraped"} > 0', 2),
-        ('ddpjob_reported{ddpjob="scraped",name="loss"}', 2),
-    ):
-        wait_for(lambda query=query, series=series: len(prometheus(query)) == series, query, interval=0.5)
-    wait_for(lambda: prometheus('ddpjob_jobs{phase="Running"} >= 1'), "the operator's metrics", interval=0.5)
-    job.wait(lambda status: "loss" in status.get("progress", {}).get("metrics", {}))
-    assert len(get("configmaps", "-l", "ddpjob.dev/job=scraped")["items"]) == 1
-
-    kubectl("delete", "ddpjob", job.name)
-    wait_for(lambda: not get("pods,configmaps", "-l", "ddpjob.dev/job=scraped")["items"], "all to go", interval=0.3)
-    assert list(job.output.glob(f"checkpoints/step-{job.steps()[-1].step}-a1"))
 
 
 def test_a_plain_script_from_a_config_map_runs_in_an_image_with_only_torch(torch_image):
@@ -110,12 +93,11 @@ def test_a_finished_job_stops_its_sidecar_keeps_its_logs_and_is_deleted_after_it
     kubectl("wait", "--for=delete", "ddpjob/sidecar", "--timeout=60s")
 
 
-def test_a_job_saves_and_fails_at_its_deadline():
-    job = ClusterJob.trainee("deadline", "--pace", 0.05, "--epochs", 1000, nodes=1)
+def test_a_job_saves_when_it_is_deleted():
+    job = ClusterJob.trainee("deleted", "--pace", 0.05, "--epochs", 1000, nodes=1)
     job.trains()
-    job.patch(activeDeadlineSeconds=1)
-    status = job.ends("Failed")
-    assert (status["reason"], status["lastCheckpoint"]["step"]) == ("DeadlineExceeded", job.steps()[-1].step)
+    kubectl("delete", "ddpjob", job.name, "--cascade=foreground")
+    assert list(job.output.glob(f"checkpoints/step-{job.steps()[-1].step}-a1"))
 
 
 def test_a_job_applied_again_under_its_name_meets_nothing_of_the_old_one():

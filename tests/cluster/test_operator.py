@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from datetime import datetime
 
 import pytest
 
@@ -9,6 +10,7 @@ from support.cluster import (
     SYSTEM,
     ClusterJob,
     attempt_command,
+    client,
     command,
     get,
     helm_upgrade,
@@ -64,6 +66,11 @@ def test_the_operator_is_lost_during_creation_training_a_restart_and_completion(
     kill_leader()
     status = job.ends("Succeeded")
     assert (status["attempt"], status["restarts"], status["lastFailure"]["rank"]) == (2, 1, 1)
+    lasted = datetime.fromisoformat(status["completionTime"]) - client().get(job.name).created
+    assert status["goodput"]["wallSeconds"] == pytest.approx(
+        lasted.total_seconds(), abs=25
+    )  # it began without an operator
+    assert status["goodput"]["usefulSeconds"] > 0.1 * step
     assert (status["lastCheckpoint"]["step"], pods_ever_made(job)) == (1560, (2, 2))
 
 

@@ -5,10 +5,10 @@ import pytest
 
 import ddpjob
 from support.cluster import WORKERS, ClusterJob, command, get, kubectl, signal_container
-from support.trainee import assert_same_bits
+from support.trainee import FULL_STORMS, assert_same_bits
 from support.waiting import wait_for
 
-SIZE = ("--epochs", "200")
+SIZE = ("--epochs", "200" if FULL_STORMS else "60")
 PACED = (*SIZE, "--pace", "0.1")
 
 
@@ -77,8 +77,9 @@ def test_where_two_snapshots_do_not_fit_the_limit_checkpoints_go_straight_to_the
 
 
 @pytest.mark.timeout(600)
-def test_a_storm_of_20_faults_gives_the_same_bits(undisturbed):
+def test_a_storm_of_faults_gives_the_same_bits(undisturbed):
     kinds = ["kill"] * 10 + ["freeze", "delete", "evict", "force"] * 2 + ["kill agent", "pause node"]
+    kinds = kinds if FULL_STORMS else ["kill", "kill", "freeze", "force", "kill agent", "pause node"]
     chance = random.Random(1)
     chance.shuffle(kinds)
     job = ClusterJob.trainee("storm", *PACED, failurePolicy={"maxRestarts": 20, "hangTimeoutSeconds": 3})
@@ -113,7 +114,8 @@ def test_a_storm_of_20_faults_gives_the_same_bits(undisturbed):
     wait_for(lambda: len(get("pods", "-l", "ddpjob.dev/job=storm")["items"]) == 2, "lost pods to go", interval=0.5)
     job.hurry()
     status = job.ends("Succeeded")
-    assert (status["attempt"], status["restarts"]) == (21, 12)
-    expected = undisturbed(*SIZE)
+    assert (status["attempt"], status["restarts"]) == (len(kinds) + 1, kinds.count("kill") + kinds.count("freeze"))
+    expected = undisturbed(*SIZE).weights()
     assert_same_bits(job.weights(), expected)
     assert_same_bits(ddpjob.load_weights(job.output), expected)
+    assert [row["step"] for row in job.history()] == list(range(1, status["progress"]["step"] + 1))

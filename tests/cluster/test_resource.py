@@ -1,26 +1,37 @@
 import json
+import re
 
 import pytest
 import yaml
+from click.testing import CliRunner
 
+from ddpjob_operator.client.command import main
 from support.cluster import ClusterJob, attempt_command, command, get, kubectl, refusal
 from support.local import ROOT
-from support.manifests import BAD_SPECS, manifest
+from support.manifests import BAD_SPECS, FILES
 
 
-@pytest.mark.parametrize(("spec", "words"), BAD_SPECS.values(), ids=BAD_SPECS)
-def test_the_api_server_refuses_a_wrong_spec(spec, words):
-    message = refusal("create", "--dry-run=server", "-f", "-", given=manifest(spec))
-    assert all(each in message for each in words), message
+@pytest.mark.parametrize("name", FILES)
+def test_validate_and_the_api_server_agree(name, tmp_path):
+    (tmp_path / "job.yaml").write_bytes(FILES[name][0])
+    if name == "a key twice":  # kubectl would send only the second
+        server = attempt_command("kubectl", "apply", "--server-side", "--dry-run=server", "-f", tmp_path / "job.yaml")
+    else:
+        server = attempt_command("kubectl", "create", "--dry-run=server", "-f", tmp_path / "job.yaml")
+    ours = CliRunner().invoke(main, ["validate", str(tmp_path / "job.yaml")], catch_exceptions=False)
+    assert (server.returncode, ours.exit_code) == (int(FILES[name][1] is not None),) * 2, server.stderr
+    assert all(each in server.stderr for each in BAD_SPECS.get(name, (None, []))[1]), server.stderr
 
 
-def test_the_api_server_refuses_a_name_that_cannot_be_a_label():
-    assert "63 characters at most" in refusal("create", "-f", "-", given=manifest({"script": "a.py"}, "a" * 64))
-
-
-@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
-def test_the_api_server_takes_the_example(path):
-    assert "(server dry run)" in kubectl("apply", "--dry-run=server", "-f", path)
+def test_the_api_server_takes_every_manifest_of_the_examples_and_the_docs():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    blocks = [block for page in pages for block in re.findall(r"(?s)```yaml\n(.*?)```", page.read_text())]
+    texts = [text for text in blocks if "kind: DDPJob" in text] + [
+        each.read_text() for each in ROOT.glob("examples/**/*.yaml")
+    ]
+    assert kubectl("create", "--dry-run=server", "-f", "-", given="\n---\n".join(texts)).count("ddpjob.dev/") == len(
+        texts
+    )
 
 
 def test_defaults_are_filled_in_and_only_some_fields_may_change():

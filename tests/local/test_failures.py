@@ -16,7 +16,7 @@ JOIN = (
 )
 
 
-@pytest.mark.parametrize(("nodes", "workers"), [(3, 1), (1, 3)])
+@pytest.mark.parametrize(("nodes", "workers"), [(2, 1), (1, 3)])
 def test_a_raise_on_rank_1_is_one_restart_each_time_and_is_the_failure(start, nodes, workers):
     faults = ["--fault", "*,1,forward,5,raise"]
     run = start(script=TRAINEE, args=faults, nodes=nodes, workersPerNode=workers, failurePolicy={"maxRestarts": 2})
@@ -71,7 +71,8 @@ def test_a_fatal_exit_code_fails_the_job_at_once_and_atexit_still_runs(start, tm
     ids=["import", "syntax", "segfault", "early exit"],
 )
 def test_a_failure_is_explained(start, tmp_path, script, code, message):
-    status = start(script=write_script(tmp_path, script), nodes=2, failurePolicy=NO_RESTARTS).fails()
+    size = {"nodes" if code == 0 else "workersPerNode": 2}  # only an early exit's blame crosses nodes
+    status = start(script=write_script(tmp_path, script), failurePolicy=NO_RESTARTS, **size).fails()
     assert status["lastFailure"]["exitCode"] == code
     assert message in status["message"]
 

@@ -3,8 +3,10 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 
 from support.local import ROOT
 
@@ -39,7 +41,10 @@ def test_an_install_from_a_wheel_and_one_from_git_both_train(repository, tmp_pat
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     tools = tmp_path / "venv/bin"
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    # One environment for both, since installing torch takes most of the time.
+    # torch alone is borrowed from this environment, since installing it would take minutes.
+    packages = next((tmp_path / "venv/lib").glob("*/site-packages"))
+    for folder in Path(torch.__file__).parents[1].glob("torch*"):
+        (packages / folder.name).symlink_to(folder)
     for source in (wheel.as_uri(), f"git+file://localhost{repository}"):
         run(tools / "pip", "install", "--no-compile", "-c", ROOT / "constraints.txt", f"ddpjob[trainer] @ {source}")
         printed = run(tools / "ddpjob", "run", "-m", "ddpjob.examples.linear_regression", cwd=tmp_path, env=environment)

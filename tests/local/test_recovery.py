@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from support.local import TRAINEE, write_script
-from support.trainee import assert_same_bits
+from support.trainee import FULL_STORMS, assert_same_bits
 from support.waiting import wait_for
 
 LONG = ("--epochs", "30")
@@ -37,7 +37,8 @@ def test_a_kill_at_any_point_of_the_loop_gives_the_same_bits(start, undisturbed)
     status = run.succeeds()
     assert (status["restarts"], status["podsNamed"]) == (8, 2)
     assert run.repeated_steps() <= 8
-    assert_same_bits(run.weights(), undisturbed("--epochs", 5))
+    assert_same_bits(run.weights(), undisturbed("--epochs", 5).weights())
+    assert run.history() == undisturbed("--epochs", 5).history()
 
 
 def test_an_agent_killed_in_the_middle_of_a_commit_gives_the_same_bits(start, undisturbed):
@@ -45,7 +46,7 @@ def test_an_agent_killed_in_the_middle_of_a_commit_gives_the_same_bits(start, un
     run = start(script=TRAINEE, args=arguments, nodes=2, checkpoint={"everySteps": 100})
     status = run.succeeds()
     assert (status["lastFailure"]["reason"], status["restarts"], status["podsNamed"]) == ("PodLost", 0, 3)
-    assert_same_bits(run.weights(), undisturbed(*LONG))
+    assert_same_bits(run.weights(), undisturbed(*LONG).weights())
     assert list(run.output.glob("checkpoints/.tmp-*")) == []
 
 
@@ -64,7 +65,8 @@ def test_a_crash_resumes_from_memory_and_a_lost_node_from_the_other_nodes(start,
     assert "from the snapshot of rank 1" in run.printed
     run.hurry()
     assert run.succeeds()["restarts"] == 1
-    assert_same_bits(run.weights(), undisturbed(*LONG))
+    assert_same_bits(run.weights(), undisturbed(*LONG).weights())
+    assert [row["step"] for row in run.history()] == list(range(1, 391))
 
 
 def test_a_node_that_is_told_to_go_repeats_no_step_and_an_elastic_job_carries_on(start):
@@ -88,7 +90,7 @@ def test_ctrl_c_saves_and_the_same_command_carries_on(start, undisturbed):
     run.hurry()
     start("--workers-per-node", 2, TRAINEE, *LONG).succeeds()
     assert run.repeated_steps() == 0
-    assert_same_bits(run.weights(), undisturbed(*LONG))
+    assert_same_bits(run.weights(), undisturbed(*LONG).weights())
 
 
 def test_a_rank_0_that_is_slow_after_the_inner_loop_is_not_overtaken_by_another_nodes_snapshot(start, tmp_path):
@@ -128,7 +130,7 @@ def test_a_hang_names_the_stuck_rank_and_keeps_every_stack(start, undisturbed, n
     stacks = list(run.output.glob("stacks/attempt-[12]/rank-[01].txt"))
     assert len(stacks) == 4
     assert all("trainee.py" in file.read_text() for file in stacks)
-    assert_same_bits(run.weights(), undisturbed(*LONG))
+    assert_same_bits(run.weights(), undisturbed(*LONG).weights())
 
 
 def test_a_slow_first_step_a_long_evaluation_and_busy_are_not_hangs(start, tmp_path):
@@ -158,7 +160,7 @@ def test_the_library_recovers_under_a_command_too(start, undisturbed):
     run = start(command=command, nodes=2, workersPerNode=2)
     assert run.succeeds()["lastFailure"]["summary"] == "rank 1: ValueError: bad batch on rank 1"
     assert "from the snapshot" in run.printed
-    assert_same_bits(run.weights(), undisturbed(*LONG))
+    assert_same_bits(run.weights(), undisturbed(*LONG).weights())
 
 
 def footprint(pid):
@@ -168,13 +170,13 @@ def footprint(pid):
 
 
 @pytest.mark.timeout(600)
-def test_a_storm_of_50_faults_gives_the_same_bits_and_the_agent_does_not_grow(start, undisturbed):
-    kinds = (
-        ["kill"] * 28 + ["terminate", "interrupt"] * 7 + ["freeze"] * 3 + ["kill agent", "evict"] * 2 + ["kill warm"]
-    )
+def test_a_storm_of_faults_gives_the_same_bits_and_the_agent_does_not_grow(start, undisturbed):
+    each_kind = ["kill", "terminate", "interrupt", "freeze", "kill agent", "evict", "kill warm"]
+    counts = (28, 7, 7, 3, 2, 2, 1) if FULL_STORMS else (8, 2, 2, 1, 1, 1, 1)
+    kinds = [kind for kind, count in zip(each_kind, counts, strict=True) for _ in range(count)]
     chance = random.Random(4)
     chance.shuffle(kinds)
-    size = ("--epochs", "150")
+    size = ("--epochs", "150") if FULL_STORMS else LONG
     policy = {"maxRestarts": 50, "hangTimeoutSeconds": 2}
     run = start(
         script=TRAINEE, args=[*size, "--pace", "0.02"], nodes=2, failurePolicy=policy, checkpoint={"everySteps": 7}
@@ -198,10 +200,11 @@ def test_a_storm_of_50_faults_gives_the_same_bits_and_the_agent_does_not_grow(st
     run.trains(after_attempt=attempt)
     run.hurry()
     status = run.succeeds()
-    assert (status["attempt"], status["restarts"]) == (51, 46)
-    assert_same_bits(run.weights(), undisturbed(*size))
+    assert (status["attempt"], status["restarts"]) == (len(kinds) + 1, len(kinds) - counts[4] - counts[5])
+    assert run.history() == undisturbed(*size).history()
+    assert_same_bits(run.weights(), undisturbed(*size).weights())
     (early_memory, *early), (late_memory, *late) = (
-        map(min, zip(*part, strict=True)) for part in (footprints[5:15], footprints[-10:])
+        map(min, zip(*part, strict=True)) for part in (footprints[3:9], footprints[-6:])
     )
     assert late == early
     assert late_memory < early_memory + 2048

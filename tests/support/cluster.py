@@ -1,10 +1,11 @@
 """Drives the kind cluster with kubectl, as a user would."""
 
+import functools
 import json
 import os
 import subprocess
-import urllib.parse
 
+from ddpjob_operator import Client
 from support.local import ROOT
 from support.manifests import manifest
 from support.trainee import TRAINEE, Trainee
@@ -44,9 +45,20 @@ def get(*arguments):
     return json.loads(kubectl("get", *arguments, "-o", "json"))
 
 
-def prometheus(query):
-    path = "/api/v1/namespaces/ddpjob-system/services/prometheus:web/proxy/api/v1/query"
-    return json.loads(kubectl("get", "--raw", f"{path}?query={urllib.parse.quote(query)}"))["data"]["result"]
+@functools.cache
+def client(namespace="default"):
+    """For what is asked again and again: each kubectl costs a tenth of a second of the cluster's CPU."""
+    return Client(namespace, kubeconfig=ENVIRONMENT["KUBECONFIG"])
+
+
+def prometheus(query, endpoint="query"):
+    path = f"/api/v1/namespaces/ddpjob-system/services/prometheus:web/proxy/api/v1/{endpoint}"
+    return client().connection.request("GET", path, query=query)["data"]["result"]
+
+
+def metrics_of(pod):
+    path = f"/api/v1/namespaces/{pod['metadata']['namespace']}/pods/{pod['metadata']['name']}:9464/proxy/metrics"
+    return kubectl("get", "--raw", path)
 
 
 def config_map(name, *scripts):
@@ -67,8 +79,12 @@ def leader():
     """The operator's pod that agents reach, once there is just one."""
 
     def labelled():
-        holder = get(*SYSTEM, "lease", "ddpjob-operator")["spec"].get("holderIdentity")
-        pods = get(*SYSTEM, "pods", "-l", "ddpjob.dev/leader")["items"]
+        connection = client("ddpjob-system").connection
+        lease = connection.request(
+            "GET", "/apis/coordination.k8s.io/v1/namespaces/ddpjob-system/leases/ddpjob-operator"
+        )
+        holder = lease["spec"].get("holderIdentity")
+        pods = list(connection.items(f"{connection.core}/pods", labelSelector="ddpjob.dev/leader"))
         is_settled = [pod["metadata"]["name"] for pod in pods] == [holder]
         return pods[0] if is_settled and "running" in pods[0]["status"]["containerStatuses"][0]["state"] else None
 
@@ -84,7 +100,7 @@ def signal_container(pod, name):
 class ClusterJob(Trainee):
     def __init__(self, name, namespace="default"):
         self.name, self.scope = name, ("-n", namespace)
-        self._output = None
+        self._client, self._output = client(namespace), None
 
     @classmethod
     def apply(cls, name, namespace="default", **spec):
@@ -99,7 +115,7 @@ class ClusterJob(Trainee):
 
     @property
     def status(self):
-        return get(*self.scope, "ddpjob", self.name).get("status", {})
+        return self._client.get(self.name).manifest.get("status", {})
 
     @property
     def output(self):
@@ -112,7 +128,8 @@ class ClusterJob(Trainee):
 
     def pods(self):
         """Those that are not being deleted, by index."""
-        pods = get(*self.scope, "pods", "-l", f"ddpjob.dev/job={self.name}")["items"]
+        connection = self._client.connection
+        pods = connection.items(f"{connection.core}/pods", labelSelector=f"ddpjob.dev/job={self.name}")
         staying = [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
         return sorted(staying, key=lambda pod: int(pod["metadata"]["labels"]["ddpjob.dev/index"]))
 

@@ -1,5 +1,7 @@
 """Reads and steers scripts/trainee.py through its output folder, on this machine or on the cluster's volume."""
 
+import json
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +11,7 @@ from support.waiting import wait_for
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 TRAINEE = SCRIPTS / "trainee.py"
+FULL_STORMS = bool(os.environ.get("DDPJOB_TEST_FULL_STORMS"))
 
 
 class Step(NamedTuple):
@@ -49,6 +52,9 @@ class Trainee:
 
     def weights(self):
         return torch.load(self.output / "model.pt", weights_only=True)
+
+    def history(self):
+        return [json.loads(line) for line in (self.output / "metrics.jsonl").read_text().splitlines()]
 
     def describe(self):
         raise NotImplementedError

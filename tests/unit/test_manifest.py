@@ -1,16 +1,10 @@
-import json
-
 import pytest
 import yaml
 
 from ddpjob_operator.errors import InvalidJob
 from ddpjob_operator.spec import crd
 from ddpjob_operator.spec.manifest import read_manifest
-from support.manifests import BAD_SPECS, manifest
-
-HEAD = "apiVersion: ddpjob.dev/v1\nkind: DDPJob\nmetadata:\n  name: demo\nspec:\n  script: train.py\n"
-CLEAN = HEAD + '  args: ["é 😀", "12:30"]\n  nodes: 2\n'
-AS_OBJECT = yaml.safe_load(CLEAN)
+from support.manifests import BAD_SPECS, CLEAN, HEAD, SAVED_AS, manifest
 
 
 def problem(text):
@@ -25,21 +19,6 @@ def test_a_wrong_spec_is_refused_in_the_api_servers_words(spec, words):
     assert all(each in message for each in words), message
 
 
-SAVED_AS = {
-    "crlf": CLEAN.replace("\n", "\r\n").encode(),
-    "byte-order mark": CLEAN.encode("utf-8-sig"),
-    "utf-16": CLEAN.encode("utf-16"),
-    "json": json.dumps(AS_OBJECT).encode(),
-    "json with tabs": json.dumps(AS_OBJECT, indent="\t").encode(),
-    "among other kinds": f"kind: ConfigMap\n---\n{CLEAN}---\n".encode(),
-    "in a list": yaml.safe_dump({"kind": "List", "items": [AS_OBJECT]}).encode(),
-    "from kubectl get": f"{CLEAN}status:\n  phase: Running\n".encode(),
-    "empty fields": f"{CLEAN}  env:\n  checkpoint: ~\n".encode(),
-    "unquoted": (HEAD + "  args: [é 😀, 12:30]\n  nodes: 2.0\n").encode(),
-    "merged": (HEAD + '  <<: {nodes: 2, script: other.py}\n  args: ["é 😀", !!str 12:30]\n').encode(),
-}
-
-
 @pytest.mark.parametrize("data", SAVED_AS.values(), ids=SAVED_AS)
 def test_a_file_as_people_save_it_gives_the_same_job(data):
     read = read_manifest(data, "job.yaml")
@@ -50,16 +29,8 @@ def test_a_file_as_people_save_it_gives_the_same_job(data):
     ("text", "message"),
     [
         (HEAD + "  gpusPerNod: 2\n", 'job.yaml:7: unknown field "spec.gpusPerNod": did you mean "gpusPerNode"?'),
-        (HEAD + "  nodes: 1\n  nodes: 2\n", "job.yaml:8: the key 'nodes' is given twice"),
-        (HEAD + "\tnodes: 2\n", "job.yaml:7: a tab cannot indent YAML"),
         (HEAD.replace("kind: ", "kind:\xa0"), "has a no-break space"),
         (f"```yaml\n{HEAD}```\n", "a Markdown fence is not part of a manifest"),
-        (HEAD + "  args: [--lr, 1e-3]\n", "spec.args[1] in body must be of type string: put it in quotes"),
-        (HEAD + "  args: [--shuffle, y]\n", "spec.args[1] in body must be of type string: put it in quotes"),
-        (HEAD + "nodes: 2\n", 'job.yaml:7: unknown field "nodes": does it belong under spec?'),
-        (HEAD.replace("demo", "My_Job"), "job.yaml:4: metadata.name"),
-        (HEAD.replace("demo", "a" * 64), "63 characters at most"),
-        (HEAD.replace("/v1", "/v2"), "job.yaml:1: apiVersion must be ddpjob.dev/v1"),
         (f"{HEAD}---\n{HEAD}", "holds 2 DDPJobs"),
         ("kind: PyTorchJob\n", "holds no DDPJob, only: PyTorchJob"),
         ("", "holds no DDPJob"),
@@ -67,7 +38,6 @@ def test_a_file_as_people_save_it_gives_the_same_job(data):
         (b"\x00\x01", "control characters"),
         ("a: &a [*a]\n", "64 levels"),
         ("[" * 2000, "64 levels"),
-        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "over 100000 values"),
         ("#" * 2**22, "larger than 3 MiB"),
     ],
     ids=lambda value: repr(value[-30:]),

@@ -48,6 +48,6 @@ def test_a_malformed_call_is_refused(text):
         protocol.decode(Call, text)
 
 
-@pytest.mark.parametrize("module", ["ddpjob", "ddpjob.agent.main", "ddpjob_operator.client.run_locally"])
+@pytest.mark.parametrize("module", ["ddpjob", "ddpjob.agent.main", "ddpjob_operator.client.command.run_locally"])
 def test_torch_is_not_imported_by(module):
     subprocess.run([sys.executable, "-c", f"import sys, {module}; sys.exit('torch' in sys.modules)"], check=True)

@@ -87,7 +87,10 @@ class LiveView(PlainView):
             Text(status.phase, f"bold {colour}"), bar, Text(f"step {summary.steps(progress)}" if progress else "")
         )
         is_waiting = status.phase != "Running" and not status.is_final and status.message
-        rows: list[RenderableType] = [top, Text(inert(status.message if is_waiting else " · ".join(summary.vitals(status))), "dim")]
+        rows: list[RenderableType] = [
+            top,
+            Text(inert(status.message if is_waiting else " · ".join(summary.vitals(status))), "dim"),
+        ]
         if partial is not None:
             rows.insert(0, _marked(partial.source, partial.text))
         for row in rows:
