@@ -95,13 +95,13 @@ def test_after_a_kill_a_stuck_tracker_and_a_lost_agent_every_curve_is_unbroken(s
 
 
 def test_a_tracker_that_is_unknown_or_not_installed_is_named_at_init(tmp_path, monkeypatch):
-    with pytest.raises(ddpjob.Error, match="'mlflow' is unknown. Use 'tensorboard' or 'wandb'"):
+    with pytest.raises(ddpjob.Error, match=r"'mlflow' is unknown. Use 'tensorboard' or 'wandb'"):
         on_one_worker(lambda: ddpjob.init(output_dir=tmp_path, trackers="mlflow"))
     installed = importlib.util.find_spec
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda name, *more: None if name == "wandb" else installed(name, *more)
     )
-    with pytest.raises(ddpjob.Error, match="'wandb' is not installed. Install it with: pip install wandb"):
+    with pytest.raises(ddpjob.Error, match=r"'wandb' is not installed. Install it with: pip install wandb"):
         on_one_worker(lambda: ddpjob.init(output_dir=tmp_path, trackers=["wandb"]))
 
 
