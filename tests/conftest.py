@@ -1,14 +1,17 @@
+import contextlib
 import os
 
-import hypothesis
 import pytest
 
 # Before torch is imported: tests fork workers from this process, and a fork breaks OpenMP's thread pool.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-hypothesis.settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # tests/gpu does without it
+    import hypothesis
+
+    hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    hypothesis.settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("support")
 

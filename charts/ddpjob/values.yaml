@@ -22,7 +22,16 @@ trainer:
     repository: ddpjob-trainer
     tag: ""
 
-# For the two images above.
+# For every job's pods. A job's `env`, `resources` and `podTemplate` come on top.
+jobDefaults:
+  # Leave jobs without GPUs as they are.
+  onlyWithGpus: false
+  runtimeClassName: ""  # nvidia
+  tolerations: []
+  env: {}  # {NCCL_IB_HCA: mlx5, NCCL_DEBUG: WARN}
+  limits: {}  # {rdma/ib: 1}
+
+# For the operator's and the trainer's image.
 imagePullPolicy: IfNotPresent
 # For the operator's pod. A job's pods take theirs from their service account or from `podTemplate`.
 imagePullSecrets: []

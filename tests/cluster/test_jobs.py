@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 
+from ddpjob.examples.data_parallel import TRUE_WEIGHTS
 from support.cluster import SYSTEM, WORKERS, ClusterJob, attempt_command, config_map, get, kubectl
 from support.plain import AWKWARD_ARGUMENTS, PLAIN_DDP, assert_trained_together
 from support.waiting import wait_for
@@ -124,3 +125,11 @@ def test_jobs_pass_in_a_namespace_that_enforces_restricted_and_get_no_api_token(
     job.ends("Succeeded")
     mounts = [mount["mountPath"] for mount in job.pods()[0]["spec"]["containers"][0]["volumeMounts"]]
     assert not [path for path in mounts if "serviceaccount" in path]
+
+
+def test_the_hogwild_and_data_parallel_examples_learn():
+    kubectl("apply", "-f", "examples/hogwild.yaml", "-f", "examples/data-parallel.yaml")
+    assert ClusterJob("hogwild").ends("Succeeded")["progress"]["metrics"]["unexplained"] < 0.1
+    ClusterJob("data-parallel").ends("Succeeded")
+    learnt = ClusterJob("data-parallel").weights()["linear.weight"]
+    torch.testing.assert_close(learnt, torch.tensor(TRUE_WEIGHTS), atol=0.01, rtol=0)

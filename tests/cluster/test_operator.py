@@ -85,7 +85,12 @@ def test_an_upgrade_and_an_uninstall_leave_a_job_running(namespace, tmp_path):
     helm_upgrade(chart=older.parents[1])
     assert "An older release" in kubectl("get", "crd", "ddpjobs.ddpjob.dev", "-o", "yaml")
     try:
-        helm_upgrade("trainer.image.tag=next", "namespaces={default}", "networkPolicy.enabled=true")
+        helm_upgrade(
+            "trainer.image.tag=next",
+            "namespaces={default}",
+            "networkPolicy.enabled=true",
+            "jobDefaults.env.NCCL_DEBUG=WARN",
+        )
         assert "An older release" not in kubectl("get", "crd", "ddpjobs.ddpjob.dev", "-o", "yaml")
         account = "system:serviceaccount:ddpjob-system:ddpjob-operator"
         assert (
@@ -99,6 +104,7 @@ def test_an_upgrade_and_an_uninstall_leave_a_job_running(namespace, tmp_path):
         kubectl("delete", "pod", job.pod_names()[1], "--wait=false")
         job.trains(after_attempt=1)
         assert job.pods()[1]["spec"]["containers"][0]["image"] == image
+        assert {"name": "NCCL_DEBUG", "value": "WARN"} in job.pods()[1]["spec"]["containers"][0]["env"]
         assert outside.status == {}
 
         command("helm", "uninstall", "ddpjob", *SYSTEM)

@@ -181,3 +181,10 @@ def test_no_permission_no_resource_and_no_job_each_get_one_line_and_leave_nothin
     assert (
         kubectl("-n", namespace, "get", "ddpjobs") + kubectl("-n", namespace, "get", "cm", "-l", "ddpjob.dev/job") == ""
     )
+
+
+def test_the_doctor_finds_that_two_nodes_share_no_volume_and_leaves_nothing():
+    done = attempt("doctor", "--nodes", 2, "--cluster", "--claim", "")
+    assert re.findall(r"\[rank (\d)\] ok +all-reduce", done.stdout) == ["0", "1"], done.stdout + done.stderr
+    assert re.search(r"\[rank 0\] FAILED +volume .* rank 1's files are not in it", done.stdout)
+    assert (done.returncode, "doctor" in ddpjob("list")) == (1, False)

@@ -1,9 +1,9 @@
-"""Each test runs on the CPU too, so that its body is known to work. Only the device differs."""
+import json
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 import ddpjob
 from support.workers import on_one_worker
@@ -11,20 +11,12 @@ from support.workers import on_one_worker
 X = torch.randn(40, 4, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.fixture(params=["cpu", "cuda"])
-def device(request):
-    # Unlike `is_available`, this leaves CUDA usable in a fork.
-    if request.param == "cuda" and not torch.cuda.device_count():
-        pytest.skip("this machine has no GPU")
-    return request.param
-
-
-def train(folder, steps, device, precision):
-    def work():
+def training(folder, steps, device, precision):
+    def train():
         run = ddpjob.init(output_dir=folder, precision=precision)
         assert (run.device.type, torch.distributed.get_backend()) == (device, {"cpu": "gloo", "cuda": "nccl"}[device])
         model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        loader = DataLoader([{"x": x, "nested": [x[:1]]} for x in X], 4, shuffle=True)
+        loader = DataLoader([{"x": x, "nested": [x[:1]]} for x in X], 2, shuffle=True)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
         model, optimizer, loader = run.prepare(model, optimizer, loader, global_batch_size=8)
         for batch in run.steps(loader, steps):
@@ -37,11 +29,69 @@ def train(folder, steps, device, precision):
             run.report(loss=loss)
         return ddpjob.load_weights(run.export(model, "model.safetensors"))
 
-    return on_one_worker(work, DDPJOB_GPUS_PER_NODE=int(device == "cuda"))
+    return train
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 1e-3), ("fp16", 1e-3)])
-def test_a_resumed_run_agrees_with_an_undisturbed_one_on_the_cpu(tmp_path, device, precision, tolerance):
-    train(tmp_path / "resumed", 7, device, precision)
-    resumed = train(tmp_path / "resumed", 20, device, precision)
-    torch.testing.assert_close(resumed, train(tmp_path / "whole", 20, "cpu", "fp32"), atol=tolerance, rtol=0)
+def losses(folder):
+    return [json.loads(line)["loss"] for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 2e-3), ("fp16", 1e-3)])
+def test_a_resumed_run_agrees_with_an_undisturbed_one_on_the_cpu(tmp_path, on_two_ranks, device, precision, tolerance):
+    on_two_ranks(device, training(tmp_path / "resumed", 7, device, precision))
+    resumed = on_two_ranks(device, training(tmp_path / "resumed", 20, device, precision))[0]
+    whole = on_two_ranks("cpu", training(tmp_path / "whole", 20, "cpu", "fp32"))[0]
+    torch.testing.assert_close(resumed, whole, atol=tolerance, rtol=0)
+    assert losses(tmp_path / "resumed") == pytest.approx(losses(tmp_path / "whole"), abs=10 * tolerance)
+
+
+def test_synchronized_batch_norm_sees_the_global_batch_on_gpus_and_warns_on_cpus(tmp_path, capfd, on_two_ranks, device):
+    def train():
+        run = ddpjob.init(output_dir=tmp_path)
+        model, loader = run.prepare(nn.BatchNorm1d(4, momentum=1), DataLoader(X, 20), sync_batch_norm=True)
+        for x in run.steps(loader, 1):
+            run.backward(model(x).mean())
+        return run.unwrap(model).running_mean.cpu()
+
+    seen = X if device == "cuda" else X[:20]
+    torch.testing.assert_close(on_two_ranks(device, train)[0], seen.mean(dim=0), atol=1e-5, rtol=0)
+    assert ("synchronized batch norm needs GPUs" in capfd.readouterr().err) == (device == "cpu")
+
+
+def test_a_step_never_waits_for_the_device(tmp_path, on_two_ranks, device):
+    def train():
+        run = ddpjob.init(output_dir=tmp_path)
+        model = nn.Linear(4, 1)
+        loader = DataLoader(TensorDataset(X), 1)
+        model, optimizer, loader = run.prepare(model, torch.optim.SGD(model.parameters(), lr=0.01), loader)
+        for (x,) in run.steps(loader, 15):
+            loss = model(x).square().mean()
+            run.backward(loss)
+            optimizer.step()
+            optimizer.zero_grad()
+            run.report(loss=loss)
+            if device == "cuda":  # DDP's own second step does, when it rebuilds its buckets
+                torch.cuda.set_sync_debug_mode("error" if 3 <= run.step < 14 else "default")
+
+    on_two_ranks(device, train)
+    assert len(losses(tmp_path)) == 15
+
+
+def test_data_parallel_splits_a_batch_over_the_gpus_or_runs_it_whole(tmp_path, device):
+    class Telling(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            return y, torch.tensor([[len(x), y.dtype == torch.bfloat16]], device=x.device)
+
+    def train():
+        run = ddpjob.init(output_dir=tmp_path, strategy="data_parallel", precision="bf16")
+        model, loader = run.prepare(Telling(4, 1), DataLoader(X[:30], 30))
+        for x in run.steps(loader, 1):
+            y, told = model(x)
+            run.backward(y.mean())
+        return told.tolist(), model.weight.grad.cpu()
+
+    told, gradient = on_one_worker(train, DDPJOB_GPUS_PER_NODE=int(device == "cuda"))
+    devices = torch.cuda.device_count() if device == "cuda" else 1
+    assert told == [[len(part), 1] for part in X[:30].chunk(devices)]
+    torch.testing.assert_close(gradient[0], X[:30].mean(dim=0), atol=0.02, rtol=0)

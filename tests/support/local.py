@@ -16,9 +16,11 @@ from support.trainee import TRAINEE, Trainee
 from support.waiting import wait_for
 
 DDPJOB = Path(sys.executable).with_name("ddpjob")
+# Works without an install too, with trainer/ and operator/ on PYTHONPATH.
+COMMAND = [DDPJOB] if DDPJOB.exists() else [sys.executable, "-m", "ddpjob_operator"]
 ROOT = Path(__file__).parents[2]
 
-__all__ = ["DDPJOB", "ROOT", "TRAINEE", "LocalRun", "write_script"]
+__all__ = ["COMMAND", "DDPJOB", "ROOT", "TRAINEE", "LocalRun", "write_script"]
 
 
 def write_script(folder, text, name="train.py"):
@@ -39,7 +41,7 @@ class LocalRun(Trainee):
             arguments = (*arguments, f"{self._mark}.yaml")
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [DDPJOB, "run", "--output-dir", self.output, "--metrics-port", "0", *map(str, arguments)],
+                [*COMMAND, "run", "--output-dir", self.output, "--metrics-port", "0", *map(str, arguments)],
                 cwd=folder,
                 env={**os.environ, "TEST_RUN_MARK": self._mark, **(env or {})},
                 stdin=subprocess.DEVNULL,

@@ -3,7 +3,7 @@ from datetime import datetime, timezone
 import pytest
 
 from ddpjob_operator.cluster import observe, pods
-from ddpjob_operator.cluster.settings import Settings
+from ddpjob_operator.cluster.settings import JobDefaults, Settings
 from ddpjob_operator.cluster.template import BadTemplate
 from ddpjob_operator.lifecycle.situation import Job
 from ddpjob_operator.spec.manifest import parse_spec
@@ -19,9 +19,15 @@ def render(tmp_path):
         trainer_image="trainer:1", operator_image="operator:1", rendezvous_url="", tls_dir=str(tmp_path)
     )
 
-    def render(status=None, **spec):
+    def render(status=None, defaults=None, **spec):
         job = Job("demo", "uid", 1, parse_spec({"script": "train.py", **spec}))
-        return pods.render(job, status or JobStatus(output_path="out"), 1, "demo-1-a", settings)
+        return pods.render(
+            job,
+            status or JobStatus(output_path="out"),
+            1,
+            "demo-1-a",
+            settings.model_copy(update={"job_defaults": JobDefaults.model_validate(defaults or {})}),
+        )
 
     return render
 
@@ -131,3 +137,22 @@ def test_an_image_is_pinned_only_to_a_digest_that_its_registry_has(image, image_
         observe.pulled_digest(pod_with({"containerStatuses": [{"name": "trainer", "imageID": image_id}]}), image)
         == pinned
     )
+
+
+def test_the_charts_defaults_reach_a_pod_and_the_jobs_own_fields_win(render):
+    defaults = {
+        "runtimeClassName": "nvidia",
+        "tolerations": [{"key": "rdma"}],
+        "env": {"NCCL_IB_HCA": "mlx5", "NCCL_IB_GID_INDEX": 3},
+        "limits": {"rdma/ib": 1, "rdma/other": 1},
+    }
+    own = {"env": [{"name": "NCCL_IB_HCA", "value": "mine"}], "resources": {"limits": {"rdma/other": 2}}}
+    pod = render(defaults=defaults, gpusPerNode=8, **own)["spec"]
+    assert (pod["runtimeClassName"], [each["key"] for each in pod["tolerations"]]) == (
+        "nvidia",
+        ["nvidia.com/gpu", "rdma"],
+    )
+    assert [each["value"] for each in pod["containers"][0]["env"][:2]] == ["3", "mine"]
+    assert pod["containers"][0]["resources"]["limits"] == {"rdma/ib": 1, "rdma/other": 2, "nvidia.com/gpu": 8}
+    assert render(defaults=defaults)["spec"]["runtimeClassName"] == "nvidia"
+    assert render(defaults={**defaults, "onlyWithGpus": True}) == render()

@@ -20,10 +20,11 @@ class Group:
     size: int
     local_rank: int
     local_size: int
-    device: torch.device
+    # More than one only under `data_parallel`.
+    devices: tuple[torch.device, ...]
 
     @classmethod
-    def join(cls, gpus_per_node: int | None) -> "Group":
+    def join(cls, gpus_per_node: int | None, takes_all_gpus: bool = False) -> "Group":
         """`gpus_per_node` is what the job asked for. Outside a job it is None, and a GPU is used if there is one."""
         local_rank, local_size = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         device = _choose_device(gpus_per_node, local_rank, local_size)
@@ -34,7 +35,16 @@ class Group:
             store, rank, size = _meet()
             backend, device_id = ("nccl", device) if on_gpu else ("gloo", None)
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=device_id)
-        return cls(dist.get_rank(), dist.get_world_size(), local_rank, local_size, device)
+        others = (
+            [torch.device("cuda", index) for index in range(1, torch.cuda.device_count())]
+            if on_gpu and takes_all_gpus
+            else []
+        )
+        return cls(dist.get_rank(), dist.get_world_size(), local_rank, local_size, (device, *others))
+
+    @property
+    def device(self) -> torch.device:
+        return self.devices[0]
 
     @property
     def is_main(self) -> bool:
@@ -118,12 +128,15 @@ def _choose_device(gpus_per_node: int | None, local_rank: int, local_size: int) 
         return torch.device("cpu")
     if visible >= local_size:
         return torch.device("cuda", local_rank)
+    fix = "Check the node's driver and container runtime, or start fewer workers"
     if torch.version.cuda is None and torch.version.hip is None:
         fix = f"torch {torch.__version__} is built without CUDA: use an image with a CUDA build"
-    elif "CUDA_VISIBLE_DEVICES" in os.environ:
-        fix = f"Check CUDA_VISIBLE_DEVICES={os.environ['CUDA_VISIBLE_DEVICES']!r}, or start fewer workers"
-    else:
-        fix = "Check the node's driver and container runtime, or start fewer workers"
+    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        named = len(list(filter(None, chosen.split(","))))
+        if named < local_size:
+            fix = (
+                f"CUDA_VISIBLE_DEVICES={chosen!r} leaves {named} for {local_size} worker(s): change it, or start fewer"
+            )
     if not visible:
         raise Error(
             f"the job asked for {gpus_per_node} GPU(s) per node, but this worker finds none, and will not train on "

@@ -3,6 +3,7 @@
 import hashlib
 import random
 import sys
+from collections.abc import Sequence
 
 import torch
 
@@ -24,7 +25,8 @@ def seed_host(*key: int | str) -> int:
     return number
 
 
-def seed_all(device: torch.device, *key: int | str) -> None:
+def seed_all(devices: Sequence[torch.device], *key: int | str) -> None:
     number = seed_host(*key)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(number)
+    for position, device in enumerate(devices):
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(number + position)

@@ -8,6 +8,7 @@
   "namespaces" .Values.namespaces
   "requestsPerSecond" .Values.operator.requestsPerSecond
   "burst" .Values.operator.burst
+  "jobDefaults" (.Values.jobDefaults | default dict)
   "scrapeAnnotations" .Values.metrics.annotations
 }}
 apiVersion: apps/v1
@@ -52,7 +53,7 @@ spec:
           imagePullPolicy: {{ .Values.imagePullPolicy }}
           env:
             - name: DDPJOB_OPERATOR_SETTINGS
-              value: {{ toJson $settings | quote }}
+              value: {{ toJson $settings | replace "$" "$$" | quote }}
             - name: POD_NAME
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}

@@ -7,7 +7,7 @@ from ddpjob import protocol
 from ddpjob_operator.cluster import gangs
 from ddpjob_operator.cluster.api import Object
 from ddpjob_operator.cluster.outputs import OUTPUT_ANNOTATION, output_key
-from ddpjob_operator.cluster.settings import Settings
+from ddpjob_operator.cluster.settings import JobDefaults, Settings
 from ddpjob_operator.cluster.template import BadTemplate, merge
 from ddpjob_operator.lifecycle.restarts import machines_to_avoid
 from ddpjob_operator.lifecycle.situation import Job
@@ -59,10 +59,13 @@ def render(job: Job, status: JobStatus, index: int, name: str, settings: Setting
 def _defaults(job: Job, status: JobStatus, images: Images, settings: Settings) -> Object:
     spec = job.spec
     claim = spec.checkpoint.claim_name
+    site = settings.job_defaults if spec.gpus_per_node or not settings.job_defaults.only_with_gpus else JobDefaults()
+    own = [variable.model_dump(by_alias=True, exclude_none=True) for variable in spec.env]
+    unset = site.env.keys() - {variable.name for variable in spec.env}
     container: Object = {
         "name": TRAINER,
-        "env": [variable.model_dump(by_alias=True, exclude_none=True) for variable in spec.env],
-        "resources": merge({"limits": {}, "requests": {}}, spec.resources, "resources"),
+        "env": [{"name": name, "value": str(site.env[name])} for name in sorted(unset)] + own,
+        "resources": merge({"limits": dict(site.limits), "requests": {}}, spec.resources, "resources"),
         "ports": [{"name": "metrics", "containerPort": protocol.METRICS_PORT}],
         "volumeMounts": [
             {"name": "ddpjob-shm", "mountPath": "/dev/shm"},
@@ -88,8 +91,11 @@ def _defaults(job: Job, status: JobStatus, images: Images, settings: Settings) -
     if images.agent is None:  # a user's image may need root
         container |= {"securityContext": _RESTRICTED, "imagePullPolicy": settings.image_pull_policy}
         pod["securityContext"] = {"fsGroup": _USER, "fsGroupChangePolicy": "OnRootMismatch"}
-    if spec.gpus_per_node:
-        pod["tolerations"] = [{"key": spec.gpu_resource_name, "operator": "Exists", "effect": "NoSchedule"}]
+    gpu_taint = {"key": spec.gpu_resource_name, "operator": "Exists", "effect": "NoSchedule"}
+    if tolerations := [gpu_taint] * bool(spec.gpus_per_node) + site.tolerations:
+        pod["tolerations"] = tolerations
+    if site.runtime_class_name:
+        pod["runtimeClassName"] = site.runtime_class_name
     annotations = {"kubectl.kubernetes.io/default-container": TRAINER}
     if settings.scrape_annotations:
         annotations |= {"prometheus.io/scrape": "true", "prometheus.io/port": str(protocol.METRICS_PORT)}

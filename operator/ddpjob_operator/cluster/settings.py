@@ -1,14 +1,28 @@
 """How the operator is set up. The chart writes this as JSON into DDPJOB_OPERATOR_SETTINGS."""
 
+from typing import Any
+
 from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
 
 SETTINGS_VARIABLE = "DDPJOB_OPERATOR_SETTINGS"
 
 
-class Settings(BaseModel):
+class _Values(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, populate_by_name=True, frozen=True)
 
+
+class JobDefaults(_Values):
+    """What a platform team gives every job's pods. A job's own fields come on top."""
+
+    only_with_gpus: bool = False
+    runtime_class_name: str = ""
+    tolerations: list[dict[str, Any]] = []
+    env: dict[str, str | int] = {}
+    limits: dict[str, str | int] = {}
+
+
+class Settings(_Values):
     trainer_image: str
     # Holds the agent, for the init container of pods that run a user's image.
     operator_image: str
@@ -24,3 +38,4 @@ class Settings(BaseModel):
     namespaces: tuple[str, ...] = ()
     requests_per_second: float = 50
     burst: int = 100
+    job_defaults: JobDefaults = JobDefaults()

@@ -32,6 +32,8 @@ def advance(now: Situation, attempt: AttemptRecord) -> None:
             history.close_attempt(now, ending.planned or "Hung")
         restarts.judge(now, attempt, fault)
         now.status.current_attempt, now.status.nodes = None, 0
+        if fault is not None and fault.record.reason == "ECCError" and not now.status.is_final:
+            roster.move_away(now, fault.record)
 
 
 def _observe(now: Situation, member: Member) -> None:

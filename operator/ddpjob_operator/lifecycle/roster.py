@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from ddpjob_operator.lifecycle.restarts import back_off, blame_machine
 from ddpjob_operator.lifecycle.situation import SILENCE_SECONDS, Cause, Event, Node, Situation
-from ddpjob_operator.spec.status import PodRecord
+from ddpjob_operator.spec.status import FailureRecord, PodRecord
 
 
 def loss_of(node: Node | None, was_heard: bool) -> Cause | None:
@@ -71,6 +71,15 @@ def fill(now: Situation) -> None:
     status.pods += [_new_record(now, index, 0) for index in range(len(status.pods), now.spec.nodes)]
     if queue and status.pod_group is None:
         status.pod_group = status.pods[0].name
+
+
+def move_away(now: Situation, failure: FailureRecord) -> None:
+    """From faulty hardware, where a restart in place would fail again. Kueue replaces only a pod that has ended."""
+    for index, record in enumerate(now.status.pods):
+        if record.name == failure.pod and not now.spec.scheduling.queue:
+            blame_machine(now.status.recovery, failure.node, faults=2)
+            now.status.pods[index] = _new_record(now, index, 0)
+            now.events.append(Event("ReplacingPod", f"replacing {record.name}: its GPU is faulty", warning=True))
 
 
 def to_create(now: Situation) -> dict[int, str]:

@@ -123,6 +123,8 @@ class LocalJob:
         own_gpus = self._gpus[index * spec.gpus_per_node : (index + 1) * spec.gpus_per_node]
         # As in a pod, a node sees only its own GPUs.
         environment = {**self._environment, "CUDA_VISIBLE_DEVICES": ",".join(own_gpus)}
+        if len(set(self._gpus)) < len(self._gpus):  # NCCL lets ranks share a GPU only if their hosts seem to differ
+            environment["NCCL_HOSTID"] = name
         await self._agents.start(name, index, config, spec.program[1:], environment)
 
     def _write_status(self) -> None:

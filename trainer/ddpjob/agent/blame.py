@@ -14,6 +14,16 @@ _BROKEN_CONNECTION = re.compile(
     r"|NCCL communicator was aborted|Watchdog caught collective operation timeout",
     re.IGNORECASE,
 )
+# The first that matches names the failure. PyTorch wraps the first two in errors that also speak of NCCL.
+_GPU_FAULTS = {
+    "ECCError": re.compile(r"uncorrectable (ECC|NVLink) error|ECC_UNCORRECTABLE"),
+    "CUDAOutOfMemory": re.compile(r"(CUDA|HIP)( error:)? out of memory|Cuda failure.*out of memory|_ALLOC_FAILED"),
+    "NCCLError": re.compile(
+        r"NCCL error|nccl(UnhandledCuda|System|Internal|Remote)Error|ncclInvalid(Usage|Argument)"
+        r"|NCCL communicator was aborted|Watchdog caught collective operation timeout"
+    ),
+}
+_NATIVE_FRAME = re.compile(r"^(\[rank\d+\]: *)?frame #\d+:.*\n?", re.MULTILINE)
 
 
 def failure_of(
@@ -30,19 +40,25 @@ def failure_of(
     Without a `rank`, it is the `launcher` that ended.
     """
     who = launcher if rank is None else f"rank {rank}"
+    # Native frames follow an error by the dozen, and would push it out of the message. A kill has no last words.
+    text = _NATIVE_FRAME.sub("", text)[-MAX_MESSAGE_CHARACTERS:] if code != -signal.SIGKILL else ""
+    reason, found = next(
+        ((name, found) for name, sign in _GPU_FAULTS.items() if (found := sign.search(text))), (None, None)
+    )
     if exception is not None:
         summary = f"{who}: {exception}"
     else:
         summary = f"{who} exited with code {code}" if code >= 0 else f"{who} was killed by {_signal_name(-code)}"
-        text = summary if code == -signal.SIGKILL else f"{text}\n{summary}"  # a kill has no last words
+        text = f"{text}\n{summary}"
+        summary += f": {found[0]}" if found else ""
     return Failure(
-        reason="WorkerCrashed",
+        reason=reason or "WorkerCrashed",
         summary=summary[:_SUMMARY_CHARACTERS],
         message=text.strip()[-MAX_MESSAGE_CHARACTERS:],
         time=time,
         rank=rank,
         exit_code=code if code >= 0 else 128 - code,
-        collateral=not fatal and bool(_BROKEN_CONNECTION.search(text)),
+        collateral=not fatal and reason in (None, "NCCLError") and bool(_BROKEN_CONNECTION.search(text)),
         fatal=fatal,
     )
 

@@ -10,14 +10,16 @@ import pwd
 import sys
 from pathlib import Path
 
+from ddpjob.agent import network
 from ddpjob.link.channel import SOCKET_VARIABLE, address_of, frame
 from ddpjob.link.settings import JobSettings
 from ddpjob.protocol import AgentConfig, Assignment
 
 
-def node_environment(config: AgentConfig, socket_name: str) -> dict[str, str]:
+def node_environment(config: AgentConfig, socket_name: str, address: str) -> dict[str, str]:
     """What holds for every attempt, and so can be set before torch is imported."""
     environment = {**os.environ, SOCKET_VARIABLE: socket_name, "PYTHONUNBUFFERED": "1"}
+    environment |= network.interface_variables(address, environment)
     if config.workers_per_node > 1 and config.entry != "command":
         environment.setdefault("OMP_NUM_THREADS", "1")  # torchrun's default, which would come after the import
     if not config.gpus_per_node:

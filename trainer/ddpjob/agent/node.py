@@ -233,7 +233,7 @@ class Agent:
         return Attempt(number, self._config, self._arguments, self._forker, self._scratch_dir)
 
     def _new_forker(self) -> Forker:
-        environment = launch.node_environment(self._config, self._listener.name)
+        environment = launch.node_environment(self._config, self._listener.name, self._address)
         # Where the folders are not ready, the job fails for that reason, and pip would only add another.
         config = dataclasses.replace(self._config, requirements=None) if self._setup_problem else self._config
         return Forker(config, environment, self._scratch_dir, self._console, self._changed.set)

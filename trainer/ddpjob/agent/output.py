@@ -7,7 +7,7 @@ import select
 import threading
 import time
 
-from ddpjob.protocol import MAX_MESSAGE_CHARACTERS, SPEAKER_EVERY_LINES, SPEAKER_LINE
+from ddpjob.protocol import SPEAKER_EVERY_LINES, SPEAKER_LINE
 
 _READ_BYTES = 65536
 # A prompt or a progress bar never ends its line.
@@ -92,7 +92,7 @@ class Pipe:
                 held = b""
             if not (data := os.read(self._source, _READ_BYTES)):
                 break
-            self._tail = (self._tail + data)[-MAX_MESSAGE_CHARACTERS:]
+            self._tail = (self._tail + data)[-_READ_BYTES:]
             held += data
             end = len(held) if len(held) > 2 * _READ_BYTES else max(held.rfind(b"\n"), held.rfind(b"\r")) + 1
             self._write(held[:end])

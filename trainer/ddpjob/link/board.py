@@ -3,9 +3,12 @@
 A write costs a step next to nothing, and the agent can read them from a worker that is frozen or dead.
 """
 
+import contextlib
 import enum
 import mmap
 import os
+import time
+from collections.abc import Iterator
 from typing import overload
 
 _SIZE = mmap.PAGESIZE
@@ -77,3 +80,20 @@ class Board:
     def own_times(self) -> list[int]:
         """Of the last steps, in no order."""
         return [self.cells[cell] for cell in _OWN_TIMES[: self._own_times_added]]
+
+    def note_progress(self) -> None:
+        self.last_progress = time.monotonic_ns()
+
+    def allow(self, seconds: float) -> None:
+        """Puts off the hang rule."""
+        self.busy_until = max(self.busy_until, time.monotonic_ns() + int(min(seconds, 1e9) * 1e9))
+
+    @contextlib.contextmanager
+    def busy(self, seconds: float) -> Iterator[None]:
+        outer = self.busy_until
+        self.allow(seconds)
+        try:
+            yield
+        finally:
+            self.note_progress()
+            self.busy_until = outer

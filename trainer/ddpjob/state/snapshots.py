@@ -12,6 +12,7 @@ from ddpjob.checkpoint.slots import HEADER_BYTES, Slot, newest
 from ddpjob.link import cgroup
 from ddpjob.state import layout
 from ddpjob.state.capture import Capture
+from ddpjob.state.pinning import PinnedCopier
 
 # Training needs room to breathe as well.
 _USABLE_MEMORY = 0.8
@@ -25,8 +26,9 @@ class NoRoom(Exception):
 class SlotWriter:
     """Keeps its views into the slots for as long as the state keeps its shape."""
 
-    def __init__(self, slots: Sequence[Slot]) -> None:
+    def __init__(self, slots: Sequence[Slot], device: torch.device) -> None:
         self.slots = slots
+        self._from_gpu = PinnedCopier(device) if device.type == "cuda" else None
         # Spent on mapping memory, which later copies do not repeat.
         self.set_up_seconds = 0.0
         self._shape: object = None
@@ -52,12 +54,18 @@ class SlotWriter:
             self._views[slot] = self._map(state, slot)
         self.set_up_seconds = time.perf_counter() - started
         sources = (tensor for file in state.tensors.values() for tensor in file.values())
-        for view, tensor in zip(self._views[slot], sources, strict=True):
-            view.copy_(tensor)
+        pairs = zip(self._views[slot], sources, strict=True)
+        if self._from_gpu is not None:
+            self._from_gpu.copy(pairs)
+        else:
+            for view, tensor in pairs:
+                view.copy_(tensor)
         os.pwrite(slot.file, state.rest, self._rest_offset)
         return {**self._spans, STATE_FILE: (self._rest_offset, len(state.rest))}
 
     def _arrange(self, state: Capture) -> None:
+        if self._from_gpu is not None:
+            self._from_gpu.unpin_all()
         self._views.clear()
         self._layouts = {name: layout.lay_out(tensors) for name, tensors in state.tensors.items()}
         self._spans, offset = {}, HEADER_BYTES
@@ -78,6 +86,8 @@ class SlotWriter:
 
     def _map(self, state: Capture, slot: Slot) -> list[torch.Tensor]:
         memory = memoryview(mmap.mmap(slot.file, self._size, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)))
+        if self._from_gpu is not None:
+            self._from_gpu.pin(memory)
         views = []
         for name, tensors in state.tensors.items():
             each, file = self._layouts[name], memory[self._spans[name][0] :]

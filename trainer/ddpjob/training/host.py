@@ -6,7 +6,7 @@ import os
 import select
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from ddpjob.checkpoint.committer import Committer, Volume
 from ddpjob.checkpoint.slots import Slot
@@ -35,7 +35,7 @@ class Host:
             self._committer = Committer(self.slots, volume)
         self._warn = warn
         self._recorder: Recorder | None = None
-        self.note_progress()
+        self.board.note_progress()
 
     @property
     def has_agent(self) -> bool:
@@ -90,22 +90,5 @@ class Host:
 
     def wait_for_commits(self) -> None:
         while self.committing:
-            self.note_progress()
+            self.board.note_progress()
             time.sleep(0.001)
-
-    def note_progress(self) -> None:
-        self.board.last_progress = time.monotonic_ns()
-
-    def allow(self, seconds: float) -> None:
-        """Puts off the hang rule."""
-        self.board.busy_until = max(self.board.busy_until, time.monotonic_ns() + int(min(seconds, 1e9) * 1e9))
-
-    @contextlib.contextmanager
-    def busy(self, seconds: float) -> Iterator[None]:
-        outer = self.board.busy_until
-        self.allow(seconds)
-        try:
-            yield
-        finally:
-            self.note_progress()
-            self.board.busy_until = outer

@@ -34,6 +34,10 @@ class Loader:
             raise AttributeError(name)
         return getattr(self._original, name)
 
+    @property
+    def has_length(self) -> bool:
+        return self._source.length is not None
+
     def _read(self, reading: Pass) -> Batches:
         return on_device(self._source.batches(reading), self._group.device)
 

@@ -115,6 +115,19 @@ class Loop:
                 if self._pass_is_over:
                     self._next_epoch()
 
+    def follow(self, steps: Generator[tuple[int, int, int], None, None]) -> None:
+        """A loop whose steps other processes do. `steps` gives the finished ones, their total and the epoch."""
+        cursor, board = self._cursor, self._host.board
+        if not self._begin():
+            return
+        with self._running(), contextlib.closing(steps):
+            for done, total, cursor.epoch in steps:
+                board.total_steps, board.epoch = total and cursor.loop_start + total, cursor.epoch
+                if (new := cursor.loop_start + done - cursor.step) > 0:  # a restarted process repeats some
+                    self._finish_step(0, new)
+                self._step_is_pending |= bool(board.pause_wanted)
+                self._between_steps()
+
     def training_pass(self, loader: TrainingLoader) -> Iterator[Any]:
         if not self.running or (self._pass_is_over and loader is self._loader):
             return self._uncounted_pass(loader)
@@ -134,7 +147,7 @@ class Loop:
                     self._group.broadcast(buffer.data, 0)
         try:
             for share, batch in loader.batches(self._cursor.seed):
-                self._host.note_progress()
+                self._host.board.note_progress()
                 self._stopwatch.work()
                 self._seed("evaluation", self._cursor.step, share.start)
                 self._mode.evaluating = True
@@ -162,7 +175,7 @@ class Loop:
         board.step, board.passed_step, board.epoch, board.total_steps = cursor.step, cursor.step, cursor.epoch, 0
         self._stopwatch.begin_loop(cursor.step)
         board.can_pause = 1
-        self._host.note_progress()
+        self._host.board.note_progress()
         return True
 
     @contextlib.contextmanager
@@ -206,7 +219,7 @@ class Loop:
                 self._stopwatch.work()
                 if share.micro_batch == 0:
                     self._between_steps()
-                self._host.note_progress()
+                self._host.board.note_progress()
                 self._seed("step", cursor.step, self._group.rank, share.micro_batch)
                 stepper.begin(share, why_accumulate)
                 yield batch
@@ -238,7 +251,7 @@ class Loop:
         for index, (_, batch) in enumerate(loader.batches((cursor.seed, cursor.loop, cursor.epoch), cursor.epoch, 0)):
             if index == 1 and not self._loops_begun:
                 self._log.warning("batches read outside run.epochs and run.steps are no steps, and nothing is saved")
-            self._host.note_progress()
+            self._host.board.note_progress()
             yield batch
 
     def _end_micro_batch(self, share: Share) -> None:
@@ -257,14 +270,14 @@ class Loop:
             self._stepper.abandon()
             self._reports.discard_row()
 
-    def _finish_step(self, position: int) -> None:
+    def _finish_step(self, position: int, count: int = 1) -> None:
         board = self._host.board
-        self._cursor.step += 1
+        self._cursor.step += count
         self._cursor.position, self._step_is_pending = position, True
         board.step = self._cursor.step
         self._stopwatch.end_step()
-        board.steps_done += 1
-        self._host.note_progress()
+        board.steps_done += count
+        self._host.board.note_progress()
 
     def _next_epoch(self) -> None:
         self._cursor.epoch += 1
@@ -280,4 +293,4 @@ class Loop:
             self._host.board.passed_step = self._cursor.step
 
     def _seed(self, *key: int | str) -> None:
-        seeds.seed_all(self._group.device, self._cursor.seed, *key)
+        seeds.seed_all(self._group.devices, self._cursor.seed, *key)

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -99,6 +99,21 @@ class Replicated(Prepared, DistributedDataParallel):
         self.ddpjob_mode.own_time.resume()
 
 
+class Scattered(Prepared, nn.DataParallel[nn.Module]):
+    """Splits each batch over one process's GPUs."""
+
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        return self._forward_with(super(Prepared, self).forward, arguments, options)
+
+    def parallel_apply(self, replicas: Sequence[Any], inputs: Sequence[Any], kwargs: Any) -> list[Any]:
+        """DataParallel's threads inherit that autocast is on, but not its precision."""
+
+        def in_precision(replica: nn.Module) -> Any:
+            return lambda *arguments, **options: self._forward_with(replica, arguments, options)
+
+        return super().parallel_apply([in_precision(replica) for replica in replicas], inputs, kwargs)
+
+
 def place(model: nn.Module, device: torch.device, sync_batch_norm: bool, log: logging.Logger) -> nn.Module:
     if isinstance(model, Prepared | DistributedDataParallel | nn.DataParallel):
         raise Error(f"this model is wrapped in {type(model).__name__} already. Give run.prepare the bare model, once.")
@@ -123,6 +138,9 @@ def wrap(model: nn.Module, group: Group, mode: Mode, ddp_kwargs: Mapping[str, An
         hidden = (vars(wrapped).keys() & vars(model).keys()) - vars(nn.Module()).keys() - {"device"}
         for name in sorted(name for name in hidden if group.is_main and not name.startswith("_")):
             log.warning("model.%s is DDP's own after prepare. Yours is run.unwrap(model).%s", name, name)
+    elif len(group.devices) > 1:
+        wrapped = Scattered.__new__(Scattered)
+        nn.DataParallel.__init__(wrapped, model, device_ids=list(group.devices))
     else:
         wrapped = Prepared()
         wrapped.module = model

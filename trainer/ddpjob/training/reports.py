@@ -30,7 +30,8 @@ class _OnItsWay:
         self.arrival = torch.cuda.current_stream(tensor.device).record_event()
 
     def __float__(self) -> float:
-        self.arrival.synchronize()
+        if not self.arrival.query():
+            self.arrival.synchronize()
         return float(self._copy)
 
 
@@ -60,7 +61,7 @@ class Reports:
     def add(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
             if name in self._latest or self._admit(name):
-                self._latest[name] = self._row[name] = _as_number(name, value)
+                self._latest[name] = self._row[name] = as_number(name, value)
         self._changed = True
 
     def end_step(self, step: int) -> None:
@@ -139,7 +140,7 @@ def _has_arrived(row: Row) -> bool:
     return all(value.arrival.query() for value in row.values() if isinstance(value, _OnItsWay))
 
 
-def _as_number(name: str, value: Any) -> float | _OnItsWay:
+def as_number(name: str, value: Any) -> float | _OnItsWay:
     try:
         if isinstance(value, torch.Tensor) and value.numel() == 1:
             return _OnItsWay(value) if value.is_cuda else float(value.item())

@@ -7,7 +7,8 @@ import functools
 import numbers
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal
 
@@ -28,7 +29,7 @@ from ddpjob.state.capture import Cursor
 from ddpjob.state.registry import Registry
 from ddpjob.trackers import followers
 from ddpjob.trackers.recorder import Recording
-from ddpjob.training import export, models, output
+from ddpjob.training import export, hogwild, models, output
 from ddpjob.training.host import Host
 from ddpjob.training.loaders import EvaluationLoader, TrainingLoader
 from ddpjob.training.loop import Loop, Rounds
@@ -48,7 +49,7 @@ def init(
     output_dir: str | os.PathLike[str] | None = None,
     checkpoint_every_steps: int | None = None,
     precision: Literal["fp32", "bf16", "fp16"] = "fp32",
-    strategy: Literal["ddp"] = "ddp",
+    strategy: Literal["ddp", "data_parallel"] = "ddp",
     trackers: Iterable[Literal["tensorboard", "wandb"]] = (),
 ) -> "Run":
     """Joins the other workers, picks the device, and gives every rank the same random state. Collective.
@@ -62,13 +63,18 @@ def init(
     LastWords().speak_when_uncaught()
     if precision not in models.PRECISIONS:
         raise Error(f"precision={precision!r} is unknown. Use one of {', '.join(models.PRECISIONS)}.")
-    if strategy != "ddp":
-        raise Error(f"strategy={strategy!r} is not supported. Use 'ddp'.")
+    if strategy not in ("ddp", "data_parallel"):
+        raise Error(f"strategy={strategy!r} is unknown. Use 'ddp' or 'data_parallel'.")
+    if strategy == "data_parallel" and (workers := int(os.environ.get("WORLD_SIZE", 1))) > 1:
+        raise Error(
+            f"strategy='data_parallel' is one process that uses all its GPUs, and this job has {workers} workers. "
+            "Set nodes and workersPerNode to 1, or use strategy='ddp'."
+        )
     settings = JobSettings.from_environment()
     if checkpoint_every_steps is not None:
         every = _whole("checkpoint_every_steps", checkpoint_every_steps, 0)
         settings = dataclasses.replace(settings, checkpoint_every_steps=every)
-    run = Run(_whole("seed", seed, 0), output_dir, precision, followers.checked(trackers or ()), settings)
+    run = Run(_whole("seed", seed, 0), output_dir, precision, strategy, followers.checked(trackers or ()), settings)
     _started = True
     return run
 
@@ -81,11 +87,12 @@ class Run:
         seed: int,
         output_dir: str | os.PathLike[str] | None,
         precision: str,
+        strategy: str,
         trackers: list[str],
         settings: JobSettings,
     ) -> None:
         self._owns_group = not dist.is_initialized()
-        group = self._group = Group.join(settings.gpus_per_node)
+        group = self._group = Group.join(settings.gpus_per_node, takes_all_gpus=strategy == "data_parallel")
         self.rank, self.world_size, self.device, self.is_main = group.rank, group.size, group.device, group.is_main
         self.output_dir: Path = group.decide(0, lambda: output.make_folder(output_dir or settings.output_dir))
         self.log = output.make_log(group.rank, self.output_dir)
@@ -134,7 +141,7 @@ class Run:
         )
         with contextlib.suppress(ImportError):
             import numpy  # noqa: F401  # so that it is seeded, even if the script imports it later
-        seeds.seed_all(self.device, self._cursor.seed, "init")
+        seeds.seed_all(group.devices, self._cursor.seed, "init")
         atexit.register(self._close, os.getpid())
 
     @property
@@ -227,7 +234,7 @@ class Run:
 
     def gather(self, value: Any) -> Any:
         """All ranks' tensors, joined along the first dimension, or a list of all ranks' objects. Collective."""
-        self._host.note_progress()
+        self._host.board.note_progress()
         if not isinstance(value, torch.Tensor):
             return self._group.exchange(value)
         # A clone, since a pickled view would carry all of its storage along.
@@ -269,9 +276,37 @@ class Run:
 
     def busy(self, seconds: float) -> contextlib.AbstractContextManager[None]:
         """A context for work without steps: the hang rule waits `seconds` longer. Not collective."""
-        return self._host.busy(seconds)
+        return self._host.board.busy(seconds)
+
+    def hogwild(self, train: Callable[[Any, int], object], model: torch.nn.Module, processes: int = 4) -> None:
+        """Runs `train(model, index)` in several processes, on one CPU model in shared memory and without locks.
+
+        In `train`, this run's calls are that process's own. Returns when all are done, and saves.
+        """
+        count = _whole("processes", processes, 1)
+        hogwild.refuse_unless_possible(self._group, self._mode, train, model, count)
+        bare = self.unwrap(model)
+        if not any(bare is known for known in self._registry.objects.values()):
+            self._prepare_model(model, False, {})
+        seats = hogwild.Seats(count)
+        self._registry.add("hogwild", seats)
+        threads = max(1, torch.get_num_threads() // count)
+
+        def work(seat: hogwild.Seat, supervisor: Connection) -> None:
+            torch.set_num_threads(threads)
+            process = hogwild.Process(seat, count, self._cursor.seed, self._group, supervisor)
+            self.rank, self.world_size, self.is_main, self._cursor = seat.index, count, seat.index == 0, process.cursor
+            vars(self).update(process.calls())
+            process.run(lambda: train(model, seat.index))
+
+        bare.zero_grad()  # or gradients would be shared too
+        bare.share_memory()
+        board = self._host.board
+        self._loop.follow(hogwild.Supervisor(seats, work, board, self._reports.add, self.save, self.log).steps())
 
     def _prepare_model(self, model: torch.nn.Module, sync_batch_norm: bool, ddp_kwargs: Mapping[str, Any]) -> Any:
+        if sync_batch_norm and len(self._group.devices) > 1:
+            raise Error("strategy='data_parallel' cannot synchronize batch norm. Use strategy='ddp' for that.")
         model = models.place(model, self.device, sync_batch_norm, self.log)
         if (source := self._init_from) and not self._registry.count("model"):
             self._group.decide(0, lambda: weights.load_into(model, weights.load_weights(source), f"initFrom {source}"))
@@ -287,7 +322,7 @@ class Run:
         if os.getpid() != pid:  # a fork of the script
             return
         self._loop.closed = True
-        self._host.allow(_EXIT_SECONDS)
+        self._host.board.allow(_EXIT_SECONDS)
         clean_exit = not hasattr(sys, "last_value")
         if clean_exit:
             self._stopwatch.work()

@@ -50,7 +50,7 @@ class Saver:
         self._reports = reports
         self._stopwatch = stopwatch
         self._log = log
-        self._writer: SlotWriter | None = SlotWriter(host.slots)
+        self._writer: SlotWriter | None = SlotWriter(host.slots, group.device)
         main_share = _SHARE_ALONE if group.size == group.local_size else _SHARE_MAIN
         self._share = {0: main_share, group.local_size: _SHARE_BACKUP}.get(group.rank) if host.has_agent else None
         self._costs: collections.deque[float] = collections.deque(maxlen=5)
@@ -143,7 +143,7 @@ class Saver:
                 self._host.wait_for_commits()
             started = time.perf_counter()
             stamp = Stamp(self._cursor.step, self._settings.attempt, time.time())
-            with self._host.busy(_SAVE_SECONDS):
+            with self._host.board.busy(_SAVE_SECONDS):
                 slot = self._store(stamp, state, commit, names)
         if self._share and self._writer is not None:
             self._costs.append(time.perf_counter() - started - self._writer.set_up_seconds)

@@ -37,6 +37,10 @@ def given_namespace() -> str | None:
     return namespace
 
 
+def names_a_cluster() -> bool:
+    return any(key.startswith("ddpjob.") for key in click.get_current_context().meta)
+
+
 def connect(context: click.Context | None = None, namespace: str | None = None) -> "Client":
     from ddpjob_operator.client.on_cluster import Client
 

@@ -1,12 +1,12 @@
-"""`ddpjob run` and `ddpjob submit`."""
+"""The commands that start a job."""
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import click
 
-from ddpjob_operator.client.command.options import cluster_options
+from ddpjob_operator.client.command.options import cluster_options, names_a_cluster
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -132,4 +132,23 @@ def submit(
         raise SystemExit(submitting.send(request, follow, output))
 
 
-COMMANDS = (run, submit)
+@click.command()
+@click.option("--cluster", is_flag=True, help="Check the cluster, with a job, and not this machine.")
+@click.option("--nodes", type=int, help="[default: 1]")
+@click.option("--gpus-per-node", type=int, help="[default: all of this machine's, or 0 on a cluster]")
+@click.option("--workers-per-node", type=int, help="[default: the node's GPUs, or enough for two ranks]")
+@click.option("--image", help="On a cluster.  [default: the chart's trainer image]")
+@click.option("--claim", help="On a cluster: the volume to check.  [default: ddpjob-checkpoints, if it exists]")
+@click.option("--output-dir", type=click.Path(path_type=Path), default=".", help="Here: a folder on the disk to check.")
+@cluster_options
+def doctor(cluster: bool, output_dir: Path, **given: Any) -> None:
+    """Check GPUs, driver, NCCL, shared memory, the volume, and an all-reduce on every rank."""
+    from ddpjob_operator.client.command import doctoring
+    from ddpjob_operator.client.request import JobOptions
+
+    is_remote = cluster or names_a_cluster() or given["image"] or given["claim"]
+    options = cast(JobOptions, given)
+    raise SystemExit(doctoring.on_cluster(options) if is_remote else doctoring.here(options, output_dir))
+
+
+COMMANDS = (run, submit, doctor)

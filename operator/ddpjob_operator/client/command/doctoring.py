@@ -1,0 +1,64 @@
+"""`ddpjob doctor`: runs the checks as a job, here or on the cluster, and removes it again."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+
+import click
+
+from ddpjob_operator.client.base import BaseClient
+from ddpjob_operator.client.command.options import connect
+from ddpjob_operator.client.command.terminal import say
+from ddpjob_operator.client.request import JobOptions, request_for
+from ddpjob_operator.errors import Error
+from ddpjob_operator.local import machine
+
+_SECONDS = 600
+_PROGRAM = {"module": "ddpjob.doctor", "activeDeadlineSeconds": _SECONDS, "failurePolicy": {"maxRestarts": 0}}
+
+
+def on_cluster(options: JobOptions) -> int:
+    # Should this command be killed, the job still goes.
+    return _examine(connect(), {**options, "spec": {"ttlSecondsAfterFinished": _SECONDS}})
+
+
+def here(options: JobOptions, folder: Path) -> int:
+    from ddpjob_operator.client.on_this_machine import LocalClient
+
+    if options.get("gpus_per_node") is None:
+        options["gpus_per_node"] = len(machine.visible_gpus()) // max(options.get("nodes") or 1, 1)
+    try:
+        output = tempfile.TemporaryDirectory(prefix=".ddpjob-doctor-", dir=folder)
+    except OSError as error:
+        raise Error(f"cannot write to {folder}: {error.strerror}. Choose another --output-dir") from None
+    with output:
+        return _examine(LocalClient(), {**options, "output_path": output.name})
+
+
+def _examine(client: BaseClient, options: JobOptions) -> int:
+    if (
+        not options.get("gpus_per_node")
+        and options.get("workers_per_node") is None
+        and (options.get("nodes") or 1) == 1
+    ):
+        options["workers_per_node"] = 2  # so that there is something to reduce
+    name = client.create(request_for(_PROGRAM, "doctor", options, {})).name
+    try:
+        told = ""
+        for job in client.watch(name):
+            if job.status.phase != "Pending":
+                break
+            if job.status.reason not in ("Starting", "WaitingForPods", told):
+                told = job.status.reason
+                say(f"{told}: {job.status.message}")
+        lines = list(client.logs(name, follow=True))
+        status = client.wait(name).status
+    finally:
+        with contextlib.suppress(Error):
+            client.delete(name)
+    for line in sorted(lines, key=lambda line: (len(line.source), line.source)):
+        if line.source != "job":
+            click.echo(line)
+    warnings = sum(line.text.startswith("warning") for line in lines)
+    say(f"all checks passed, with {warnings} warning(s)" if status.phase == "Succeeded" else f"error: {status.message}")
+    return int(status.phase != "Succeeded")

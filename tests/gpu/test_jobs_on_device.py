@@ -1,0 +1,74 @@
+import os
+import re
+import signal
+import subprocess
+import urllib.request
+
+import pytest
+import torch
+
+from support.local import COMMAND, write_script
+from support.waiting import wait_for
+
+SCRIPT = """
+    import sys, time, torch, ddpjob
+    from torch import nn
+    run = ddpjob.init()
+    x = torch.randn(200, 4)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, x.sum(1, keepdim=True)), 5, shuffle=True)
+    model = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 1))
+    model, optimizer, loader = run.prepare(model, torch.optim.SGD(model.parameters(), 0.01, 0.9), loader)
+    for x, y in run.steps(loader, 300):
+        loss = nn.functional.mse_loss(model(x), y)
+        run.backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        run.report(loss=loss)
+        time.sleep(0 if (run.output_dir / "hurry").exists() else 0.1)
+    run.export(model, "model.pt")
+"""
+
+
+def test_a_job_with_a_killed_worker_agrees_with_an_undisturbed_one_on_the_cpu(
+    start, tmp_path, device, two_ranks, on_two_ranks
+):
+    options, environment = two_ranks
+    run = start(*options, write_script(tmp_path, SCRIPT), env=environment)
+    wait_for(lambda: run.status.get("progress", {}).get("step", 0) > 10, run.describe)
+    scraped = urllib.request.urlopen(re.search(r"http://\S+", run.printed)[0], timeout=30).read().decode()
+    assert bool(re.search(r"^ddpjob_gpu_memory_bytes\{", scraped, re.MULTILINE)) == (device == "cuda")
+    assert "ddpjob_own_time_seconds{" in scraped
+    os.kill(next(pid for pid, name in run.processes().items() if name == "ddpjob-rank1"), signal.SIGKILL)
+    wait_for(lambda: "from the snapshot" in run.printed, run.describe)
+    run.hurry()
+    status = run.succeeds()
+    assert (status["restarts"], status["lastFailure"]["rank"]) == (1, 1)
+    assert [row["step"] for row in run.history()] == list(range(1, 301))
+
+    def undisturbed():
+        os.environ["DDPJOB_OUTPUT_DIR"] = str(tmp_path / "whole")
+        exec((tmp_path / "train.py").read_text(), {})
+
+    (tmp_path / "whole/hurry").mkdir(parents=True)
+    on_two_ranks("cpu", undisturbed)
+    torch.testing.assert_close(run.weights(), torch.load(tmp_path / "whole/model.pt"), atol=1e-4, rtol=0)
+
+
+def test_the_doctor_checks_every_rank(tmp_path, device, two_ranks):
+    options, environment = two_ranks
+    done = subprocess.run(
+        [*COMMAND, "doctor", *options], cwd=tmp_path, env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    backend = {"cpu": "gloo", "cuda": "nccl"}[device]
+    assert re.findall(rf"\[rank (\d)\] ok +all-reduce +the sum over 2 .* {backend}: \S+ ms", done.stdout) == ["0", "1"]
+    assert re.search(r"ok +volume .* GiB free", done.stdout)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_running_out_of_gpu_memory_has_its_own_reason(start, tmp_path):
+    if not torch.cuda.device_count():
+        pytest.skip("this machine has no GPU")
+    script = write_script(tmp_path, "import torch; torch.empty(2**42, device='cuda')")
+    status = start(script=script, gpusPerNode=1, failurePolicy={"maxRestarts": 0}).fails()
+    assert status["lastFailure"]["reason"] == "CUDAOutOfMemory"

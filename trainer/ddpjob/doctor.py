@@ -1,0 +1,154 @@
+"""The job that `ddpjob doctor` runs: checks what training needs, on every rank, and prints a line for each check."""
+
+import os
+import re
+import shutil
+import socket
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from ddpjob.errors import Error
+from ddpjob.group import Group
+from ddpjob.link.settings import JobSettings
+
+_MIB = 2**20
+_ENOUGH_SHARED_MEMORY = 1024 * _MIB
+_VISIBLE_SECONDS = 5
+
+
+class Finding(Exception):
+    """It works, but may get in the way."""
+
+
+def main() -> None:
+    settings = JobSettings.from_environment()
+    is_first, passed = os.environ.get("LOCAL_RANK", "0") == "0", []
+    if is_first:
+        passed += [_check("software", _software), _check("driver", lambda: _driver(settings))]
+        passed.append(_check("shared memory", _shared_memory))
+    try:
+        group = Group.join(settings.gpus_per_node)
+    except Error as error:
+        _say("FAILED", "device", str(error))
+        raise
+    passed.append(_check("device", lambda: _device(group.device)))
+    folder = Path(settings.output_dir or ".")
+    with tempfile.TemporaryDirectory(prefix=".doctor-", dir=folder) as own:
+        names = group.exchange(Path(own).name)
+        if is_first:
+            passed.append(_check("volume", lambda: _volume(Path(own), names)))
+        passed.append(_check("all-reduce", lambda: _all_reduce(group)))
+        failed = [rank for rank, is_well in enumerate(group.exchange(all(passed))) if not is_well]
+    dist.destroy_process_group()
+    if failed and group.is_main:
+        raise Error(f"a check has failed on rank {', '.join(map(str, failed))}. Its line says what to do.")
+
+
+def _check(name: str, look: Callable[[], str]) -> bool:
+    try:
+        _say("ok", name, look())
+    except Finding as finding:
+        _say("warning", name, str(finding))
+    except (Error, OSError, RuntimeError) as error:
+        _say("FAILED", name, str(error).strip().partition("\n")[0])
+        return False
+    return True
+
+
+def _say(verdict: str, name: str, details: str) -> None:
+    sys.stdout.write(f"{verdict:8}{name:15}{details}\n")
+
+
+def _software() -> str:
+    built = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
+    nccl = f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}" if dist.is_nccl_available() else "no NCCL"
+    return f"Python {sys.version.split()[0]}, torch {torch.__version__}, {built}, {nccl}, on {socket.gethostname()}"
+
+
+def _driver(settings: JobSettings) -> str:
+    file = Path("/proc/driver/nvidia/version")
+    if file.exists() and (version := re.search(r"\d+\.\d+(\.\d+)?", file.read_text())):
+        if not settings.gpus_per_node:
+            raise Finding(f"NVIDIA {version[0]}, but no GPU is checked. Give --gpus-per-node")
+        return f"NVIDIA {version[0]}"
+    if settings.gpus_per_node and not torch.cuda.device_count():
+        raise Error(
+            "no NVIDIA driver is loaded. Check the node's driver, and that the pod's runtime class passes it on"
+        )
+    return "its version cannot be read" if settings.gpus_per_node else "none, and none is needed on CPUs"
+
+
+def _device(device: torch.device) -> str:
+    ones = torch.ones(256, 256, device=device)
+    if not bool((ones @ ones == 256).all()):
+        raise Error(f"{device} multiplies wrongly. Take its node out of service")
+    if device.type == "cpu":
+        return f"CPU, {torch.get_num_threads()} thread(s)"
+    free, total = torch.cuda.mem_get_info(device)
+    found = f"{device}, {torch.cuda.get_device_name(device)}, {free // _MIB} of {total // _MIB} MiB free"
+    if free < total / 2:
+        raise Finding(f"{found}. Another process is using it")
+    return found
+
+
+def _shared_memory() -> str:
+    with tempfile.TemporaryFile(dir="/dev/shm") as file:
+        os.posix_fallocate(file.fileno(), 0, _MIB)
+    free = shutil.disk_usage("/dev/shm").free
+    if free < _ENOUGH_SHARED_MEMORY:
+        raise Finding(f"{free // _MIB} MiB free in /dev/shm is little for NCCL and loaders. In Docker, give --shm-size")
+    return f"{free // _MIB} MiB free in /dev/shm"
+
+
+def _volume(own: Path, names: list[str]) -> str:
+    """Does what a commit does."""
+    started, size = time.perf_counter(), 32
+    with (own / "unfinished").open("wb") as file:
+        file.write(bytes(size * _MIB))
+        os.fsync(file.fileno())
+    speed = size / (time.perf_counter() - started)
+    (own / "unfinished").rename(own / "whole")
+    (own / "named").symlink_to("whole")
+    found = f"{own.parent}: {shutil.disk_usage(own).free / 2**30:.1f} GiB free, written at {speed:.0f} MiB/s"
+    deadline = time.monotonic() + _VISIBLE_SECONDS
+    while unseen := [rank for rank, name in enumerate(names) if not (own.parent / name).exists()]:
+        if time.monotonic() > deadline:
+            raise Error(f"{found}, but rank {unseen[0]}'s files are not in it. Give a ReadWriteMany claim")
+        time.sleep(0.2)
+    return found
+
+
+def _all_reduce(group: Group) -> str:
+    expected, timings, is_right = group.size * (group.size + 1) // 2, [], True
+    large = (64 if group.device.type == "cuda" else 8) * _MIB
+    for size in (4, large):
+        seconds = []
+        for _ in range(6):
+            tensor = torch.full((size // 4,), group.rank + 1.0, device=group.device)
+            _wait_for(group.device)
+            started = time.perf_counter()
+            dist.all_reduce(tensor)
+            _wait_for(group.device)
+            seconds.append(time.perf_counter() - started)
+            is_right &= bool((tensor == expected).all())  # raised later, or the other ranks would wait for this one
+        timings.append(statistics.median(seconds[1:]))
+    if not is_right:
+        raise Error(f"the sum over {group.size} rank(s) is not {expected}. Take this node out of service")
+    speeds = f"{timings[0] * 1e3:.2f} ms for 4 bytes, {timings[1] * 1e3:.1f} ms for {large // _MIB} MiB"
+    return f"the sum over {group.size} rank(s) is right, with {dist.get_backend()}: {speeds}"
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+"""Copies from a GPU straight into a slot: its pages are locked, and the copies run on a stream of their own."""
+
+import contextlib
+from collections.abc import Iterable
+
+import torch
+
+_PORTABLE = 1  # cudaHostRegisterPortable
+
+
+class PinnedCopier:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+        # Each holds its mapping, which must outlive its registration.
+        self._pinned: list[torch.Tensor] = []
+
+    def pin(self, memory: memoryview) -> None:
+        """Where the driver refuses, copies go through its own buffer, and are only slower."""
+        whole = torch.frombuffer(memory, dtype=torch.uint8)
+        if int(torch.cuda.cudart().cudaHostRegister(whole.data_ptr(), whole.numel(), _PORTABLE)) == 0:
+            self._pinned.append(whole)
+            return
+        with contextlib.suppress(RuntimeError):  # the next kernel's check would report that refusal as its own
+            torch.ones(1, device=self._device)
+
+    def unpin_all(self) -> None:
+        while self._pinned:
+            torch.cuda.cudart().cudaHostUnregister(self._pinned[-1].data_ptr())
+            self._pinned.pop()
+
+    def copy(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        """Queues all of them, and waits once."""
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._stream):
+            for view, tensor in pairs:
+                view.copy_(tensor, non_blocking=tensor.device == self._device)
+        self._stream.synchronize()
