@@ -43,7 +43,7 @@ images:
 	$(BUILD) --target operator -t ddpjob-operator -t ddpjob-operator:$(VERSION) .
 	$(BUILD) --target trainer -t ddpjob-trainer -t ddpjob-trainer:$(VERSION) .
 
-cluster: images
+cluster: install images
 	dev/cluster up $(VERSION)
 
 cluster-down:

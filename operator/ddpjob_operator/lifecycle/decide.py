@@ -41,7 +41,8 @@ def decide(
     job: Job, status: JobStatus, nodes: Mapping[str, Node], time: datetime, obstacle: Cause | None = None
 ) -> Decision:
     """`obstacle` is why the back end could not create the pods that it was last asked for."""
-    now = Situation(job, status.model_copy(deep=True), nodes, time)
+    # Several times quicker than a deep copy.
+    now = Situation(job, JobStatus.model_validate(status.model_dump()), nodes, time)
     if not status.is_final:
         _advance(now, obstacle)
         timers.keep(now)

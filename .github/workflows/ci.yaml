@@ -1,0 +1,30 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      # The runner has Docker, kind, kubectl and helm.
+      - name: Install promtool, and make room for torch's CUDA build in the images
+        run: |
+          sudo apt-get update
+          sudo apt-get install --yes promtool
+          sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup
+      - run: .ci/run
