@@ -18,6 +18,12 @@ def describe(error: Error) -> str:
     return "".join(traceback.format_list(frames)) + f"ddpjob.Error: {error}\n"
 
 
+def headline_of(error: BaseException) -> str:
+    """Its name and the first line of its text. A SyntaxError's indented source comes before that."""
+    lines = "".join(traceback.format_exception_only(error)).splitlines()
+    return next((line for line in lines if not line.startswith(" ")), type(error).__name__)
+
+
 def _is_ours(filename: str) -> bool:
     path = Path(filename)
     return "runpy" in path.name or (path.is_relative_to(_PACKAGE) and path.parent.name != "examples")

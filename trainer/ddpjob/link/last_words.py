@@ -23,10 +23,7 @@ class LastWords:
         if isinstance(error, errors.Error):
             self.of_exit(1, errors.describe(error), str(error), fatal=True)
             return
-        # A SyntaxError's indented source comes before its name.
-        lines = "".join(traceback.format_exception_only(error)).splitlines()
-        headline = next((line for line in lines if not line.startswith(" ")), type(error).__name__)
-        self.of_exit(1, "".join(traceback.format_exception(error)), headline)
+        self.of_exit(1, "".join(traceback.format_exception(error)), errors.headline_of(error))
 
     def of_exit(self, code: int, message: str = "", headline: str | None = None, fatal: bool = False) -> None:
         if self._agent is None or os.getpid() != self._pid:

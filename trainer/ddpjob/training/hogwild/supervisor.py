@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from ddpjob.errors import Error
+from ddpjob.errors import Error, headline_of
 from ddpjob.link.board import Board
 from ddpjob.training.hogwild.seat import Seat
 
@@ -132,8 +132,8 @@ class Supervisor:
         except Error as error:
             supervisor.send(("error", str(error)))
             sys.exit(1)
-        except Exception:
-            supervisor.send(("crash", traceback.format_exc()))
+        except Exception as error:
+            supervisor.send(("crash", f"{headline_of(error)}\n{traceback.format_exc()}"))
             sys.exit(1)
 
     def _look_at(self, child: _Child) -> None:
@@ -154,10 +154,8 @@ class Supervisor:
         child.furthest_step = max(child.furthest_step, step)
         how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
         if child.crashes >= CRASHES_WITHOUT_PROGRESS:
-            cause = child.last_words.strip().rpartition("\n")[2] or f"it {how}"
-            raise ProcessDied(
-                f"Hogwild process {index} died {child.crashes} times in a row: {cause}\n{child.last_words}"
-            )
+            cause = child.last_words or f"it {how}"
+            raise ProcessDied(f"Hogwild process {index} died {child.crashes} times in a row: {cause}")
         self._restarts += 1
         self._report({"hogwild_restarts": self._restarts})
         self._log.warning(
