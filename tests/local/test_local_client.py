@@ -1,14 +1,18 @@
 import asyncio
+import contextlib
 import inspect
 import threading
+from os import environ
 
 import pytest
 
 import ddpjob
 from ddpjob_operator import Client, Error, InvalidJob, JobFailed, JobNotFound, LocalClient
+from ddpjob_operator.local import machine
 from support.line import fit_and_check
 from support.local import TRAINEE
 from support.trainee import Trainee
+from support.waiting import wait_for
 
 
 @pytest.fixture
@@ -16,6 +20,12 @@ def client(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with LocalClient() as client:
         yield client
+
+
+def can_be_claimed(folder):
+    with contextlib.suppress(Error), machine.claim_output(folder):
+        return True
+    return False
 
 
 def test_both_clients_have_the_same_methods():
@@ -34,9 +44,11 @@ def test_fit_learns_a_line_inside_a_running_event_loop_as_in_a_notebook(client):
 
 def test_a_failure_in_fit_is_raised_with_the_workers_traceback(client):
     def explode():
-        raise KeyError("no such column")
+        raise KeyError(f"no such column on rank {environ['RANK']}")
 
-    with pytest.raises(JobFailed, match=r"(?s)RestartLimitExceeded.*in explode.*KeyError: 'no such column'") as raised:
+    with pytest.raises(
+        JobFailed, match=r"(?s)RestartLimitExceeded.*in explode.*KeyError: 'no such column on rank 0'"
+    ) as raised:
         client.fit(explode, max_restarts=0, quiet=True)
     assert raised.value.job.status.last_failure.rank == 0
 
@@ -51,6 +63,7 @@ def test_a_job_is_scaled_suspended_and_resumed_without_losing_a_step(client, tmp
     client.scale(name, 1)
     client.suspend(name)
     assert client.wait(name, "Suspended", timeout=90).status.last_checkpoint.step == trainee.steps()[-1].step
+    wait_for(lambda: can_be_claimed(trainee.output), "a suspended job to let go of its folder")
     trainee.hurry()
     client.resume(name)
     status = client.wait(name, timeout=90).status

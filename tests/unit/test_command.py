@@ -47,6 +47,8 @@ def test_options_override_a_manifest_whose_script_is_shipped(ddpjob):
     job = manifest({"script": "train.py", "nodes": 4, "resources": {"limits": {"cpu": "1"}}})
     job["metadata"] |= {"labels": {"team": "a"}, "uid": "old", "resourceVersion": "7"}
     printed = json.loads(ddpjob("submit", "-", "--nodes=2", "--dry-run", "-ojson", given=json.dumps(job))[1])
+    with_claim = json.dumps(manifest({"module": "a", "checkpoint": {"claimName": "c"}}))
+    assert "claimName" not in ddpjob("submit", "-", "--claim=", "--dry-run", given=with_claim)[1]
     assert printed["metadata"] == {"name": "test", "labels": {"team": "a"}}
     assert printed["spec"] == {**job["spec"], "nodes": 2, "code": printed["spec"]["code"]}
 

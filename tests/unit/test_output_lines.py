@@ -4,6 +4,7 @@ import os
 from ddpjob.agent.output import Console
 from ddpjob_operator.client.command.folding import Folder
 from ddpjob_operator.client.log_lines import LogLine, lines_of
+from ddpjob_operator.client.pod_logs import in_utc
 
 
 def through_an_agent(*writes):
@@ -40,3 +41,9 @@ def test_lines_that_ranks_print_alike_are_folded_and_a_ranks_own_repeats_are_not
         folder.add(LogLine(text, f"rank {rank}", "pod"), now=0)
     assert list(folder.due(0.5)) == [("3 ranks", "x")]
     assert list(folder.due(1)) == [("2 ranks", "x"), ("rank 2", "only mine")]
+
+
+def test_a_nodes_time_zone_does_not_change_a_lines_time():
+    stamps = (b"2026-01-01T02:00:00.5+08:00", b"2025-12-31T18:00:00.500000000Z", b"2025-12-31T13:00:00.50-05:00")
+    assert {in_utc(stamp) for stamp in stamps} == {b"2025-12-31T18:00:00.500000000"}
+    assert in_utc(b"unable") == b""

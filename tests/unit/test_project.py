@@ -21,10 +21,12 @@ def make(folder, files):
 def test_the_files_are_those_that_git_would_add(tmp_path):
     names = "a.log keep.log data/x data/keep.log deep/data deep/build/y build/z sub/a.tmp sub/b.log top.txt sub/top.txt"
     names = [*names.split(), "na me.py", "é.py", "#x", "docs/a/b.md", "docs/c.py", "out/keep/k", "out/drop", "mine"]
+    names += ["conf/key.log", "conf/a.py", "set/labels.json", "set/x/y.json", "set/z"]
     make(tmp_path / "project", dict.fromkeys(names, ""))
     ignores = {
         ".gitignore": "*.log\ndata/\n\\#x\nbroken\\\n",
-        "project/.gitignore": "\ufeff!keep.log\r\n/top.txt\r\n/build  \r\ndocs/**/*.md\r\nout/*\r\n!out/keep\r\n",
+        "project/.gitignore": "\ufeff!keep.log\r\n/top.txt\r\n/build  \r\ndocs/**/*.md\r\nout/*\r\n!out/keep\r\n"
+        "!conf/\nset/**\n!set/labels.json\n",
         "project/sub/.gitignore": "*.tmp\n!b.log\n",
     }
     subprocess.run(["git", "init", "-q", make(tmp_path, ignores)], check=True)

@@ -6,6 +6,7 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from typing_extensions import Self, Unpack
@@ -41,18 +42,21 @@ class BaseClient(abc.ABC):
 
         Raises JobFailed, with the worker's traceback. An interrupt suspends the job, which saves it.
         """
-        files = function.pack(train, config)
+        files = function.pack(train, config, self._importable_folder(options))
         request = request_for({"script": function.SCRIPT}, getattr(train, "__name__", "fit"), options, {})
         request.files = files
         name = self.create(request).name
         try:
+            for news in () if quiet else self.waits(name):
+                print(f"ddpjob: {news}", flush=True)
             for line in () if quiet else self.logs(name, follow=True):
                 print(line, flush=True)
             job = self.wait(name)
         except KeyboardInterrupt:
             with contextlib.suppress(Error):
                 self.suspend(name)
-                print(f"ddpjob: the job {name} saves and is suspended. Call resume or delete with that name")
+                self.wait(name, "Suspended")
+                print(f"ddpjob: the job {name} is suspended. Call resume or delete with that name")
             raise
         if job.status.phase == "Failed":
             raise JobFailed(job)
@@ -74,6 +78,22 @@ class BaseClient(abc.ABC):
             if (job := self._get_patiently(name)).uid != first.uid:
                 raise JobNotFound(f"the job {name} was deleted, and another of that name has taken its place")
         yield job
+
+    def waits(self, name: str) -> Iterator[str]:
+        """Until the job has started: a line for each thing that its owner should hear of."""
+        told = ["Starting", "WaitingForPods"]
+        for job in self.watch(name):
+            if job.namespace is not None and "created" not in told:
+                told.append("created")
+                ending = (
+                    "" if job.spec.checkpoint.claim_name else ". It has no volume, so its output ends with its pods"
+                )
+                yield f"the job {name} is in the namespace {job.namespace}{ending}"
+            if job.status.phase != "Pending":
+                return
+            if job.status.reason not in told:
+                told.append(job.status.reason)
+                yield f"{job.status.reason}: {job.status.message}"
 
     def wait(self, name: str, until: Phase | Collection[Phase] = (), timeout: float | None = None) -> Job:
         """Returns once the job is in a phase of `until`, or has succeeded or failed. Raises TimeoutError."""
@@ -107,8 +127,10 @@ class BaseClient(abc.ABC):
     def list(self, *, all_namespaces: bool = False) -> builtins.list[Job]: ...
 
     @abc.abstractmethod
-    def logs(self, name: str, *, follow: bool = False, tail: int | None = None) -> Iterator[LogLine]:
-        """All nodes' output, or the last `tail` lines of it. `follow` goes on until the job has finished."""
+    def logs(
+        self, name: str, *, follow: bool = False, tail: int | None = None, rank: int | None = None
+    ) -> Iterator[LogLine]:
+        """All output or one rank's, or the last `tail` lines of it. `follow` goes on until the job has finished."""
 
     @abc.abstractmethod
     def delete(self, name: str) -> None:
@@ -132,6 +154,9 @@ class BaseClient(abc.ABC):
 
     @abc.abstractmethod
     def _history(self, job: Job) -> builtins.list[dict[str, float]]: ...
+
+    @abc.abstractmethod
+    def _importable_folder(self, options: JobOptions) -> Path | None: ...
 
     def _get_patiently(self, name: str) -> Job:
         return self.get(name)

@@ -30,16 +30,13 @@ _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 class Connection:
     def __init__(self, kubeconfig: str | os.PathLike[str] | None, context: str | None, namespace: str | None) -> None:
-        configuration = Configuration()
-        own_namespace = _load(configuration, kubeconfig, context)
+        self._choice = kubeconfig, context
+        own_namespace = self._log_in()
         self.namespace = namespace or own_namespace
         if not NAMESPACE.fullmatch(self.namespace):
             raise Error(f"{self.namespace!r} cannot name a namespace. Use lower-case letters, digits and '-'")
         self.jobs = f"/apis/{API_VERSION}/namespaces/{self.namespace}/{PLURAL}"
         self.core = f"/api/v1/namespaces/{self.namespace}"
-        configuration.retries, configuration.connection_pool_maxsize = False, 64
-        self._host = configuration.host
-        self._client = ApiClient(configuration)
 
     def request(self, method: str, path: str, body: Object | None = None, **query: str) -> Object:
         response = self._send(method, path, body, query)
@@ -72,7 +69,29 @@ class Connection:
     def close(self) -> None:
         self._client.close()
 
+    def _log_in(self) -> str:
+        """Returns the context's namespace."""
+        configuration = Configuration()
+        context, namespace = _load(configuration, *self._choice)
+        configuration.retries, configuration.connection_pool_maxsize = False, 64
+        # The same context from now on, whatever `kubectl config use-context` does meanwhile.
+        self._choice, self._host, self._client = (
+            (self._choice[0], context),
+            configuration.host,
+            ApiClient(configuration),
+        )
+        return namespace
+
     def _send(self, method: str, path: str, body: Object | None, query: dict[str, str]) -> Any:
+        try:
+            return self._send_once(method, path, body, query)
+        except Refused as error:
+            if error.status != 401:
+                raise
+        self._log_in()  # as kubectl does, which runs a credential plugin again
+        return self._send_once(method, path, body, query)
+
+    def _send_once(self, method: str, path: str, body: Object | None, query: dict[str, str]) -> Any:
         content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
         serialized = self._client.param_serialize(
             method,
@@ -101,7 +120,7 @@ class Connection:
             message, about = " ".join(answer["message"].split()), answer.get("details") or {}
         except (ValueError, KeyError, TypeError):
             message, about = " ".join(text.split())[:200], {}
-        if status == 401:
+        if status == 401 or (status == 403 and "system:anonymous" in message):  # a credential plugin has failed
             return Refused(
                 status, f"{self._host} does not accept your credentials. Log in again, or renew the kubeconfig"
             )
@@ -128,29 +147,32 @@ def patiently(ask: Callable[[], Answer]) -> Answer:
             time.sleep(2)
 
 
-def _load(configuration: Configuration, kubeconfig: str | os.PathLike[str] | None, context: str | None) -> str:
-    """Returns the context's namespace."""
+def _load(
+    configuration: Configuration, kubeconfig: str | os.PathLike[str] | None, context: str | None
+) -> tuple[str | None, str]:
+    """Returns the context, and its namespace."""
     named = os.fspath(kubeconfig or os.environ.get("KUBECONFIG") or "")
     paths = [Path(path).expanduser() for path in (named or "~/.kube/config").split(os.pathsep) if path]
     try:
         files = [path for path in paths if path.is_file() and path.stat().st_size]
         if not files and not named and not context and _POD_NAMESPACE.exists():
             config.load_incluster_config(configuration)
-            return _POD_NAMESPACE.read_text().strip()
+            return None, _POD_NAMESPACE.read_text().strip()
         if not files:
             raise Error(
                 f"there is no kubeconfig at {' or '.join(map(str, paths))}. Set KUBECONFIG, or give --kubeconfig"
             )
         # To kubectl the first file's context counts, and to the Python client the last one's.
         current = (yaml.safe_load(file.read_bytes()).get("current-context") for file in files)
-        merged = KubeConfigMerger(os.pathsep.join(map(str, files))).config
-        known = [each["name"] for each in merged["contexts"].value]
+        merged = KubeConfigMerger(os.pathsep.join(map(str, files)))
+        known = [each["name"] for each in merged.config["contexts"].value]
         if (context := context or next(filter(None, current), None)) not in known:
             problem = f"no context {context!r}" if context else "no current context"
             raise Error(f"the kubeconfig has {problem}. Give --context with one of: {', '.join(known) or 'none'}")
-        loader = KubeConfigLoader(merged, active_context=context, config_base_path=None)
+        # An OIDC refresh token is good for one use, so the next one must be saved.
+        loader = KubeConfigLoader(merged.config, context, config_base_path=None, config_persister=merged.save_changes)
         loader.load_and_set(configuration)
-        return str(loader.current_context["context"].get("namespace") or "default")
+        return context, str(loader.current_context["context"].get("namespace") or "default")
     except (config.ConfigException, yaml.YAMLError, OSError, ValueError, TypeError, KeyError, AttributeError) as error:
         reason = " ".join(str(error).split())
         raise Error(f"cannot use the kubeconfig {paths[0]}: {reason}. Check it with `kubectl config view`") from None

@@ -31,6 +31,9 @@ def main() -> None:
     del sys.argv[1:]
     sys.path.insert(1, str(Path.cwd()))
     train, arguments = pickle.loads(call)
+    for name, value in getattr(train, "__globals__", {}).items():
+        if getattr(value, "__module__", None) == "__main__":  # where pickle and torch.save will look for a class
+            setattr(sys.modules["__main__"], name, value)
     train(*arguments)
 
 

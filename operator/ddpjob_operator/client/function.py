@@ -2,7 +2,10 @@
 
 import base64
 import inspect
+import io
 import json
+import os
+import pkgutil
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -18,17 +21,25 @@ _FOLDER = ".ddpjob-fit"
 SCRIPT = f"{_FOLDER}/fit.py"
 
 
-def pack(train: Callable[..., object], config: Any) -> dict[str, bytes]:
+def pack(train: Callable[..., object], config: Any, importable: Path | None) -> dict[str, bytes]:
+    """Workers can import the modules in the folder `importable` themselves."""
     import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, item: object) -> Any:
+            # A copy would carry the caller's secrets to the cluster, and hide the worker's own variables.
+            return (pkgutil.resolve_name, ("os:environ",)) if item is os.environ else super().reducer_override(item)
 
     arguments = _arguments(train, config)
     modules = [
-        module for module in _own_modules(train) if module.__name__ not in cloudpickle.list_registry_pickle_by_value()
+        module
+        for module in _own_modules(train, importable)
+        if module.__name__ not in cloudpickle.list_registry_pickle_by_value()
     ]
     try:
         for module in modules:
             cloudpickle.register_pickle_by_value(module)
-        call: bytes = cloudpickle.dumps((train, arguments))
+        Pickler(buffer := io.BytesIO()).dump((train, arguments))
     except Exception as error:
         raise Error(
             f"the function, its config or a global that it uses cannot be sent to the workers: {error}. "
@@ -37,7 +48,7 @@ def pack(train: Callable[..., object], config: Any) -> dict[str, bytes]:
     finally:
         for module in modules:
             cloudpickle.unregister_pickle_by_value(module)
-    if len(call) > MAX_BYTES:
+    if len(call := buffer.getvalue()) > MAX_BYTES:
         raise Error(
             f"the function, with its config and the globals that it uses, is {size_text(len(call))}, and up to "
             f"{size_text(MAX_BYTES)} can be sent. Load data and models inside the function"
@@ -62,7 +73,7 @@ def _arguments(train: Callable[..., object], config: Any) -> tuple[Any, ...]:
     raise Error(f"fit calls the function with its config alone, but it takes {inspect.signature(train)}. Use (config)")
 
 
-def _own_modules(train: Callable[..., object]) -> Iterator[ModuleType]:
+def _own_modules(train: Callable[..., object], importable: Path | None) -> Iterator[ModuleType]:
     """The user's own code travels with the function. What is installed must be installed on the workers too."""
     home = str(getattr(train, "__module__", ""))
     for name, module in list(sys.modules.items()):
@@ -72,7 +83,9 @@ def _own_modules(train: Callable[..., object]) -> Iterator[ModuleType]:
         is_installed = path.is_relative_to(sys.base_prefix + "/lib") or {"site-packages", "dist-packages"} & {
             *path.parts
         }
-        is_own = name == home or path.is_relative_to(Path.cwd())
+        is_own = name == home or (
+            path.is_relative_to(Path.cwd()) and not (importable and path.is_relative_to(importable))
+        )
         if is_own and not is_installed and name == module.__name__ and not name.startswith("ddpjob"):
             yield module
 
@@ -91,6 +104,4 @@ def printed_history(output: Iterable[str]) -> list[dict[str, float]]:
     try:
         return history_in(zlib.decompress(base64.b64decode("".join(parts))).decode().splitlines()) if parts else []
     except (ValueError, zlib.error):
-        raise Error(
-            "the job succeeded, but its log has lost a part of the history. Read metrics.jsonl instead"
-        ) from None
+        raise Error("the log has lost a part of it") from None

@@ -20,6 +20,9 @@ class LogLine:
     # It has not ended yet, as a progress bar's line never does.
     is_partial: bool = False
 
+    def is_from(self, rank: int | None) -> bool:
+        return rank is None or self.source == f"rank {rank}"
+
     def __str__(self) -> str:
         return f"[{self.source}] {self.text}"
 

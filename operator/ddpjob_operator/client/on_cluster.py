@@ -5,6 +5,7 @@ import contextlib
 import difflib
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from ddpjob_operator.client import function, pod_logs, shipping
@@ -13,10 +14,13 @@ from ddpjob_operator.client.connection import Connection, Object, patiently
 from ddpjob_operator.client.fit_script import HISTORY_MARK
 from ddpjob_operator.client.job import Job
 from ddpjob_operator.client.log_lines import LogLine
-from ddpjob_operator.client.request import Request
+from ddpjob_operator.client.request import JobOptions, Request
 from ddpjob_operator.errors import Error, JobNotFound, Refused
 from ddpjob_operator.spec.job import API_VERSION, PLURAL
 from ddpjob_operator.spec.metadata import SUBDOMAIN
+
+# Enough for the longest history that a job prints.
+_HISTORY_LINES = 5000
 
 
 class Client(BaseClient):
@@ -38,10 +42,19 @@ class Client(BaseClient):
         path = f"/apis/{API_VERSION}/{PLURAL}" if all_namespaces else self.connection.jobs
         return [Job.of(item) for item in self.connection.items(path)]
 
-    def logs(self, name: str, *, follow: bool = False, tail: int | None = None) -> Iterator[LogLine]:
-        return (
-            line for line in self._all_lines(self.get(name), follow, tail) if not line.text.startswith(HISTORY_MARK)
-        )
+    def logs(
+        self, name: str, *, follow: bool = False, tail: int | None = None, rank: int | None = None
+    ) -> Iterator[LogLine]:
+        job = self.get(name)
+
+        def is_over() -> bool:
+            try:
+                now = self._get_patiently(name)
+            except JobNotFound:
+                return True
+            return now.status.is_final or now.uid != job.uid
+
+        return pod_logs.merged(self.connection, job, is_over if follow else None, tail, rank)
 
     def delete(self, name: str) -> None:
         self._about(name, "DELETE", {"propagationPolicy": "Background"})
@@ -58,21 +71,22 @@ class Client(BaseClient):
         return Job.of(self._about(name, "PATCH", {"spec": fields}))
 
     def _history(self, job: Job) -> builtins.list[dict[str, float]]:
-        # Followed, since the last lines may not have reached the log when the job has succeeded.
-        return function.printed_history(line.text for line in self._all_lines(job, follow=True, tail=None))
+        try:
+            for lines in pod_logs.last_lines(self.connection, job, _HISTORY_LINES) if job.status.progress else ():
+                if any(line.startswith(HISTORY_MARK) for line in lines):
+                    return function.printed_history(lines)
+            problem = "no pod's log has it"
+        except Error as error:
+            problem = str(error)
+        if job.status.progress and job.status.progress.metrics:
+            print(f"ddpjob: warning: the history is only in {job.status.output_path}/metrics.jsonl: {problem}")
+        return []
+
+    def _importable_folder(self, options: JobOptions) -> Path | None:
+        return Path(folder).expanduser().resolve() if (folder := options.get("code")) else None
 
     def _get_patiently(self, name: str) -> Job:
         return patiently(lambda: self.get(name))
-
-    def _all_lines(self, job: Job, follow: bool, tail: int | None) -> Iterator[LogLine]:
-        def is_over() -> bool:
-            try:
-                now = self._get_patiently(job.name)
-            except JobNotFound:
-                return True
-            return now.status.is_final or now.uid != job.uid
-
-        return pod_logs.merged(self.connection, job, is_over if follow else None, tail)
 
     def _about(self, name: str, method: str, body: Object | None = None) -> Object:
         try:

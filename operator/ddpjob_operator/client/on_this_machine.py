@@ -16,7 +16,7 @@ from ddpjob_operator.client import function
 from ddpjob_operator.client.base import BaseClient
 from ddpjob_operator.client.job import Job
 from ddpjob_operator.client.log_lines import LogLine, lines_of
-from ddpjob_operator.client.request import Request
+from ddpjob_operator.client.request import JobOptions, Request
 from ddpjob_operator.errors import Error, JobNotFound
 from ddpjob_operator.lifecycle.situation import Event
 from ddpjob_operator.local import machine
@@ -40,8 +40,10 @@ class LocalClient(BaseClient):
     def list(self, *, all_namespaces: bool = False) -> builtins.list[Job]:
         return [self._jobs[name].job() for name in sorted(self._jobs)]
 
-    def logs(self, name: str, *, follow: bool = False, tail: int | None = None) -> Iterator[LogLine]:
-        return self._find(name).lines(follow, tail)
+    def logs(
+        self, name: str, *, follow: bool = False, tail: int | None = None, rank: int | None = None
+    ) -> Iterator[LogLine]:
+        return self._find(name).lines(follow, tail, rank)
 
     def delete(self, name: str) -> None:
         self._find(name).end()
@@ -82,6 +84,9 @@ class LocalClient(BaseClient):
             return function.history_in(file)
         return []
 
+    def _importable_folder(self, options: JobOptions) -> Path:
+        return Path(options.get("code") or ".").expanduser().resolve()
+
     def _find(self, name: str) -> "_Running":
         if name not in self._jobs:
             raise JobNotFound(f"this client has no job {name!r}. Its jobs are: {', '.join(self._jobs) or 'none'}")
@@ -91,7 +96,7 @@ class LocalClient(BaseClient):
 class _Running:
     def __init__(self, request: Request, folder: Path, output_dir: Path, lock: IO[bytes]) -> None:
         self._request = request
-        self._folder = folder
+        self._folder, self._output_dir, self._lock = folder, output_dir, lock
         self._created, self._generation = datetime.now(timezone.utc), 1
         spec = parse_spec(request.spec)
         self._job = LocalJob(request.name, spec, output_dir, "127.0.0.1", [], self._hear, self._read, folder)
@@ -102,7 +107,7 @@ class _Running:
         self._problem: Exception | None = None
         self._loop = asyncio.new_event_loop()
         self._woken = asyncio.Event()
-        self._thread = threading.Thread(target=self._run, args=(lock,), name=f"ddpjob-{request.name}", daemon=True)
+        self._thread = threading.Thread(target=self._run, name=f"ddpjob-{request.name}", daemon=True)
         self._thread.start()
 
     def job(self) -> Job:
@@ -128,40 +133,44 @@ class _Running:
 
     def end(self) -> None:
         self._is_ending = True
-        if not self._job.status.is_final:
+        if not self._job.status.is_final and self._problem is None:
             self.change({"suspend": True})
         self._thread.join()
 
-    def lines(self, follow: bool, tail: int | None) -> Iterator[LogLine]:
-        read = 0 if tail is None else max(0, self._line_count - tail)
+    def lines(self, follow: bool, tail: int | None, rank: int | None) -> Iterator[LogLine]:
+        read = 0
         while True:
             with self._news:
-                while follow and read == self._line_count and not self._is_over:
+                while follow and tail is None and read == self._line_count and not self._is_over:
                     self._news.wait()
                 new = [*itertools.islice(reversed(self._lines), self._line_count - read)]
                 read, is_last = self._line_count, self._is_over or not follow
-            yield from reversed(new)
+            yield from reversed([line for line in new if line.is_from(rank)][:tail])
+            tail = None
             if is_last:
                 return
 
-    def _run(self, lock: IO[bytes]) -> None:
+    def _run(self) -> None:
         try:
             self._loop.run_until_complete(self._run_through_suspensions())
         except Exception as error:
             self._problem = error
         finally:
             self._loop.close()
-            lock.close()
+            self._lock.close()
             with self._news:
                 self._is_over = True
                 self._news.notify_all()
 
     async def _run_through_suspensions(self) -> None:
-        while True:
-            self._woken.clear()
-            if (await self._job.run()).is_final or self._is_ending:
+        while not (await self._job.run()).is_final:
+            self._lock.close()  # a notebook's cell that is run again resumes the folder with a new job
+            while self._request.spec.get("suspend") and not self._is_ending:
+                await self._woken.wait()
+                self._woken.clear()
+            if self._is_ending:
                 return
-            await self._woken.wait()
+            self._lock = machine.claim_output(self._output_dir)
 
     def _read(self, pipe: IO[bytes], pod: str, index: int) -> None:
         for line in lines_of(pipe, pod, index):

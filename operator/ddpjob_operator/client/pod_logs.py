@@ -5,12 +5,15 @@ import contextlib
 import functools
 import heapq
 import queue
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
+from datetime import datetime, timezone
 
 from ddpjob.protocol import SPEAKER_EVERY_LINES
 from ddpjob_operator.client.connection import Connection, Object, patiently
+from ddpjob_operator.client.fit_script import HISTORY_MARK
 from ddpjob_operator.client.job import Job
 from ddpjob_operator.client.log_lines import LogLine, Speakers
 from ddpjob_operator.errors import Error, Refused, Unreachable
@@ -19,6 +22,8 @@ from ddpjob_operator.spec.job import INDEX_LABEL, JOB_LABEL, TRAINER
 _LOOK_SECONDS = 1.0
 # For the last words of a finished job's pods. One on a lost node never ends.
 _END_SECONDS = 35
+_FAILURES_IN_SILENCE = 5
+_STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(\.\d+)?(Z|[-+]\d\d:\d\d)")
 _SECOND = len("2000-01-01T00:00:00")
 
 
@@ -40,7 +45,7 @@ class PodLog:
             query["sinceTime"] = f"{self._second.decode()}Z"
         for raw in self._connection.lines(self._path, container=TRAINER, timestamps="true", **query):
             stamp, _, text = raw.partition(b" ")
-            if stamp in known or not stamp[:4].isdigit():  # the kubelet's own complaints have no time
+            if (stamp := in_utc(stamp)) in known or not stamp:  # the kubelet's own complaints have no time
                 continue
             if stamp[:_SECOND] > self._second:
                 self._second, self._seen = stamp[:_SECOND], set()
@@ -56,7 +61,22 @@ class PodLog:
         except (Refused, Unreachable) as error:
             if isinstance(error, Refused) and error.status in (401, 403):
                 raise
-            return [(b"", LogLine(f"ddpjob: cannot read this pod's log: {error}", self.name, self.name))]
+            return [(b"", self.complaint(error))]
+
+    def complaint(self, error: Error) -> LogLine:
+        return LogLine(f"ddpjob: cannot read this pod's log: {error}", self.name, self.name)
+
+
+def in_utc(stamp: bytes) -> bytes:
+    """A node stamps lines in its own time zone. Empty for what is no time."""
+    if (parts := _STAMP.fullmatch(stamp)) is None:
+        return b""
+    second, fraction, zone = parts.groups(b"")
+    if zone != b"Z":
+        second = (
+            f"{datetime.fromisoformat((second + zone).decode()).astimezone(timezone.utc):%Y-%m-%dT%H:%M:%S}".encode()
+        )
+    return second + (fraction or b".").ljust(10, b"0")
 
 
 def pods_of(connection: Connection, job: Job) -> list[Object]:
@@ -64,15 +84,33 @@ def pods_of(connection: Connection, job: Job) -> list[Object]:
     return [pod for pod in listed if any(each["uid"] == job.uid for each in pod["metadata"].get("ownerReferences", []))]
 
 
-def merged(connection: Connection, job: Job, is_over: Callable[[], bool] | None, tail: int | None) -> Iterator[LogLine]:
+def merged(
+    connection: Connection, job: Job, is_over: Callable[[], bool] | None, tail: int | None, rank: int | None
+) -> Iterator[LogLine]:
     """Follows the pods until `is_over`, if that is given."""
+
+    def is_wanted(line: LogLine) -> bool:
+        return line.is_from(rank) and not line.text.startswith(HISTORY_MARK)
+
     pods = functools.partial(pods_of, connection, job)
     logs = [PodLog(connection, pod) for pod in pods() if _state(pod) != "waiting"]
-    so_far = (line for _, line in heapq.merge(*(log.so_far(tail) for log in logs), key=lambda entry: entry[0]))
+    each_log = [log.so_far(tail if rank is None else None) for log in logs]
+    so_far = filter(is_wanted, (line for _, line in heapq.merge(*each_log, key=lambda entry: entry[0])))
     yield from so_far if tail is None else collections.deque(so_far, maxlen=tail)
     if is_over is not None:
         with contextlib.closing(_Following(connection, logs)) as following:
-            yield from following.lines(pods, is_over)
+            yield from filter(is_wanted, following.lines(pods, is_over))
+
+
+def last_lines(connection: Connection, job: Job, count: int) -> Iterator[list[str]]:
+    """Of each pod of a finished job in turn, once its container has ended and the log is whole."""
+    deadline = time.monotonic() + _END_SECONDS
+    for record in job.status.pods:
+        path = f"{connection.core}/pods/{record.name}"
+        while _state(pod := connection.request("GET", path)) == "running" and time.monotonic() < deadline:
+            time.sleep(_LOOK_SECONDS / 4)
+        if _state(pod) != "waiting":
+            yield [line.text for _, line in PodLog(connection, pod).read(tailLines=str(count))]
 
 
 class _Following:
@@ -82,6 +120,7 @@ class _Following:
         self._threads: dict[str, threading.Thread] = {}
         self._read_to_the_end: set[str] = set()
         self._lines: queue.Queue[LogLine] = queue.Queue(10_000)
+        self._failures: collections.Counter[str] = collections.Counter()
         self._closed = False
 
     def lines(self, pods: Callable[[], list[Object]], is_over: Callable[[], bool]) -> Iterator[LogLine]:
@@ -116,13 +155,20 @@ class _Following:
             self._threads[name].start()
 
     def _read(self, log: PodLog, has_ended: bool) -> None:
-        with contextlib.suppress(Error):  # the next look at the pods tries again
+        started = time.monotonic()
+        try:
             for _, line in log.read(follow="false" if has_ended else "true"):
                 if self._closed:
                     return
                 self._lines.put(line)
-            if has_ended:
-                self._read_to_the_end.add(log.name)
+        except Error as error:  # the next look at the pods tries again
+            was_only_quiet = time.monotonic() > started + _END_SECONDS
+            self._failures[log.name] = 0 if was_only_quiet else self._failures[log.name] + 1
+            if self._failures[log.name] == _FAILURES_IN_SILENCE:
+                self._lines.put(log.complaint(error))
+            has_ended &= self._failures[log.name] >= _FAILURES_IN_SILENCE
+        if has_ended:
+            self._read_to_the_end.add(log.name)
 
 
 def _state(pod: Object) -> str:

@@ -8,20 +8,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pathspec import GitIgnoreSpec
-
+from ddpjob_operator.client.ignoring import IGNORE_FILES, Rules
 from ddpjob_operator.errors import Error
 
 MAX_BYTES = 20 * 2**20
 MAX_FILES = 10_000
-IGNORE_FILES = (".gitignore", ".ddpjobignore")
 
-# No ignore file can bring these back.
-_NEVER = GitIgnoreSpec.from_lines([".git", ".env", ".env.*", ".envrc", "__pycache__/", "ddpjob-runs/"])
 _LARGEST_NAMED = 5
-
-# Each ignore file's folder and patterns, outermost first.
-_Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
 @dataclass
@@ -44,7 +37,7 @@ class Project:
                 f"{project.folder} holds your home folder, and would be shipped whole. Use the project's folder"
             )
         try:
-            project._walk(project.folder, list(_rules_above(project.folder)))
+            project._walk(project.folder, Rules.above(project.folder))
         except OSError as error:
             raise Error(f"cannot read {error.filename}: {error.strerror}. Add it to .gitignore") from None
         if project.size > MAX_BYTES:
@@ -68,12 +61,12 @@ class Project:
             raise Error(f"the {what} {name} would not be shipped. Take it out of {' and '.join(IGNORE_FILES)}")
         return name
 
-    def _walk(self, folder: Path, rules: _Rules) -> None:
-        rules = rules + list(_rules_in(folder))
+    def _walk(self, folder: Path, rules: Rules) -> None:
+        rules = rules.inside(folder)
         for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
             path, is_folder = Path(entry.path), entry.is_dir(follow_symlinks=False)
             name = path.relative_to(self.folder).as_posix()
-            if _NEVER.match_file(entry.name + "/" * is_folder) or _is_ignored(path, is_folder, rules):
+            if rules.ignore(path, is_folder):
                 continue
             if entry.is_symlink():
                 self._add_link(path, name)
@@ -129,42 +122,3 @@ def _contents(project: Project | None, more: Mapping[str, bytes]) -> Iterator[tu
         except OSError as error:
             raise Error(f"cannot read {path}: {error.strerror}. Add it to .gitignore") from None
     yield from ((name, content, 0o644) for name, content in more.items())
-
-
-def _rules_above(folder: Path) -> Iterator[tuple[Path, GitIgnoreSpec]]:
-    """A project may be a part of a repository."""
-    root = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), None)
-    if root is None:
-        return
-    users_own = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "git/ignore")
-    yield from ((root, _patterns(file)) for file in (users_own, root / ".git/info/exclude") if file.is_file())
-    for parent in reversed(folder.parents):
-        if parent.is_relative_to(root):
-            yield from _rules_in(parent)
-
-
-def _rules_in(folder: Path) -> Iterator[tuple[Path, GitIgnoreSpec]]:
-    return ((folder, _patterns(folder / name)) for name in IGNORE_FILES if (folder / name).is_file())
-
-
-def _patterns(file: Path) -> GitIgnoreSpec:
-    data = file.read_bytes()
-    # What PowerShell's `echo secret >> .gitignore` writes. To misread it would ship the secret.
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
-    return GitIgnoreSpec.from_lines(filter(_is_pattern, text.replace("\0", "").splitlines()))
-
-
-def _is_pattern(line: str) -> bool:
-    try:
-        GitIgnoreSpec.from_lines([line])
-    except ValueError:  # git passes over these too
-        return False
-    return True
-
-
-def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
-    for folder, patterns in reversed(rules):
-        verdict = patterns.check_file(path.relative_to(folder).as_posix() + "/" * is_folder).include
-        if verdict is not None:
-            return verdict
-    return False

@@ -76,6 +76,8 @@ def request_for(program: Mapping[str, Any], stem: str, options: JobOptions, meta
             spec = with_field(spec, path, value)
     if claim := options.get("claim"):
         spec = with_field(spec, ("checkpoint", "claimName"), claim)
+    elif claim == "" and spec.get("checkpoint"):
+        spec["checkpoint"] = {name: value for name, value in spec["checkpoint"].items() if name != "claimName"}
     if variables := options.get("env"):
         kept = [variable for variable in spec.get("env") or () if variable.get("name") not in variables]
         # Doubled, since Kubernetes would expand $(NAME).
@@ -89,6 +91,7 @@ def request_for(program: Mapping[str, Any], stem: str, options: JobOptions, meta
 def program_of(script: str | os.PathLike[str] | None, module: str | None, args: Sequence[str]) -> dict[str, Any]:
     if isinstance(args, str):
         raise InvalidJob(f"args is the one string {args!r}. Give a list of strings")
+    args = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in args]
     given = {"script": script and os.fspath(script), "module": module, "args": list(args) or None}
     return {name: value for name, value in given.items() if value is not None}
 

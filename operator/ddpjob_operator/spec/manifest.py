@@ -129,7 +129,7 @@ def _dotted(path: FieldPath) -> str:
 
 def _explain(error: ErrorDetails) -> str:
     field, kind, context = _dotted(("spec", *error["loc"])), error["type"], error.get("ctx", {})
-    value = json.dumps(error["input"], ensure_ascii=False)[:60]
+    value = json.dumps(error["input"], ensure_ascii=False, default=repr)[:60]
     if kind == "extra_forbidden":
         return f'unknown field "{field}"{_suggestion(error["loc"])}'
     if kind == "missing":

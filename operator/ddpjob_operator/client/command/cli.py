@@ -1,5 +1,6 @@
 """The command line. A command imports what it needs when it runs, so that `--help` answers at once."""
 
+import io
 import sys
 
 import click
@@ -20,6 +21,8 @@ _NO_FILES = ":4"  # how kubectl's completion protocol ends a list of words
 
 class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> object:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")  # a job may print what the terminal cannot show
         try:
             return super().invoke(ctx)
         except Error as error:

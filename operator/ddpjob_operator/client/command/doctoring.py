@@ -44,13 +44,8 @@ def _examine(client: BaseClient, options: JobOptions) -> int:
         options["workers_per_node"] = 2  # so that there is something to reduce
     name = client.create(request_for(_PROGRAM, "doctor", options, {})).name
     try:
-        told = ""
-        for job in client.watch(name):
-            if job.status.phase != "Pending":
-                break
-            if job.status.reason not in ("Starting", "WaitingForPods", told):
-                told = job.status.reason
-                say(f"{told}: {job.status.message}")
+        for news in client.waits(name):
+            say(news)
         lines = list(client.logs(name, follow=True))
         status = client.wait(name).status
     finally:

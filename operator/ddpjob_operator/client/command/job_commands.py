@@ -57,13 +57,12 @@ def describe(name: str, output: str | None) -> None:
 def logs(name: str, follow: bool, tail: int, rank: int | None) -> None:
     """Print the output of all a job's pods, in order, with each line's rank."""
     client, is_silent = connect(), True
-    for line in client.logs(name, follow=follow, tail=None if tail < 0 else tail):
+    for line in client.logs(name, follow=follow, tail=None if tail < 0 else tail, rank=rank):
         is_silent = False
-        if rank is None or line.source == f"rank {rank}":
-            click.echo(line)
+        click.echo(line)
     if is_silent and not follow and tail:
         status = client.get(name).status
-        say(f"no pod of the job has any output. It is {status.phase}{f': {status.message}' * bool(status.message)}")
+        say(f"there is no such output. The job is {status.phase}{f': {status.message}' * bool(status.message)}")
 
 
 @click.command()

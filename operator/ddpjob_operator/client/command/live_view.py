@@ -68,7 +68,9 @@ class LiveView(PlainView):
                 lines = [_marked(*each) for each in self._folder.due(math.inf if is_last else time.monotonic())]
                 self._waiting = 0
                 self._changing.notify_all()
-            with contextlib.suppress(OSError, SystemExit):  # the terminal has been closed
+            with contextlib.suppress(
+                Exception, SystemExit
+            ):  # as on a closed terminal. Workers would block on their output
                 live.start()
                 live.update(self._picture())
                 if lines:
