@@ -26,13 +26,14 @@ def test_a_program_under_a_shell_has_time_to_save(start, tmp_path):
 
 def test_a_second_program_has_its_own_state_and_later_work_is_no_hang(start, tmp_path):
     script = """
-        import sys, ddpjob
+        import sys, time, ddpjob
         run = ddpjob.init(output_dir=sys.argv[1])
-        print(sys.argv[1], list(run.epochs(2)))
+        print(sys.argv[1], [epoch for epoch in run.epochs(2) if not time.sleep(0.25)])
     """
     program = f"{sys.executable} {write_script(tmp_path, script)}"
     run = start(command=["sh", "-c", f"{program} a && {program} b && sleep 3"], failurePolicy={"hangTimeoutSeconds": 2})
-    assert run.succeeds()["attempt"] == 1
+    status = run.succeeds()
+    assert (status["attempt"], status["goodput"]["usefulSeconds"] >= 1) == (1, True)
     assert "b [0, 1]" in run.printed
 
 

@@ -3,6 +3,7 @@ import math
 import os
 import signal
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -75,6 +76,7 @@ def test_a_restarted_process_has_its_optimizer_and_its_place_again(tmp_path, mon
         def train(model, index):
             optimizer, loader = run.prepare(torch.optim.Adam(model.parameters()), DataLoader(torch.arange(4.0)))
             began_at = run.step
+            run.prepare(torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: numpy.cos(step / 10)))
             for x in run.steps(loader, 10):
                 if (began_at, run.step) == (0, 6):
                     raise ValueError("a bad row")

@@ -1,5 +1,7 @@
 """Loops as people really write them give the right result, or an error. Never another result in silence."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -138,3 +140,17 @@ def test_attributes_and_weights_reach_the_model_through_its_wrapper(tmp_path, wo
         return model.in_features, model(torch.ones(1, 2)).item()
 
     assert on_workers(workers, change) == [(2, 2.0)] * workers
+
+
+def test_a_prepared_model_can_be_copied_and_compiled(tmp_path):
+    def train():
+        run = ddpjob.init(output_dir=tmp_path)
+        model = torch.nn.Sequential(torch.nn.Linear(1, 2), torch.nn.BatchNorm1d(2))
+        model, loader = run.prepare(model, torch.utils.data.DataLoader(torch.randn(40, 1), 2))
+        average, compiled = copy.deepcopy(model), torch.compile(model, backend="eager")
+        torch._dynamo.config.error_on_recompile = True
+        for x in run.steps(loader, 5):
+            run.backward(compiled(x).mean())
+        return torch.equal(average.module[0].weight, model.module[0].weight)
+
+    assert on_workers(2, train) == [True, True]

@@ -1,7 +1,7 @@
 import json
 import math
 import os
-import time
+import threading
 
 import pytest
 from hypothesis import given
@@ -67,12 +67,14 @@ def test_a_snapshots_lines_fill_only_what_the_file_lacks(tmp_path):
     assert [tuple(row.values()) for row in rows(tmp_path)] == [(1, 0), (2, 0), (3, 8), (4, 0)]
 
 
-def test_lines_wait_while_the_volume_refuses_them_with_one_warning(tmp_path):
+def test_lines_wait_through_a_restart_while_the_volume_refuses_them_with_one_warning(tmp_path):
     warnings, folder = [], tmp_path / "later"
     recorder = Recorder(warnings.append)
     os.write(recorder.begin(recording(folder)), line_for(1, {"a": 1}))
-    started = time.monotonic()
-    wait_for(lambda: warnings and time.monotonic() > started + 0.6, "several tries")
+    wait_for(lambda: warnings, "a try")
+    os.write(recorder.begin(recording(folder, step=1)), line_for(2, {"a": 2}))
+    recorder.flush(then=(tried := threading.Event()).set)
+    assert tried.wait(60)
     folder.mkdir()
     recorder.end(wait_seconds=60)
-    assert (rows(folder), len(warnings)) == ([{"step": 1, "a": 1}], 1)
+    assert (rows(folder), len(warnings)) == ([{"step": 1, "a": 1}, {"step": 2, "a": 2}], 1)

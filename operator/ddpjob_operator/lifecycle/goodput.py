@@ -23,11 +23,9 @@ def note_report(now: Situation) -> None:
     if attempt is None or timing is None or (before := attempt.goodput_before) is None:
         return
     start = {"recovery" if attempt.recovers else "startup": timing.start}
-    total = _plus(
+    status.goodput = total = _plus(
         before, **start, useful=timing.useful, data=timing.data, snapshot=timing.snapshot, repeated=timing.repeated
     )
-    if status.goodput is None or total.wall_seconds >= status.goodput.wall_seconds:  # not a command's second program
-        status.goodput = total
     if attempt.recovers and status.recovery.seconds_before is not None:
         status.last_recovery_seconds = round(total.recovery_seconds - status.recovery.seconds_before, 3)
         status.recovery.seconds_before = None

@@ -120,7 +120,7 @@ class Attempt:
 
     @property
     def progress(self) -> Progress | None:
-        return progress_of(self.trainees.copy().values(), self._started_at)
+        return progress_of(self.trainees.copy().values(), self.former_trainees, self._started_at)
 
     def stalled(self, timeout: int) -> bool | None:
         # Finishing is progress too: ranks that had long been waiting for this one need a moment to say so.

@@ -26,12 +26,16 @@ class Trainee:
         self.pace = Pace(self.rank, self.board)
 
 
-def progress_of(trainees: Iterable[Trainee], started_at: float) -> Progress | None:
-    """None until a worker has entered a loop. `started_at` is when the attempt began here, by `time.monotonic`."""
+def progress_of(trainees: Iterable[Trainee], former: Iterable[Trainee], started_at: float) -> Progress | None:
+    """None until a worker has entered a loop. `started_at` is when the attempt began here, by `time.monotonic`.
+
+    `former` are a command's earlier programs, whose time stays counted.
+    """
     ranks = sorted((each for each in trainees if each.board.can_pause), key=lambda each: each.rank)
     if not ranks:
         return None
     board, step_seconds = ranks[0].board, ranks[0].pace.step_seconds
+    earlier = [each.board for each in former if each.rank == ranks[0].rank]
     return Progress(
         step=board.step,
         epoch=board.epoch,
@@ -41,11 +45,10 @@ def progress_of(trainees: Iterable[Trainee], started_at: float) -> Progress | No
         step_seconds=step_seconds,
         timing=Timing(
             first_step=board.first_step,
-            start=max(0.0, board.began_at / 1e9 - started_at),
-            useful=board.seconds(Part.USEFUL),
-            data=board.seconds(Part.DATA),
-            snapshot=board.seconds(Part.SNAPSHOT),
-            repeated=board.seconds(Part.REPEATED),
+            start=max(
+                0.0, board.began_at / 1e9 - started_at - sum(each.seconds(part) for each in earlier for part in Part)
+            ),
+            **{part.name.lower(): sum(each.seconds(part) for each in (*earlier, board)) for part in Part},
         ),
         own_times=tuple(own_time for trainee in ranks if (own_time := trainee.pace.own_time)),
     )

@@ -38,6 +38,7 @@ def main() -> None:
     threading.Thread(target=_await_the_end, args=(finishing,), daemon=True).start()
     has_warned = False
     while True:
+        is_last_try = finishing.is_set()
         try:
             with contextlib.closing(_open(name, folder, resumed_step)) as sink:
                 _follow(sink, descriptor, finishing)
@@ -47,8 +48,9 @@ def main() -> None:
                 has_warned = True
                 reason = str(error).strip().partition("\n")[0] or type(error).__name__
                 print(f"ddpjob: {name} fails, and is tried again while training goes on: {reason}", file=sys.stderr)
-            if finishing.wait(_RETRY_SECONDS):
+            if is_last_try:
                 return
+            finishing.wait(_RETRY_SECONDS)
 
 
 def _await_the_end(finishing: threading.Event) -> None:

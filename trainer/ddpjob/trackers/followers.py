@@ -43,7 +43,8 @@ class Followers:
                 arguments = [name, str(folder), str(file.fileno()), str(step)]
                 self._processes[name] = subprocess.Popen(
                     [python, "-c", python_program("ddpjob.trackers.follow"), *arguments],
-                    env=environment,
+                    # The script's own wandb service would end with its worker.
+                    env={variable: value for variable, value in environment.items() if variable != "WANDB_SERVICE"},
                     stdin=subprocess.PIPE,
                     pass_fds=[file.fileno()],
                     start_new_session=True,
@@ -59,7 +60,8 @@ class Followers:
                 process.stdin.write(b"finish\n")
         for name, process in processes.items():
             try:
-                process.wait(max(0, deadline - time.monotonic()))
+                if code := process.wait(max(0, deadline - time.monotonic())):
+                    self._warn(f"{name}'s process ended with code {code}. All values are in {metrics_file.NAME}")
             except subprocess.TimeoutExpired:
                 self._warn(f"{name} did not finish in {FINISH_SECONDS} s. All values are in {metrics_file.NAME}")
                 with contextlib.suppress(ProcessLookupError):

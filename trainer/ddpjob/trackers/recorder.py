@@ -46,6 +46,7 @@ class Recorder:
         self._file: MetricsFile | None = None
         self._pipe: int | None = None
         self._backlog = b""
+        self._left_over: list[bytes] = []
         self._sync_at: float | None = None
         threading.Thread(target=self._serve, name="ddpjob-recorder", daemon=True).start()
 
@@ -82,6 +83,12 @@ class Recorder:
     def _switch(self, recording: Recording | None, pipe: int | None) -> None:
         if self._pipe is not None:
             os.close(self._pipe)
+        # What the volume has refused so far is in no snapshot.
+        carries_on = recording and self._recording and recording.folder == self._recording.folder
+        last_step = recording.step if recording and carries_on else -1
+        self._left_over = [
+            line for line in self._left_over + self._backlog.splitlines(True) if step_of(line) <= last_step
+        ]
         self._recording, self._pipe, self._is_open, self._backlog = recording, pipe, False, b""
         self._write()
 
@@ -114,6 +121,8 @@ class Recorder:
                 self._file.close()
                 self._file = None
             self._file = MetricsFile(folder, recording.step)
+        self._file.append(self._left_over)
+        self._left_over = []
         last_step = self._file.last_step
         self._file.append(line for line in recording.carried.encode().splitlines(True) if step_of(line) > last_step)
         self._is_open = True

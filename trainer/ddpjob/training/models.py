@@ -93,6 +93,7 @@ class Replicated(Prepared, DistributedDataParallel):
 
     no_sync = DistributedDataParallel.no_sync
 
+    @torch.compiler.disable
     def _sync_buffers(self) -> None:
         self.ddpjob_mode.own_time.pause()
         DistributedDataParallel._sync_buffers(self)
@@ -135,15 +136,15 @@ def wrap(model: nn.Module, group: Group, mode: Mode, ddp_kwargs: Mapping[str, An
         # The first layer's gradient comes last. What is left of the backward pass is the wait for the other ranks.
         first = next(parameter for parameter in model.parameters() if parameter.requires_grad)
         first.register_post_accumulate_grad_hook(mode.own_time.pause)
-        hidden = (vars(wrapped).keys() & vars(model).keys()) - vars(nn.Module()).keys() - {"device"}
-        for name in sorted(name for name in hidden if group.is_main and not name.startswith("_")):
-            log.warning("model.%s is DDP's own after prepare. Yours is run.unwrap(model).%s", name, name)
     elif len(group.devices) > 1:
         wrapped = Scattered.__new__(Scattered)
         nn.DataParallel.__init__(wrapped, model, device_ids=list(group.devices))
     else:
         wrapped = Prepared()
         wrapped.module = model
+    hidden = (vars(wrapped).keys() & vars(model).keys()) - vars(nn.Module()).keys() - {"device"}
+    for name in sorted(name for name in hidden if group.is_main and not name.startswith("_")):
+        log.warning("model.%s is the wrapper's own after prepare. Yours is run.unwrap(model).%s", name, name)
     wrapped.ddpjob_mode, wrapped.training = mode, model.training
     return wrapped
 

@@ -94,7 +94,10 @@ class Reports:
         self.flush()
         self._write_rows(wait=True)
         while clean_exit and self.pipe is not None and self._host.wait_for_lines() and self._backlog:
+            size = len(self._backlog)
             self._write_backlog(self.pipe)
+            if len(self._backlog) == size:  # the volume takes nothing
+                return
 
     def _write_rows(self, wait: bool) -> None:
         while self._rows and (wait or self._device.type == "cpu" or _has_arrived(self._rows[0][1])):

@@ -60,6 +60,7 @@ class Saver:
         self._requested = False
         self._names: list[str] = []
         self._provisional: Slot | None = None
+        self._next_step_done: torch.Event | torch.cuda.Event | None = None
         self._refusing = False
 
     @property
@@ -78,9 +79,10 @@ class Saver:
 
     def between_steps(self) -> None:
         if self._provisional is not None:
-            # One more step is done, so rank 0 has run all its code of the step that the snapshot holds.
-            self._provisional.confirm()
-            self._provisional = None
+            if self._next_step_done is None and self._group.device.type == "cuda":  # so far it is only queued
+                self._next_step_done = torch.cuda.current_stream(self._group.device).record_event()
+            if self._next_step_done is None or self._next_step_done.query():
+                self._confirm()
         if self._host.board.pause_wanted:
             self._pause()
         now = time.monotonic()
@@ -115,6 +117,12 @@ class Saver:
                 self._host.commit_provisional()
                 self._host.wait_for_commits()
 
+    def _confirm(self) -> None:
+        """One more step is done, so rank 0 has run all its code of the step that the snapshot holds."""
+        if self._provisional is not None:
+            self._provisional.confirm()
+        self._provisional = self._next_step_done = None
+
     def _commit_is_due(self, now: float) -> bool:
         every = self._settings.checkpoint_every_steps
         if every and self._cursor.step // every > self._committed_step // every:
@@ -138,6 +146,8 @@ class Saver:
             self._requested, self._committed_step, self._commit_at = False, self._cursor.step, self._next_commit_time()
         if self._group.device.type == "cuda":
             torch.cuda.synchronize()  # finishing the queued steps is training, and no cost of the snapshot
+            if self._next_step_done is not None:
+                self._confirm()
         with self._stopwatch.snapshot():
             if commit or names:
                 self._host.wait_for_commits()

@@ -10,6 +10,9 @@ import torch
 
 from ddpjob.link.board import Board, Part
 
+# A script with a loop of its own never ends a step.
+_MAX_MARKS = 4096
+
 
 class OwnTime:
     """A rank's time for a step, without its waits for the others. Whole steps take all ranks equally long."""
@@ -22,8 +25,12 @@ class OwnTime:
         self._marks: list[Any] = []
         self._finished: collections.deque[list[Any]] = collections.deque(maxlen=64)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A prepared model holds this. Its copy, such as a moving average, measures nothing."""
+        return _unread, ()
+
     def resume(self) -> None:
-        if not len(self._marks) % 2:
+        if not len(self._marks) % 2 and len(self._marks) < _MAX_MARKS:
             self._marks.append(self._now())
 
     def pause(self, *_: object) -> None:
@@ -49,6 +56,10 @@ class OwnTime:
         if self._on_gpu:
             return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
         return time.monotonic_ns()
+
+
+def _unread() -> OwnTime:
+    return OwnTime(Board(), torch.device("cpu"))
 
 
 class Stopwatch:

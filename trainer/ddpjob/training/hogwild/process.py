@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import io
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -53,6 +53,7 @@ class Process:
         self._seat, self._board, self._group, self._supervisor = seat, seat.board, group, supervisor
         self._objects: dict[str, Any] = {}
         self._values: dict[str, float] = {}
+        self._first_step = self.cursor.step
         self._loops_begun = self._epochs = 0
         self._report_at = self._snapshot_at = 0.0
         self._is_in_loop = self._is_in_pass = False
@@ -100,6 +101,7 @@ class Process:
             while is_due and self.cursor.epoch < count:
                 yield self.cursor.epoch
                 self._next_epoch()
+                self._snapshot_if_due()
 
     def steps(self, loader: ShareLoader, count: int) -> Iterator[Any]:
         with self._loop() as is_due:
@@ -155,8 +157,7 @@ class Process:
             self._board.total_steps = cursor.loop_start + self._epochs * len(loader)
         try:
             for share, batch in loader.batches((cursor.seed, cursor.loop, cursor.epoch), cursor.epoch, cursor.position):
-                if self._is_in_loop and time.monotonic() > self._snapshot_at:
-                    self._snapshot()
+                self._snapshot_if_due()
                 self._is_in_pass = True
                 yield batch
                 cursor.position = share.step_end
@@ -177,10 +178,14 @@ class Process:
         """For a function that reads its data without the library."""
         if not self._is_in_pass:
             self._finish_step()
+            if not self._is_in_loop:
+                self._snapshot_if_due()
 
     def _finish_step(self) -> None:
         self.cursor.step += 1
         self._board.step = self.cursor.step
+        # How far it is in the function, which without a loop of the library's starts from the top.
+        self._board.passed_step = self.cursor.step - (0 if self._is_in_loop else self._first_step)
         self._board.note_progress()
 
     def _next_epoch(self) -> None:
@@ -192,9 +197,16 @@ class Process:
             self._supervisor.send(("report", self._values))
         self._values, self._report_at = {}, time.monotonic() + _REPORT_SECONDS
 
+    def _snapshot_if_due(self) -> None:
+        if time.monotonic() > self._snapshot_at:
+            self._snapshot()
+
     def _snapshot(self) -> None:
         started, buffer = time.monotonic(), io.BytesIO()
-        objects: Mapping[str, Any] = {name: item.state_dict() for name, item in self._objects.items()}
+        tensors: dict[str, torch.Tensor] = {}
+        # Taken apart and joined again, which leaves only what `weights_only` can load.
+        states = {name: item.state_dict() for name, item in self._objects.items()}
+        objects = trees.join(trees.split(states, "", tensors, "a Hogwild process"), tensors.__getitem__)
         torch.save({"cursor": vars(self.cursor), "objects": objects, "is_done": self._is_done}, buffer)
         self._seat.store(buffer.getbuffer())
         self._snapshot_at = time.monotonic() + (time.monotonic() - started) / _SNAPSHOT_SHARE

@@ -149,7 +149,7 @@ class Supervisor:
         if code == 0:
             self._children.remove(child)
             return
-        step, index = child.seat.board.step, child.seat.index
+        step, index = child.seat.board.passed_step, child.seat.index
         child.crashes = 1 if step > child.furthest_step else child.crashes + 1
         child.furthest_step = max(child.furthest_step, step)
         how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
