@@ -7,11 +7,12 @@ from collections.abc import Iterable
 from ddpjob.protocol import MAX_MESSAGE_CHARACTERS, Failure
 
 _SUMMARY_CHARACTERS = 600
-# How gloo, NCCL and the store report that a peer has gone.
+# How gloo, NCCL, the store and TensorFlow report that a peer has gone.
 _BROKEN_CONNECTION = re.compile(
     r"gloo.*(Connection (closed|reset|refused)|Broken pipe|Read error|connectFullMesh|Timed out)"
     r"|Connection closed by peer|Dist(Network|Store)Error|ncclRemoteError|remote process exited"
-    r"|NCCL communicator was aborted|Watchdog caught collective operation timeout",
+    r"|NCCL communicator was aborted|Watchdog caught collective operation timeout"
+    r"|GRPC error information from remote target /job:|stopped sending heartbeats|the remote task has failed",
     re.IGNORECASE,
 )
 
