@@ -29,6 +29,11 @@ BAD_SPECS = {
         {"script": "a.py", "scheduling": {"gang": "x"}},
         ['spec.scheduling.gang: Unsupported value: "x"'],
     ),
+    "an unknown framework": ({"script": "a.py", "framework": "jax"}, ['spec.framework: Unsupported value: "jax"']),
+    "two TensorFlow workers on a node": (
+        {"script": "a.py", "framework": "tensorflow", "workersPerNode": 2},
+        ["spec.workersPerNode: Invalid value", "must be 1 with framework tensorflow"],
+    ),
     "an empty command": ({"command": []}, ["spec.command in body should have at least 1 items"]),
     "an empty script": ({"script": ""}, ["spec.script in body should be at least 1 chars long"]),
     "a number as an argument": ({"script": "a.py", "args": [0.001]}, ["spec.args[0] in body must be of type string"]),

@@ -264,6 +264,25 @@ def test_a_queued_job_replaces_a_pod_within_its_group_and_resizes_into_a_new_one
     assert world.status.pod_group != group
 
 
+def test_every_tensorflow_worker_gets_its_agents_fresh_port_from_the_stored_status():
+    def ports_told():
+        return {directive.assignment.ports for directive in world.directives.values()}
+
+    world = training(framework="tensorflow", gpusPerNode=4)
+    assert (world.job.spec.workers, ports_told()) == (1, {(1000, 1000)})
+    world.pod(1).set(port=2000)
+    crash_with_peer(world)
+    assert (world.settle().attempt, ports_told()) == (2, {(1001, 2000)})
+    world.restart_operator()
+    assert (world.settle().attempt, ports_told()) == (2, {(1001, 2000)})
+
+
+def test_a_job_that_names_no_framework_has_no_ports_in_its_status():
+    world = training()
+    assert all("port" not in member for member in world.status.as_json()["currentAttempt"]["members"])
+    assert {directive.assignment.ports for directive in world.directives.values()} == {()}
+
+
 def test_values_that_json_cannot_hold_reach_the_status_as_text():
     world = training()
     world.pod(0).set(progress=Progress(1, 0, 1, {"loss": math.nan}))

@@ -73,6 +73,12 @@ class AgentConfig:
     scratch_dir: str | None = None
     # Put SPEAKER_LINE into the output.
     names_speakers: bool = False
+    framework: Literal["pytorch", "tensorflow"] = "pytorch"
+
+    @property
+    def uses_torchrun(self) -> bool:
+        """Otherwise a node starts one process, and its warm process needs no torch."""
+        return self.framework == "pytorch" and self.entry != "command"
 
 
 @dataclass(frozen=True)
@@ -144,7 +150,7 @@ Outcome = Literal["succeeded", "saved", "stopped", "failed"]
 @dataclass(frozen=True)
 class AgentState:
     address: str
-    # Reserved for the next attempt, should this node be its first.
+    # Reserved for the next attempt: for the store, should this node be its first, or for a TensorFlow worker.
     port: int
     # It could start workers at once.
     ready: bool = False
@@ -180,6 +186,8 @@ class Assignment:
     min_nodes: int
     # Steps up to this one were done before.
     furthest_step: int = 0
+    # One for each address, in a TensorFlow job.
+    ports: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -54,8 +54,8 @@ spec:
             properties:
               image:
                 type: string
-                description: 'Any image with python3 (3.10 or later) and, unless `command` is used, torch 2.6 or later. Default:
-                  the chart''s trainer image.'
+                description: 'Any image with python3 (3.10 or later) and, for a PyTorch script or module, torch 2.6 or later.
+                  Default: the chart''s trainer image.'
                 pattern: ^[^\x00]*$
                 minLength: 1
                 maxLength: 1024
@@ -81,6 +81,14 @@ spec:
                   type: string
                   pattern: ^[^\x00]*$
                   maxLength: 4096
+              framework:
+                type: string
+                description: pytorch or tensorflow. With tensorflow each node runs one worker, which gets TF_CONFIG in place
+                  of torchrun's variables, and the job needs no torch.
+                default: pytorch
+                enum:
+                - pytorch
+                - tensorflow
               args:
                 type: array
                 description: Arguments for the script, module or command. They reach it exactly as written.
@@ -177,7 +185,7 @@ spec:
                 maxLength: 1024
               workersPerNode:
                 type: integer
-                description: 'Training processes in each pod. Default: gpusPerNode, or 1.'
+                description: 'Training processes in each pod. Default: gpusPerNode, or 1. Always 1 with tensorflow.'
                 minimum: 1
                 maximum: 256
               resources:
@@ -188,7 +196,8 @@ spec:
               warmStart:
                 type: boolean
                 description: Fork workers from a process that has imported torch already. With false each attempt starts new
-                  interpreters, for scripts that must set something before torch is imported.
+                  interpreters, for scripts that must set something before torch is imported. TensorFlow is imported anew
+                  either way.
                 default: true
               checkpoint:
                 type: object
@@ -323,6 +332,10 @@ spec:
             - rule: self.scheduling.queue == '' || !has(self.minNodes) || self.minNodes >= self.nodes
               message: 'cannot go with minNodes below nodes, since Kueue admits a group of a fixed size: remove one of them'
               fieldPath: .scheduling.queue
+            - rule: self.framework != 'tensorflow' || !has(self.workersPerNode) || self.workersPerNode == 1
+              message: 'must be 1 with framework tensorflow, where one worker takes all of a node''s GPUs: remove it, or raise
+                nodes'
+              fieldPath: .workersPerNode
             - rule: '!has(self.checkpoint.path) || !self.checkpoint.path.matches(''^/|(^|/)[.][.](/|$)'')'
               message: 'must stay on the volume: give a relative path without ''..'''
               fieldPath: .checkpoint.path
@@ -348,6 +361,11 @@ spec:
               message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
                 activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .command
+              reason: FieldValueForbidden
+            - rule: 'has(self.framework) ? has(oldSelf.framework) && self.framework == oldSelf.framework : !has(oldSelf.framework)'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
+                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              fieldPath: .framework
               reason: FieldValueForbidden
             - rule: 'has(self.args) ? has(oldSelf.args) && self.args == oldSelf.args : !has(oldSelf.args)'
               message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
@@ -744,6 +762,9 @@ spec:
                         address:
                           type: string
                           description: Its IP address.
+                        port:
+                          type: integer
+                          description: Where its worker listens, in a tensorflow job.
                         node:
                           type: string
                           description: The cluster node that it runs on.

@@ -18,9 +18,10 @@ def for_all(now: Situation) -> dict[str, Directive]:
     listed = {record.name for record in status.pods}
     directives = {name: Directive("wait") if name in listed else _DISMISSED for name in now.nodes}
     addresses = tuple(member.address for member in now.members)
+    ports = tuple(member.port for member in now.members if member.port is not None)
     for rank, member in enumerate(now.members):
         if not member.gone:
-            directives[member.pod] = _for_member(now, rank, addresses)
+            directives[member.pod] = _for_member(now, rank, addresses, ports)
     return directives
 
 
@@ -32,14 +33,14 @@ def _farewells(now: Situation) -> dict[str, Directive]:
     return directives
 
 
-def _for_member(now: Situation, rank: int, addresses: tuple[str, ...]) -> Directive:
+def _for_member(now: Situation, rank: int, addresses: tuple[str, ...], ports: tuple[int, ...]) -> Directive:
     status, attempt = now.status, now.status.current_attempt
     assert attempt is not None
     timeout, ending = now.spec.failure_policy.hang_timeout_seconds, attempt.ending
     if ending is None or ending.step == "blame":
-        full_nodes = status.initial_nodes or now.spec.nodes
+        full_nodes, furthest_step = status.initial_nodes or now.spec.nodes, status.recovery.furthest_step
         assignment = Assignment(
-            rank, addresses, attempt.master_port, full_nodes, now.spec.fewest_nodes, status.recovery.furthest_step
+            rank, addresses, attempt.master_port, full_nodes, now.spec.fewest_nodes, furthest_step, ports
         )
         return Directive("run", status.attempt, assignment, timeout)
     saves = ending.step == "stop" and ending.saver == attempt.members[rank].pod

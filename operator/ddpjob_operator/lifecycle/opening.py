@@ -17,8 +17,14 @@ def try_open(now: Situation) -> None:
         return
     if status.recovery.not_before is not None and now.now < status.recovery.not_before:
         return
+    all_listen = now.spec.framework == "tensorflow"
     members = [
-        Member(pod=record.name, address=agent.address, node=now.nodes[record.name].machine)
+        Member(
+            pod=record.name,
+            address=agent.address,
+            port=agent.port if all_listen else None,
+            node=now.nodes[record.name].machine,
+        )
         for record, agent in zip(ready, agents, strict=True)
     ]
     status.current_attempt = AttemptRecord(members=members, master_port=agents[0].port, start_time=now.now)

@@ -17,6 +17,9 @@ from typing import IO
 from ddpjob_operator.errors import Error
 from ddpjob_operator.spec.job import JobSpec
 
+# What a framework's scripts import, and what to install for that.
+_PACKAGES = {"pytorch": ("torch", "ddpjob with its extra [trainer]"), "tensorflow": ("tensorflow", "it there")}
+
 
 class CannotRun(Error):
     pass
@@ -47,8 +50,9 @@ def check(spec: JobSpec, folder: Path) -> None:
         raise CannotRun(f"the code folder {folder} is not a folder. Check the path")
     if spec.script is not None and not (folder / spec.script).is_file():
         raise CannotRun(f"the script {spec.script!r} is not a file in {folder}. Check its name and folder")
-    if spec.command is None and importlib.util.find_spec("torch") is None:
-        raise CannotRun(f"{sys.executable} has no torch. Install ddpjob with its extra [trainer]")
+    package, remedy = _PACKAGES[spec.framework]
+    if spec.command is None and importlib.util.find_spec(package) is None:
+        raise CannotRun(f"{sys.executable} has no {package}. Install {remedy}")
     if spec.command is not None and shutil.which(spec.command[0], path=environment_for(spec).get("PATH")) is None:
         raise CannotRun(f"the command {spec.command[0]!r} was not found, or is not executable. Check its name and PATH")
     environment_for(spec)  # which refuses what only a cluster can look up

@@ -23,5 +23,6 @@ def agent_config(job: Job, rendezvous_url: str, output_dir: str, init_from: str 
         every_steps=spec.checkpoint.every_steps,
         keep=spec.checkpoint.keep,
         save_timeout_seconds=spec.checkpoint.save_timeout_seconds,
+        framework=spec.framework,
         **more,
     )

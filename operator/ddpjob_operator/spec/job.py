@@ -103,8 +103,8 @@ class Scheduling(Section):
 
 class JobSpec(Section):
     image: Text | None = None
-    """Any image with python3 (3.10 or later) and, unless `command` is used, torch 2.6 or later. Default: the chart's
-    trainer image."""
+    """Any image with python3 (3.10 or later) and, for a PyTorch script or module, torch 2.6 or later. Default: the
+    chart's trainer image."""
     script: Text | None = None
     """A Python file to run on every worker. Set exactly one of script, module and command."""
     module: Text | None = None
@@ -112,6 +112,9 @@ class JobSpec(Section):
     command: Annotated[list[Argument], Field(min_length=1, max_length=256)] | None = None
     """A program to run once on every node, as given. It gets MASTER_ADDR, MASTER_PORT, WORLD_SIZE and RANK, which
     count nodes, and torchrun's PET_* variables."""
+    framework: Literal["pytorch", "tensorflow"] = "pytorch"
+    """pytorch or tensorflow. With tensorflow each node runs one worker, which gets TF_CONFIG in place of torchrun's
+    variables, and the job needs no torch."""
     args: Annotated[list[Argument], Field(max_length=256)] = []
     """Arguments for the script, module or command. They reach it exactly as written."""
     env: Annotated[list[EnvVar], Field(max_length=256)] = []
@@ -127,12 +130,12 @@ class JobSpec(Section):
     gpu_resource_name: Text = "nvidia.com/gpu"
     """The extended resource that stands for a GPU, and the key of the taint that GPU pods tolerate."""
     workers_per_node: Annotated[int, Field(ge=1, le=256)] | None = None
-    """Training processes in each pod. Default: gpusPerNode, or 1."""
+    """Training processes in each pod. Default: gpusPerNode, or 1. Always 1 with tensorflow."""
     resources: dict[str, Any] = {}
     """Requests and limits of the trainer container, as in a container. GPUs go under gpusPerNode."""
     warm_start: bool = True
     """Fork workers from a process that has imported torch already. With false each attempt starts new interpreters,
-    for scripts that must set something before torch is imported."""
+    for scripts that must set something before torch is imported. TensorFlow is imported anew either way."""
     checkpoint: CheckpointPolicy = CheckpointPolicy()
     """Where and how often the job saves."""
     failure_policy: FailurePolicy = FailurePolicy()
@@ -161,7 +164,7 @@ class JobSpec(Section):
 
     @property
     def workers(self) -> int:
-        return self.workers_per_node or self.gpus_per_node or 1
+        return 1 if self.framework == "tensorflow" else self.workers_per_node or self.gpus_per_node or 1
 
     @property
     def fewest_nodes(self) -> int:
@@ -212,6 +215,12 @@ RULES = (
         "cannot go with minNodes below nodes, since Kueue admits a group of a fixed size: remove one of them",
         "self.scheduling.queue == '' || !has(self.minNodes) || self.minNodes >= self.nodes",
         lambda spec: not spec.scheduling.queue or spec.fewest_nodes >= spec.nodes,
+    ),
+    Rule(
+        "workersPerNode",
+        "must be 1 with framework tensorflow, where one worker takes all of a node's GPUs: remove it, or raise nodes",
+        "self.framework != 'tensorflow' || !has(self.workersPerNode) || self.workersPerNode == 1",
+        lambda spec: spec.framework != "tensorflow" or spec.workers_per_node in (None, 1),
     ),
     _stays_on_volume("path", lambda checkpoint: checkpoint.path),
     _stays_on_volume("initFrom", lambda checkpoint: checkpoint.init_from),

@@ -141,6 +141,8 @@ class Member(Record):
     """The pod's name."""
     address: str
     """Its IP address."""
+    port: int | None = None
+    """Where its worker listens, in a tensorflow job."""
     node: str | None = None
     """The cluster node that it runs on."""
     finished: bool = False

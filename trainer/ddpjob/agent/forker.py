@@ -54,7 +54,7 @@ class Forker:
         ours, theirs = socket.socketpair()
         with theirs:
             command = processes.python_command("ddpjob.agent.warm")
-            imports = "bare" if config.entry == "command" else "torch"
+            imports = "torch" if config.uses_torchrun else "bare"
             installs = [config.requirements, str(requirements.lock_file(config))] if config.requirements else []
             self._process = subprocess.Popen(
                 [*command, str(theirs.fileno()), str(scratch_dir), imports, *installs],

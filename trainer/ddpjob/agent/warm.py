@@ -161,6 +161,7 @@ def _execute(command: list[str]) -> NoReturn:
 
 def _forget_random_state() -> None:
     """A new interpreter seeds these from the system. Python reseeds its own `random` at a fork."""
-    sys.modules["torch"].default_generator.seed()
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
