@@ -28,7 +28,7 @@ def write_script(folder, text, name="train.py"):
 
 
 class LocalRun(Trainee):
-    def __init__(self, folder, *arguments, output="out", env=None, **spec):
+    def __init__(self, folder, *arguments, output="out", env=None, python=sys.executable, **spec):
         """Keywords are a manifest's spec, as in `script=..., nodes=2`."""
         self.output = folder / output
         self._mark = uuid.uuid4().hex
@@ -39,7 +39,7 @@ class LocalRun(Trainee):
             arguments = (*arguments, f"{self._mark}.yaml")
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [DDPJOB, "run", "--output-dir", self.output, "--metrics-port", "0", *map(str, arguments)],
+                [python, DDPJOB, "run", "--output-dir", self.output, "--metrics-port", "0", *map(str, arguments)],
                 cwd=folder,
                 env={**os.environ, "TEST_RUN_MARK": self._mark, **(env or {})},
                 stdin=subprocess.DEVNULL,
