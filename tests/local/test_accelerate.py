@@ -28,7 +28,7 @@ def learnt_through_a_kill(run, after):
 def test_accelerate_trains_one_model_on_two_nodes_and_resumes(start, tmp_path):
     shutil.copytree(ROOT / "examples/accelerate", tmp_path, dirs_exist_ok=True)
     run = start("job.yaml")
-    learnt = json.loads(learnt_through_a_kill(run, after=lambda: "epoch 1:" in run.printed))
+    learnt = json.loads(learnt_through_a_kill(run, after=lambda: "epoch 2:" in run.printed))
 
     torch.manual_seed(0)
     x = torch.randn(1000, 2)
@@ -40,7 +40,7 @@ def test_accelerate_trains_one_model_on_two_nodes_and_resumes(start, tmp_path):
         optimizer.step()
         optimizer.zero_grad()
     assert learnt == pytest.approx(torch.nn.utils.parameters_to_vector(model.parameters()).tolist(), abs=1e-5)
-    assert run.printed.count("epoch 1:") == 1
+    assert "epoch 1:" not in run.printed.partition("resuming")[2]
     assert learnt == pytest.approx([2, -3.5, 3.7], abs=0.02)
 
 
