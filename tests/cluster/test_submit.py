@@ -62,7 +62,7 @@ def project(tmp_path):
         write_script(folder, text, name)
     (folder / "table.bin").write_bytes(random.Random(0).randbytes(11 * 2**20))
     # The cluster reaches no package index.
-    (folder / "requirements.txt").write_text("--no-index\n--find-links .\ngreeting\ntorch\n")
+    (folder / "requirements.txt").write_text("--no-index\n--find-links .\ngreeting\nnumpy\n")
     with zipfile.ZipFile(folder / "greeting-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("greeting.py", "WORD = 'hello'")
         wheel.writestr("greeting-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: greeting\nVersion: 1\n")

@@ -14,7 +14,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import ddpjob
-from support.local import write_script
+from support.local import COMMAND, write_script
 from support.waiting import wait_for
 from support.workers import Killed, die, on_one_worker
 
@@ -90,7 +90,7 @@ def test_after_a_kill_a_stuck_tracker_and_a_lost_agent_every_curve_is_unbroken(s
     assert wandb_curve(run.output) == expected
     assert status["progress"]["metrics"] == {"loss": 1000, ODD_NAME: "nan", "up": "inf"}
     assert status["goodput"]["repeatedSeconds"] > 0
-    page = subprocess.check_output([run.process.args[0], "report", run.output], text=True).strip()
+    page = subprocess.check_output([*COMMAND, "report", run.output], text=True).strip()
     assert "WorkerCrashed" in Path(page).read_text()
 
 

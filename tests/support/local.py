@@ -17,7 +17,8 @@ from support.waiting import wait_for
 
 DDPJOB = Path(sys.executable).with_name("ddpjob")
 # Works without an install too, with trainer/ and operator/ on PYTHONPATH.
-COMMAND = [DDPJOB] if DDPJOB.exists() else [sys.executable, "-m", "ddpjob_operator"]
+_START = [DDPJOB] if DDPJOB.exists() else ["-m", "ddpjob_operator"]
+COMMAND = [sys.executable, *_START]
 ROOT = Path(__file__).parents[2]
 
 __all__ = ["COMMAND", "DDPJOB", "ROOT", "TRAINEE", "LocalRun", "write_script"]
@@ -30,7 +31,7 @@ def write_script(folder, text, name="train.py"):
 
 
 class LocalRun(Trainee):
-    def __init__(self, folder, *arguments, output="out", env=None, **spec):
+    def __init__(self, folder, *arguments, output="out", env=None, python=sys.executable, **spec):
         """Keywords are a manifest's spec, as in `script=..., nodes=2`."""
         self.output = folder / output
         self._mark = uuid.uuid4().hex
@@ -41,7 +42,7 @@ class LocalRun(Trainee):
             arguments = (*arguments, f"{self._mark}.yaml")
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [*COMMAND, "run", "--output-dir", self.output, "--metrics-port", "0", *map(str, arguments)],
+                [python, *_START, "run", "--output-dir", self.output, "--metrics-port", "0", *map(str, arguments)],
                 cwd=folder,
                 env={**os.environ, "TEST_RUN_MARK": self._mark, **(env or {})},
                 stdin=subprocess.DEVNULL,

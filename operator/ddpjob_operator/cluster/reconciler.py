@@ -54,7 +54,8 @@ class Reconciler:
             await self._cleanup.end_groups(uid, None, deleted_only=True)
             return None
         notes = self._notes.setdefault(uid, _Notes())
-        job = Job(body["metadata"]["name"], uid, body["metadata"]["generation"], JobSpec.model_validate(body["spec"]))
+        spec = JobSpec.model_validate(body["spec"], extra="ignore")  # in an upgrade, the CRD is newer for a while
+        job = Job(body["metadata"]["name"], uid, body["metadata"]["generation"], spec)
         stored = JobStatus.model_validate(body.get("status", {}))
         rate.priority.set(rate.Priority.RECOVERY if stored.attempt else rate.Priority.START)
         own_pods = await self._pods_of(uid, body["metadata"]["namespace"], stored)
