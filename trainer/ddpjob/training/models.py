@@ -93,7 +93,7 @@ class Replicated(Prepared, DistributedDataParallel):
 
     no_sync = DistributedDataParallel.no_sync
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _sync_buffers(self) -> None:
         self.ddpjob_mode.own_time.pause()
         DistributedDataParallel._sync_buffers(self)
