@@ -2,118 +2,18 @@
 
 import argparse
 import contextlib
-import importlib.metadata
 import statistics
 import sys
 import time
-import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from support.cluster import VOLUME, ClusterJob, command, config_map, get, kubectl
-from support.waiting import wait_for
+from kind_jobs import training
+from support.cluster import ClusterJob, command, kubectl
 
 PATIENCE_SECONDS = 60
-HANG_TIMEOUT_SECONDS = 5
-SCRIPT = Path(__file__).with_name("torchrun_trainee.py")
-
-
-class IndexedJob(ClusterJob):
-    """The shape that other operators generate: a headless Service, and torchrun in every pod."""
-
-    def __init__(self, rendezvous: str) -> None:
-        super().__init__(f"torchrun-{uuid.uuid4().hex[:6]}")
-        self.rendezvous, self._output = rendezvous, VOLUME / self.name
-        master = f"{self.name}-0.{self.name}:29500"
-        options = {
-            "static": ["--node-rank=$(INDEX)"],
-            "c10d": [
-                "--rdzv-backend=c10d",
-                "--rdzv-id=job",
-                "--local-addr=$(ADDRESS)",
-                "--rdzv-conf=last_call_timeout=1,keep_alive_interval=1,is_host=$$((INDEX == 0))",
-            ],
-        }[rendezvous]
-        launch = [
-            "torchrun",
-            "--nnodes=2",
-            "--max-restarts=100",
-            "--monitor-interval=0.1",
-            f"--rdzv-endpoint={master}",
-            *options,
-        ]
-        shell = "exec " + " ".join([*launch, f"/code/{SCRIPT.name}", f"/volume/{self.name}"])
-        fields = {
-            "INDEX": "metadata.annotations['batch.kubernetes.io/job-completion-index']",
-            "ADDRESS": "status.podIP",
-        }
-        container = {
-            "name": "trainer",
-            "image": f"ddpjob-trainer:{importlib.metadata.version('ddpjob')}",
-            "imagePullPolicy": "Never",
-            "command": ["sh", "-c", shell],
-            "env": [
-                *({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}} for name, path in fields.items()),
-                {"name": "OMP_NUM_THREADS", "value": "1"},
-                # Or restarted workers read their dead peers' addresses from the old store.
-                {"name": "TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "value": "1"},
-            ],
-            "volumeMounts": [{"name": "code", "mountPath": "/code"}, {"name": "volume", "mountPath": "/volume"}],
-        }
-        volumes = [
-            {"name": "code", "configMap": {"name": config_map("torchrun-trainee", SCRIPT)["configMap"]}},
-            {"name": "volume", "persistentVolumeClaim": {"claimName": "ddpjob-checkpoints"}},
-        ]
-        labels = {"benchmark": self.name}
-        pod = {"subdomain": self.name, "restartPolicy": "OnFailure", "containers": [container], "volumes": volumes}
-        job = {
-            "completionMode": "Indexed",
-            "completions": 2,
-            "parallelism": 2,
-            "backoffLimit": 100,
-            "template": {"metadata": {"labels": labels}, "spec": pod},
-        }
-        service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": labels}
-        for version, kind, spec in (("v1", "Service", service), ("batch/v1", "Job", job)):
-            kubectl(
-                "create",
-                "-f",
-                "-",
-                given={"apiVersion": version, "kind": kind, "metadata": {"name": self.name}, "spec": spec},
-            )
-
-    def pods(self) -> list[dict]:
-        pods = get("pods", "-l", f"benchmark={self.name}")["items"]
-        return sorted(
-            (pod for pod in pods if "deletionTimestamp" not in pod["metadata"]), key=lambda pod: pod["metadata"]["name"]
-        )
-
-    def describe(self) -> str:
-        return kubectl("logs", "-l", f"benchmark={self.name}")
-
-
-@contextlib.contextmanager
-def running(system: str) -> Iterator[ClusterJob]:
-    if system in ("static", "c10d"):
-        job: ClusterJob = IndexedJob(system)
-    else:
-        job = ClusterJob.trainee(
-            "recovery",
-            *("--epochs", 10**6, "--pace", 0.01),
-            minNodes=1 if system == "elastic" else 2,
-            env=[{"name": "OMP_NUM_THREADS", "value": "1"}],
-            failurePolicy={"hangTimeoutSeconds": HANG_TIMEOUT_SECONDS},
-        )
-    try:
-        job.trains(workers=2, seconds=180)
-        time.sleep(3)  # a steady state
-        yield job
-    finally:
-        kubectl("delete", "ddpjob,job,service", job.name, "--ignore-not-found")
-        kubectl("delete", "pods", "-l", f"benchmark={job.name}", "--grace-period=1")
-        wait_for(lambda: not get("pods", "-l", f"ddpjob.dev/job={job.name}")["items"], "the pods to go", interval=0.5)
 
 
 Fault = Callable[[ClusterJob, contextlib.ExitStack], float]
@@ -147,7 +47,8 @@ def pause_node(job: ClusterJob, afterwards: contextlib.ExitStack) -> float:
 
 def trial(system: str, fault: Fault) -> tuple[float, float] | None:
     """Seconds to the next step, and seconds of steps that are repeated. None if there is no next step."""
-    with running(system) as job, contextlib.ExitStack() as afterwards:
+    with training(system) as (job, _), contextlib.ExitStack() as afterwards:
+        time.sleep(3)  # a steady state
         attempt = job.steps()[-1].attempt
         at = fault(job, afterwards)
         while time.time() < at + PATIENCE_SECONDS:
