@@ -50,6 +50,9 @@ cluster-down:
 
 bench: install
 	$(BIN)/python benchmarks/snapshots.py
+	$(BIN)/python benchmarks/peers.py
+	$(BIN)/python benchmarks/goodput.py
+	$(BIN)/python benchmarks/cluster_start.py
 	$(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/many_agents.py
 	$(BIN)/python benchmarks/many_jobs.py
