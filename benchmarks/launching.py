@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -62,12 +63,15 @@ class Launch:
 @contextlib.contextmanager
 def launch(system: str, workload: str, **settings: object) -> Iterator[Launch]:
     processes.adopt_orphans()
+    for number in (signal.SIGTERM, signal.SIGHUP):  # a trainee that is left behind never ends
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
     with tempfile.TemporaryDirectory() as name:
         folder, config = Path(name), {**DEFAULTS, "workload": workload, "folder": name, **settings}
         environment = {**os.environ, **ON_LOOPBACK, "OMP_NUM_THREADS": "1", "TMPDIR": name}
         environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or a warm-up would compile nothing for later
         if system == "Ray Train":
             environment |= ray_variables(folder)
+            environment.pop("RAY_ADDRESS", None)  # never an instance that runs already
         elif system == "torchrun" and config["restarts"]:
             # Or restarted workers read their dead peers' addresses from the old store.
             environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
