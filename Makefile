@@ -50,7 +50,10 @@ cluster-down:
 	dev/cluster down
 
 bench: install
+	$(BIN)/python benchmarks/command_start.py
 	$(BIN)/python benchmarks/snapshots.py
+	$(BIN)/python benchmarks/observing.py
+	$(BIN)/python benchmarks/hogwild.py
 	$(BIN)/python benchmarks/peers.py
 	$(BIN)/python benchmarks/goodput.py
 	$(BIN)/python benchmarks/cluster_start.py

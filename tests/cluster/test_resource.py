@@ -14,8 +14,10 @@ from support.manifests import BAD_SPECS, FILES
 @pytest.mark.parametrize("name", FILES)
 def test_validate_and_the_api_server_agree(name, tmp_path):
     (tmp_path / "job.yaml").write_bytes(FILES[name][0])
-    if name == "a key twice":  # kubectl would send only the second
-        server = attempt_command("kubectl", "apply", "--server-side", "--dry-run=server", "-f", tmp_path / "job.yaml")
+    if name == "a key twice":  # kubectl would send only the second, in silence
+        path = "/apis/ddpjob.dev/v1/namespaces/default/ddpjobs?dryRun=All&fieldValidation=Strict"
+        server = attempt_command("kubectl", "create", "--raw", path, "-f", tmp_path / "job.yaml")
+        assert 'duplicate field "spec.nodes"' in server.stderr
     else:
         server = attempt_command("kubectl", "create", "--dry-run=server", "-f", tmp_path / "job.yaml")
     ours = CliRunner().invoke(main, ["validate", str(tmp_path / "job.yaml")], catch_exceptions=False)

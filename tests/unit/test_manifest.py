@@ -29,6 +29,7 @@ def test_a_file_as_people_save_it_gives_the_same_job(data):
     ("text", "message"),
     [
         (HEAD + "  gpusPerNod: 2\n", 'job.yaml:7: unknown field "spec.gpusPerNod": did you mean "gpusPerNode"?'),
+        (HEAD + "  nodes: 1\n  nodes: 2\n", "job.yaml:8: the key 'nodes' is given twice"),
         (HEAD.replace("kind: ", "kind:\xa0"), "has a no-break space"),
         (f"```yaml\n{HEAD}```\n", "a Markdown fence is not part of a manifest"),
         (f"{HEAD}---\n{HEAD}", "holds 2 DDPJobs"),
