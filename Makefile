@@ -7,6 +7,9 @@ DDPJOB_TRAINER_BASE ?= python:3.11-slim
 BUILD := docker build --force-rm $(if $(DDPJOB_BUILD_NETWORK),--network $(DDPJOB_BUILD_NETWORK)) \
 	--build-arg OPERATOR_BASE=$(DDPJOB_OPERATOR_BASE) --build-arg TRAINER_BASE=$(DDPJOB_TRAINER_BASE)
 
+# Tests start hundreds of interpreters, and each would compile our sources again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test lint format generate images cluster cluster-down bench
 
 install: .venv/installed
@@ -14,6 +17,8 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[trainer,onnx,transformers,tensorboard,wandb,dev]'
+	@# On all cores, and without the thousands of files that nothing here imports.
+	-@$(BIN)/python -m compileall -qq -j0 -x '/(tests?|testing/_internal|environments|mypy|transformers/models)/' .venv trainer operator
 	touch $@
 
 demo: install

@@ -29,16 +29,17 @@ class Slow(Dataset):
 
 
 def goodput():
-    """A loader that takes 20 ms and a step that takes 50. Snapshots are rare enough for the kill to lose steps."""
+    """A loader that takes 20 ms and a step that takes 50. The kill comes 15 steps after a snapshot."""
     dataset = Slow()
     model, loader = run.prepare(torch.nn.Linear(1, 1), DataLoader(dataset))
     run.register("ballast", torch.nn.Embedding(100, 2**18))
-    ended = time.time()
+    ended, last_snapshot = time.time(), 0
     for x in run.steps(loader, 300):
         began, waited, dataset.waited = time.time(), dataset.waited, 0.0
         run.backward(model(x).mean())
         time.sleep(0.05)
-        if (attempt, run.step, run.rank) == (1, 150, 0):
+        last_snapshot = run.step if began - ended - waited > 0.01 else last_snapshot
+        if (attempt, run.rank) == (1, 0) and run.step > 100 and run.step == last_snapshot + 15:
             os.kill(os.getpid(), signal.SIGKILL)
         row = {"attempt": attempt, "step": run.step + 1, "asked": ended, "data": waited, "began": began}
         print(json.dumps({**row, "ended": (ended := time.time())}), file=log)

@@ -114,7 +114,10 @@ _TEXTS = {
     "no spec": (HEAD.partition("spec:")[0], "spec: Required value"),
     "another version": (HEAD.replace("/v1", "/v2"), ":1: apiVersion must be ddpjob.dev/v1"),
     "a tab": (HEAD + "\tnodes: 2\n", ":7: a tab cannot indent YAML"),
-    "a key twice": (json.dumps(_AS_OBJECT).replace('"nodes"', '"nodes": 1,\n"nodes"'), ":2: the key 'nodes' is given twice"),
+    "a key twice": (
+        json.dumps(_AS_OBJECT).replace('"nodes"', '"nodes": 1,\n"nodes"'),
+        ":2: the key 'nodes' is given twice",
+    ),
     "an exponent": (HEAD + "  args: [--lr, 1e-3]\n", ":7: spec.args[1]: Invalid value: 0.001"),
     "y as an argument": (HEAD + "  args: [--shuffle, y]\n", "must be of type string: put it in quotes"),
     "an empty argument": (HEAD + "  args: [a, ~]\n", "spec.args[1]"),
