@@ -39,9 +39,10 @@ def test_through_any_rollbacks_each_step_has_one_line_with_its_last_values(tmp_p
             file.roll_back(step)
         else:
             with (folder / "metrics.jsonl").open("ab") as cut_off:
-                cut_off.write(b'{"step": 1, "lo')
+                cut_off.write(b"" if amount % 2 else b'{"step": 1, "lo')
             lost, file = file, MetricsFile(folder, step)
-            lost.append([line_for(10**6, {"from a lost node": 1})])
+            if amount % 2:
+                lost.append([line_for(10**6, {"from a lost node": 1})])
             assert (lost.is_in(folder), file.is_in(folder)) == (False, True)
             lost.close()
     assert rows(folder) == list(expected.values())
@@ -52,6 +53,20 @@ def test_any_name_and_any_number_is_valid_json(tmp_path):
     values = {'a"\\b é': math.nan, "up": math.inf, "down": -math.inf, "step": 0.5}
     MetricsFile(tmp_path, 0).append([line_for(3, values)])
     assert rows(tmp_path) == [{"step": 3, 'a"\\b é': "nan", "up": "inf", "down": "-inf", "reported_step": 0.5}]
+
+
+def test_a_file_of_that_name_that_the_script_writes_itself_is_left_alone(tmp_path):
+    file, own = MetricsFile(tmp_path, 0), b'{"step": 9, "mine": 1}\n'
+    with (tmp_path / "metrics.jsonl").open("ab") as scripts:
+        scripts.write(own)
+    for write in (
+        lambda: file.append([line_for(1, {"a": 1})]),
+        lambda: file.roll_back(0),
+        lambda: MetricsFile(tmp_path, 0),
+    ):
+        with pytest.raises(OSError, match="the script writes a file of that name itself"):
+            write()
+    assert (tmp_path / "metrics.jsonl").read_bytes() == own
 
 
 def recording(folder, step=0, carried=b""):

@@ -5,8 +5,8 @@ from typing import cast
 
 from ddpjob_operator.cluster.template import BadTemplate, merge
 from ddpjob_operator.convert.fields import Fields, Object
+from ddpjob_operator.spec.job import TRAINER
 
-TRAINER = "trainer"
 _KUBEFLOW_PORT = {"name": "pytorchjob-port", "containerPort": 23456, "protocol": "TCP"}
 
 

@@ -1,6 +1,7 @@
 """metrics.jsonl: a line for each step with a report, in ascending order, through every rollback."""
 
 import bisect
+import errno
 import json
 import math
 import os
@@ -48,21 +49,38 @@ def end_of_step(descriptor: int, step: float) -> int:
         return line_from(bisect.bisect_right(positions, step, key=lambda at: step_of(line_from(at)[1])))[0]
 
 
+class WrittenByAnother(OSError):
+    def __init__(self) -> None:
+        super().__init__(errno.EEXIST, "the script writes a file of that name itself, which is left as it is")
+
+
+def _begins_as_ours(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return step_of(file.readline(_COPY_BYTES)) >= 0
+    except FileNotFoundError:
+        return True
+
+
 class MetricsFile:
     def __init__(self, folder: Path, step: int) -> None:
         """Puts a copy in the file's place, so that a node that was given up for lost writes into the void."""
         self.path = folder / NAME
-        copy = folder / f".{NAME}-{secrets.token_hex(4)}"
-        self._descriptor = os.open(copy, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+        self._given_up = folder / f".{NAME}-is-the-scripts"
+        if self._given_up.exists() or not _begins_as_ours(self.path):
+            raise WrittenByAnother
+        copy = folder / f".{NAME}-{secrets.token_hex(4)}" if self.path.exists() else self.path
+        self._descriptor = os.open(copy, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            if self.path.exists():
+            if copy != self.path:
                 self._copy_up_to(step)
-            copy.replace(self.path)
+                copy.replace(self.path)
         except OSError:
             copy.unlink()
             self.close()
             raise
-        self._size, self._last_line = 0, b""
+        # `_size` ends with the last whole line, and `_end` with the last byte that was written.
+        self._size, self._end, self._last_line = 0, os.fstat(self._descriptor).st_size, b""
         self.roll_back(step)
 
     @property
@@ -77,7 +95,8 @@ class MetricsFile:
             return False
 
     def roll_back(self, step: int) -> None:
-        self._size = end_of_step(self._descriptor, step)
+        self._check_it_is_ours()
+        self._size = self._end = end_of_step(self._descriptor, step)
         os.ftruncate(self._descriptor, self._size)
         start = max(0, self._size - _COPY_BYTES)
         self._last_line = (os.pread(self._descriptor, self._size - start, start).splitlines(True) or [b""])[-1]
@@ -95,18 +114,25 @@ class MetricsFile:
         start, data = self._size - len(self._last_line), b"".join(written)
         if data == self._last_line:
             return
+        self._check_it_is_ours()
         done = len(self._last_line) if written[0] == self._last_line else 0
         while done < len(data):
             done += os.pwrite(self._descriptor, data[done:], start + done)
-        if start + done < self._size:
+            self._end = max(self._end, start + done)
+        if start + done < self._end:
             os.ftruncate(self._descriptor, start + done)
-        self._size, self._last_line = start + done, written[-1]
+        self._size, self._end, self._last_line = start + done, start + done, written[-1]
 
     def sync(self) -> None:
         os.fsync(self._descriptor)
 
     def close(self) -> None:
         os.close(self._descriptor)
+
+    def _check_it_is_ours(self) -> None:
+        if os.fstat(self._descriptor).st_size != self._end:
+            self._given_up.touch()
+            raise WrittenByAnother
 
     def _copy_up_to(self, step: int) -> None:
         with self.path.open("rb") as old, open(self._descriptor, "wb", closefd=False) as new:
