@@ -4,13 +4,14 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 
 DDPJOB_OPERATOR_BASE ?= python:3.11-slim
 DDPJOB_TRAINER_BASE ?= python:3.11-slim
-BUILD := docker build --force-rm $(if $(DDPJOB_BUILD_NETWORK),--network $(DDPJOB_BUILD_NETWORK)) \
+NETWORK := $(if $(DDPJOB_BUILD_NETWORK),--network $(DDPJOB_BUILD_NETWORK))
+BUILD := docker build --force-rm $(NETWORK) \
 	--build-arg OPERATOR_BASE=$(DDPJOB_OPERATOR_BASE) --build-arg TRAINER_BASE=$(DDPJOB_TRAINER_BASE)
 
 # Tests start hundreds of interpreters, and each would compile our sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint format generate images cluster cluster-down bench
+.PHONY: install demo test lint format generate images cluster test-cluster cluster-down bench
 
 install: .venv/installed
 
@@ -48,8 +49,14 @@ images:
 	$(BUILD) --target operator -t ddpjob-operator -t ddpjob-operator:$(VERSION) .
 	$(BUILD) --target trainer -t ddpjob-trainer -t ddpjob-trainer:$(VERSION) .
 
-cluster: install images
+cluster: images
 	dev/cluster up $(VERSION)
+
+# With an image as a user's own would be: Python and torch, and nothing of ours.
+test-cluster: images
+	printf 'FROM %s\nRUN pip show -q torch || pip install --no-cache-dir %s\n' $(DDPJOB_TRAINER_BASE) $$(grep ^torch== constraints.txt) \
+		| docker build $(NETWORK) -t ddpjob-test-torch:1 -
+	dev/cluster up $(VERSION) ddpjob-test-torch:1
 
 cluster-down:
 	dev/cluster down

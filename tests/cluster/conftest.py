@@ -4,9 +4,7 @@ import uuid
 
 import pytest
 
-from support.cluster import WORKERS, attempt_command, client, command, kubectl
-
-TORCH_IMAGE = "ddpjob-test-torch:1"
+from support.cluster import attempt_command, client, command, kubectl
 
 
 def skip_unless(available, reason):
@@ -16,7 +14,7 @@ def skip_unless(available, reason):
 
 @pytest.fixture(scope="session", autouse=True)
 def cluster():
-    """`make cluster`, and `make cluster-down` afterwards unless the cluster was there before."""
+    """`make test-cluster`, and `make cluster-down` afterwards unless the cluster was there before."""
     has_engine = shutil.which("docker") and attempt_command("docker", "info").returncode == 0
     skip_unless(has_engine, "the cluster tests need Docker, and no Docker engine answers")
     missing = [tool for tool in ("kind", "kubectl", "helm", "promtool") if not shutil.which(tool)]
@@ -24,8 +22,7 @@ def cluster():
     existed = "ddpjob" in command("kind", "get", "clusters").split()
     try:
         if not (existed and os.environ.get("DDPJOB_CLUSTER_IS_CURRENT")):
-            build_torch_image()
-            command("make", "cluster", f"DDPJOB_MORE_IMAGES={TORCH_IMAGE}")
+            command("make", "test-cluster")
         yield
     finally:
         if not existed:
@@ -49,16 +46,7 @@ def namespace():
     kubectl("delete", "namespace", name, "--wait=false")
 
 
-def build_torch_image():
-    base, network = os.environ.get("DDPJOB_TRAINER_BASE", "python:3.11-slim"), os.environ.get("DDPJOB_BUILD_NETWORK")
-    dockerfile = f"FROM {base}\nRUN pip show -q torch || pip install --no-cache-dir torch==2.13.0\n"
-    command("docker", "build", "--network", network or "default", "-t", TORCH_IMAGE, "-", given=dockerfile)
-
-
 @pytest.fixture(scope="session")
 def torch_image(cluster):
     """A user's own image: Python and torch, and nothing of ours."""
-    if os.environ.get("DDPJOB_CLUSTER_IS_CURRENT"):
-        build_torch_image()
-        command("kind", "load", "docker-image", "--name", "ddpjob", "--nodes", ",".join(WORKERS), TORCH_IMAGE)
-    return TORCH_IMAGE
+    return "ddpjob-test-torch:1"

@@ -539,10 +539,10 @@ spec:
                   path:
                     type: string
                     description: Its folder on the volume.
-                  time:
-                    type: string
-                    format: date-time
-                    description: When the operator heard of it.
+              lastCheckpointTime:
+                type: string
+                format: date-time
+                description: When the operator heard of that checkpoint.
               lastFailure:
                 type: object
                 description: The first cause of the last fault.

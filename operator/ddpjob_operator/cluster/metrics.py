@@ -98,7 +98,7 @@ def _last_values(status: Object) -> Iterator[_Sample]:
 def _checkpoint_age(job: Object, status: Object) -> Iterator[_Sample]:
     if (active_since := status["clock"].get("activeSince")) is None:
         return
-    moments = [active_since, status.get("startTime"), status.get("lastCheckpoint", {}).get("time")]
+    moments = [active_since, status.get("startTime"), status.get("lastCheckpointTime")]
     since = max(datetime.fromisoformat(moment.replace("Z", "+00:00")) for moment in moments if moment)
     yield "ddpjob_checkpoint_age_seconds", (datetime.now(timezone.utc) - since).total_seconds(), []
     yield "ddpjob_checkpoint_interval_seconds", job["spec"]["checkpoint"]["everySeconds"], []

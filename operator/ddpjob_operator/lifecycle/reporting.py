@@ -37,7 +37,8 @@ def note_checkpoints(now: Situation) -> None:
     for checkpoint in (agent.checkpoint for agent in agents if agent.checkpoint):
         if status.last_checkpoint is None or checkpoint.step > status.last_checkpoint.step:
             path = posixpath.join(status.output_path, checkpoint.path)
-            status.last_checkpoint = CheckpointRecord(step=checkpoint.step, path=path, time=now.now)
+            status.last_checkpoint = CheckpointRecord(step=checkpoint.step, path=path)
+            status.last_checkpoint_time = now.now
     # Rank 0's node does the regular commits. Another's old refusal would never be cleared.
     first = now.report_of(now.members[0]) if now.members else None
     if first is not None and first.checkpoint_problem is not None:

@@ -48,8 +48,6 @@ class CheckpointRecord(Record):
     """The step that it holds."""
     path: str
     """Its folder on the volume."""
-    time: datetime | None = None
-    """When the operator heard of it."""
 
 
 class FailureRecord(Record):
@@ -239,6 +237,8 @@ class JobStatus(Record):
     """How far training is. Needs the library."""
     last_checkpoint: CheckpointRecord | None = None
     """The newest checkpoint on the volume. Needs the library."""
+    last_checkpoint_time: datetime | None = None
+    """When the operator heard of that checkpoint."""
     last_failure: FailureRecord | None = None
     """The first cause of the last fault."""
     attempts: list[AttemptSummary] = []

@@ -98,7 +98,8 @@ def _facts(job: Job) -> Iterator[tuple[str, str]]:
         yield "Goodput", summary.goodput(status.goodput)
     yield from (("Straggler", summary.straggler(each)) for each in status.stragglers)
     if (checkpoint := status.last_checkpoint) is not None:
-        yield "Checkpoint", checkpoint.path + (f", {age(checkpoint.time)} ago" if checkpoint.time else "")
+        when = f", {age(status.last_checkpoint_time)} ago" if status.last_checkpoint_time else ""
+        yield "Checkpoint", checkpoint.path + when
     claim = spec.checkpoint.claim_name
     yield "Output", f"{status.output_path} on the claim {claim}" if claim else "no volume, so it ends with the pods"
     yield "Created", f"{age(job.created)} ago, in the namespace {job.namespace}"
