@@ -140,6 +140,8 @@ class Reconciler:
 
 
 def _essence(status: JobStatus) -> Object:
-    informs_only: dict[str, Any] = dict.fromkeys(("progress", "last_checkpoint", "last_checkpoint_time", "goodput"), True)
+    informs_only: dict[str, Any] = dict.fromkeys(
+        ("progress", "last_checkpoint", "last_checkpoint_time", "goodput"), True
+    )
     details = {"pods": {"__all__": {"seen"}}, "stragglers": {"__all__": {"slowdown"}}}
     return status.model_dump(exclude=informs_only | details)

@@ -12,8 +12,8 @@ from ddpjob.agent.output import say
 from ddpjob.agent.trainee import Trainee
 from ddpjob.protocol import MAX_MESSAGE_CHARACTERS, Failure
 
-# Unlike SIGUSR1, no script uses it.
-DUMP_SIGNAL = signal.SIGRTMIN + 7
+# Unlike SIGUSR1, no script uses them. The first dumps the main thread, and the second all threads.
+DUMP_SIGNALS = (signal.SIGRTMIN + 7, signal.SIGRTMIN + 8)
 
 _DUMP_SECONDS = 1.0
 _WAITING = re.compile(r"torch/(distributed|autograd|nn/parallel|cuda)/|ddpjob/group\.py")
@@ -40,7 +40,10 @@ class HangWatch:
 def diagnose(pids: dict[int, int], trainees: dict[int, Trainee], timeout: int, folder: Path) -> Failure | None:
     """Writes each rank's stack into `folder`, and names the likeliest culprit among `pids`, which are by rank."""
     frozen = {rank for rank, pid in pids.items() if processes.is_stopped(pid)}
-    stacks = _stacks([trainees[rank] for rank in pids if rank in trainees], frozen)
+    asked = [trainees[rank] for rank in pids if rank in trainees]
+    # The main thread alone comes first: reading the frames of a thread that runs can crash the process.
+    main_threads = _stacks(asked, frozen, DUMP_SIGNALS[0], {})
+    stacks = _stacks(asked, set(), DUMP_SIGNALS[1], main_threads)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for rank, stack in stacks.items():
@@ -49,7 +52,9 @@ def diagnose(pids: dict[int, int], trainees: dict[int, Trainee], timeout: int, f
         say(f"cannot write the workers' stacks to {folder}: {error.strerror}")
 
     def suspect(rank: int) -> Failure:
-        frames = _main_thread_frames(stacks.get(rank, ""))
+        frames = [
+            line for line in main_threads.get(rank, "").splitlines() if line.startswith("  File")
+        ]  # innermost first
         how = "was stopped by a signal" if rank in frozen else "is stuck"
         since = trainees[rank].board.last_progress / 1e9 if rank in trainees else 0.0
         summary = f"no progress for {timeout} s: rank {rank} {how}. Every rank's stack is in stacks/{folder.name}"
@@ -66,9 +71,9 @@ def diagnose(pids: dict[int, int], trainees: dict[int, Trainee], timeout: int, f
     return blame.first_of(map(suspect, pids))
 
 
-def _stacks(trainees: list[Trainee], frozen: set[int]) -> dict[int, str]:
+def _stacks(trainees: list[Trainee], frozen: set[int], number: int, before: dict[int, str]) -> dict[int, str]:
     for trainee in trainees:
-        processes.signal_main_thread(trainee.pid, DUMP_SIGNAL)
+        processes.signal_main_thread(trainee.pid, number)
         if trainee.rank in frozen:
             processes.send_signal(trainee.pid, signal.SIGCONT)
     deadline = time.monotonic() + _DUMP_SECONDS
@@ -77,11 +82,6 @@ def _stacks(trainees: list[Trainee], frozen: set[int]) -> dict[int, str]:
         time.sleep(0.02)
         earlier = stacks
         stacks = {each.rank: os.pread(each.stack_file, 2**20, 0).decode(errors="replace") for each in trainees}
-        if stacks == earlier and all(stacks.values()):
+        if stacks == earlier and all(stack != before.get(rank, "") for rank, stack in stacks.items()):
             break
     return stacks
-
-
-def _main_thread_frames(dump: str) -> list[str]:
-    """Innermost first. faulthandler prints the main thread last."""
-    return [line for line in dump.strip().split("\n\n")[-1].splitlines() if line.startswith("  File")]

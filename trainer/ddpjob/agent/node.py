@@ -14,7 +14,7 @@ from ddpjob.agent import launch, metrics, output
 from ddpjob.agent.attempt import Attempt
 from ddpjob.agent.client import RendezvousClient
 from ddpjob.agent.forker import Forker
-from ddpjob.agent.hang import DUMP_SIGNAL
+from ddpjob.agent.hang import DUMP_SIGNALS
 from ddpjob.agent.listener import Caller, Listener
 from ddpjob.agent.output import say
 from ddpjob.agent.trainee import Trainee
@@ -213,7 +213,7 @@ class Agent:
             self._attempt.welcome(trainee)
             slots = [slot.file for slot in self._committer.slots]
             with contextlib.suppress(OSError):  # it has died, which we hear of next
-                caller.channel.send({"dump_signal": DUMP_SIGNAL}, [board_file, stack_file, *slots])
+                caller.channel.send({"dump_signals": DUMP_SIGNALS}, [board_file, stack_file, *slots])
         finally:
             os.close(board_file)
         return trainee

@@ -28,7 +28,8 @@ class Host:
             welcome, (board_file, stack_file, *slot_files) = self._channel.receive()
             for file in (board_file, stack_file, *slot_files):
                 os.set_inheritable(file, False)
-            faulthandler.register(welcome["dump_signal"], stack_file, all_threads=True)
+            for number, all_threads in zip(welcome["dump_signals"], (False, True), strict=True):
+                faulthandler.register(number, stack_file, all_threads=all_threads)
             self.board, self.slots = Board(board_file), [Slot(file) for file in slot_files]
         else:
             self.board, self.slots = Board(), [Slot.create(), Slot.create()]
