@@ -52,6 +52,7 @@ def on_workers(count, train, **environment):
             for process in (host, *workers):
                 process.start()
             while any(each.is_alive() for each in workers) and not any(each.exitcode for each in workers):
+                assert host.is_alive(), "the store has ended"
                 connection.wait([each.sentinel for each in workers if each.is_alive()], 0.1)
         finally:
             for process in (*workers, host):
@@ -71,8 +72,9 @@ def on_one_worker(train, **environment):
 
 
 def _host_store(listener, port):
+    """Without libuv, which in older versions of torch cannot take over a socket."""
     store = torch.distributed.TCPStore(
-        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.fileno()
+        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.fileno(), use_libuv=False
     )
     store.wait(["never"])
 

@@ -23,6 +23,7 @@ from ddpjob.checkpoint.slots import Slot
 from ddpjob.checkpoint.store import Store
 from ddpjob.link.board import Board
 from ddpjob.link.channel import Message
+from ddpjob.link.memory import memory_file
 from ddpjob.protocol import STOPPED_EXIT_CODE, AgentConfig, AgentState, Checkpoint, Directive
 from ddpjob.trackers.followers import FINISH_SECONDS
 from ddpjob.trackers.recorder import Recorder, Recording
@@ -207,7 +208,7 @@ class Agent:
             self._volume.store, self._volume.last = store, None
 
     def _welcome(self, caller: Caller, rank: int) -> Trainee:
-        board_file, stack_file = os.memfd_create("ddpjob-board"), os.memfd_create("ddpjob-stack")
+        board_file, stack_file = memory_file("ddpjob-board"), memory_file("ddpjob-stack")
         try:
             trainee = Trainee(rank, caller.pid, Board(board_file), stack_file)
             self._attempt.welcome(trainee)

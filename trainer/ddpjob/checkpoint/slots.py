@@ -8,12 +8,12 @@ import enum
 import json
 import os
 import struct
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ddpjob.checkpoint.manifest import CHUNK_BYTES
 from ddpjob.checkpoint.store import Contents, Stamp
+from ddpjob.link.memory import memory_file
 
 HEADER_BYTES = 16384
 
@@ -42,11 +42,7 @@ class Slot:
 
     @classmethod
     def create(cls) -> "Slot":
-        if hasattr(os, "memfd_create"):  # not capped by the size of /dev/shm
-            file = os.memfd_create("ddpjob-snapshot")
-        else:
-            with tempfile.TemporaryFile() as temporary:
-                file = os.dup(temporary.fileno())
+        file = memory_file("ddpjob-snapshot")
         os.ftruncate(file, HEADER_BYTES)
         return cls(file)
 
