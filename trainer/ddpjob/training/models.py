@@ -89,7 +89,10 @@ class Replicated(Prepared, DistributedDataParallel):
         mode = self.ddpjob_mode
         trains = torch.is_grad_enabled() and (not mode.evaluating or (mode.in_step and self.module.training))
         self.went_through_ddp |= trains
-        return self._forward_with(super(Prepared, self).forward if trains else self.module, arguments, options)
+        if not trains:
+            return self._forward_with(self.module, arguments, options)
+        # Not a bound method: that is a new object each time, for which torch 2.6 would compile again.
+        return self._forward_with(DistributedDataParallel.forward, (self, *arguments), options)
 
     no_sync = DistributedDataParallel.no_sync
 
@@ -104,7 +107,7 @@ class Scattered(Prepared, nn.DataParallel[nn.Module]):
     """Splits each batch over one process's GPUs."""
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
-        return self._forward_with(super(Prepared, self).forward, arguments, options)
+        return self._forward_with(nn.DataParallel.forward, (self, *arguments), options)
 
     def parallel_apply(self, replicas: Sequence[Any], inputs: Sequence[Any], kwargs: Any) -> list[Any]:
         """DataParallel's threads inherit that autocast is on, but not its precision."""
