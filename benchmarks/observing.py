@@ -18,6 +18,7 @@ from pathlib import Path
 from comparing import Target, parser_for, print_head, print_row
 
 TRAINEE = Path(__file__).with_name("trainees") / "observed.py"
+WINDOW_SECONDS = 0.15
 
 
 @contextlib.contextmanager
@@ -43,15 +44,19 @@ def goodput() -> None:
         launched = time.time()
         assert process.wait() == 0, (folder / "printed").read_text()
         rows, status = rows_of(folder), json.loads((folder / "status.json").read_text())
+    saved, rows = rows[-1]["saved"], rows[:-1]
     first, second = ([row for row in rows if row["attempt"] == attempt] for attempt in (1, 2))
+    # A long pause between two steps is a snapshot, and a short one the loop's own work.
+    pauses = [row["began"] - row["asked"] - row["data"] for row in first[1:] + second[1:]]
+    snapshots = sum(pause for pause in pauses if pause > 0.01)
     repeated = sum(row["ended"] - row["began"] for row in second if row["step"] <= first[-1]["step"])
     finished = datetime.fromisoformat(status["completionTime"].replace("Z", "+00:00")).timestamp()
     own = {
-        "useful": sum(row["ended"] - row["began"] for row in rows) - repeated,
-        "startup": first[0]["asked"] - launched + finished - second[-1]["ended"],
+        "useful": sum(row["ended"] - row["began"] for row in rows) - repeated + sum(pauses) - snapshots,
+        "startup": first[0]["began"] - first[0]["data"] - launched + finished - saved,
         "data": sum(row["data"] for row in rows),
-        "snapshot": sum(row["began"] - row["asked"] - row["data"] for row in rows),
-        "recovery": second[0]["asked"] - first[-1]["ended"],
+        "snapshot": snapshots + saved - second[-1]["ended"],
+        "recovery": second[0]["began"] - second[0]["data"] - first[-1]["ended"],
         "repeated": repeated,
         "wall": finished - launched,
     }
@@ -78,7 +83,10 @@ def report() -> None:
 
 
 def scraping(pairs: int) -> None:
-    """Seconds with and without a scrape, in pairs and in random order, so that the machine's drift cancels out."""
+    """Short windows with and without a scrape, in pairs and in random order, so that the machine's drift cancels out.
+
+    The time that a window loses to its scrape is given as a share of one second.
+    """
     chance, windows = random.Random(0), []
     with job("scraped", workers=2) as (_, folder):
         while not (folder / "clock-0.jsonl").exists() or len(rows_of(folder)) < 300:
@@ -89,7 +97,7 @@ def scraping(pairs: int) -> None:
                 started = time.time()
                 if scrapes:
                     urllib.request.urlopen(url).read()
-                time.sleep(1 - (time.time() - started))
+                time.sleep(max(0, WINDOW_SECONDS - (time.time() - started)))
                 windows.append((scrapes, started, time.time()))
         time.sleep(0.2)
         moments = rows_of(folder)
@@ -99,16 +107,15 @@ def scraping(pairs: int) -> None:
         return 1e3 * (moments[last] - moments[first]) / max(1, last - first)
 
     quiet, scraped = ([step_ms(*span) for kind, *span in windows if kind == wanted] for wanted in (False, True))
-    changes = [100 * (one / other - 1) for one, other in zip(scraped, quiet, strict=True)]
+    changes = [100 * WINDOW_SECONDS * (one / other - 1) for one, other in zip(scraped, quiet, strict=True)]
     change, error = statistics.fmean(changes), statistics.stdev(changes) / pairs**0.5
-    print_head("Step, ms", "With a scrape every second", "Change, with its standard error", "Target")
-    times = (f"{statistics.fmean(each):.3f}" for each in (quiet, scraped))
-    print_row(*times, f"{change:+.2f}% ± {error:.2f}", Target("under", 1).verdict(change))
+    print_head("Step, ms", "Change with a scrape every second, and its standard error", "Target")
+    print_row(f"{statistics.fmean(quiet):.2f}", f"{change:+.2f}% ± {error:.2f}", Target("under", 1).verdict(change))
 
 
 def main() -> None:
     parser = parser_for(__doc__, repeats=1, words=["goodput", "report", "scraping"])
-    parser.add_argument("--pairs", type=int, default=60, help="of seconds with and without a scrape (%(default)s)")
+    parser.add_argument("--pairs", type=int, default=200, help="of windows with and without a scrape (%(default)s)")
     options = parser.parse_args()
     for word, measure in {"goodput": goodput, "report": report, "scraping": lambda: scraping(options.pairs)}.items():
         for _ in range(options.repeats if options.only in (None, word) else 0):

@@ -43,6 +43,7 @@ def goodput():
             os.kill(os.getpid(), signal.SIGKILL)
         row = {"attempt": attempt, "step": run.step + 1, "asked": ended, "data": waited, "began": began}
         print(json.dumps({**row, "ended": (ended := time.time())}), file=log)
+    print(json.dumps({"attempt": None, "saved": time.time()}), file=log)
 
 
 def report():
