@@ -25,6 +25,6 @@ jobs:
       - name: Install promtool, and make room for torch's CUDA build in the images
         run: |
           sudo apt-get update
-          sudo apt-get install --yes promtool
+          sudo apt-get install --yes --no-install-recommends prometheus
           sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup
       - run: .ci/run

@@ -57,8 +57,8 @@ def _seconds(attempt: AttemptSummary, status: JobStatus) -> float:
     if end := attempt.end_time or status.completion_time:
         return (in_utc(end) - start).total_seconds()
     known = [0.0]
-    if status.last_checkpoint and status.last_checkpoint.time:
-        known.append((in_utc(status.last_checkpoint.time) - start).total_seconds())
+    if status.last_checkpoint_time:
+        known.append((in_utc(status.last_checkpoint_time) - start).total_seconds())
     if status.goodput and status.current_attempt:
         before = status.current_attempt.goodput_before
         known.append(status.goodput.wall_seconds - (before.wall_seconds if before else 0))

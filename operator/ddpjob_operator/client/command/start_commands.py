@@ -142,7 +142,7 @@ def submit(
 @click.option("--output-dir", type=click.Path(path_type=Path), default=".", help="Here: a folder on the disk to check.")
 @cluster_options
 def doctor(cluster: bool, output_dir: Path, **given: Any) -> None:
-    """Check GPUs, driver, NCCL, shared memory, the volume, and an all-reduce on every rank."""
+    """Check GPUs, driver, NCCL, shared memory, the volume and an all-reduce."""
     from ddpjob_operator.client.command import doctoring
     from ddpjob_operator.client.request import JobOptions
 
