@@ -27,5 +27,5 @@ def test_in_an_even_job_no_rank_is_named_and_one_that_becomes_30_percent_slower_
     assert (straggler["rank"], straggler["pod"]) == (1, run.status["pods"][0]["name"])
     wait_for(lambda: f"Straggler: rank 1 on {straggler['pod']} takes" in run.printed, run.describe)
     scraped = urllib.request.urlopen(re.search(r"http://\S+", run.printed)[0], timeout=30).read().decode()
-    own = [float(each) for each in re.findall(r"^ddpjob_own_time_seconds\S+ (.+)", scraped, re.MULTILINE)]
-    assert len(own) == 2 and own[0] < own[1]
+    own = dict(re.findall(r'^ddpjob_own_time_seconds\S+rank="(\d)"\S+ (.+)', scraped, re.MULTILINE))
+    assert float(own["0"]) < float(own["1"])
