@@ -57,7 +57,7 @@ class Group:
         data = pickle.dumps(value)
         lengths = [int(length) for length in self._all_gather(torch.tensor([len(data)]))]
         padded = torch.frombuffer(bytearray(data.ljust(max(lengths), b"\0")), dtype=torch.uint8)
-        return [pickle.loads(_to_bytes(part)) for part in self._all_gather(padded)]
+        return [pickle.loads(to_bytes(part)) for part in self._all_gather(padded)]
 
     def decide(self, source: int, compute: Callable[[], Any]) -> Any:
         """Runs `compute` on one rank. Every rank gets its value, or raises its Error. Collective."""
@@ -71,7 +71,7 @@ class Group:
             data = bytearray(pickle.dumps(outcome))
             length = int(self.broadcast(torch.tensor([len(data)]), source))
             buffer = torch.frombuffer(data if self.rank == source else bytearray(length), dtype=torch.uint8)
-            outcome = pickle.loads(_to_bytes(self.broadcast(buffer, source)))
+            outcome = pickle.loads(to_bytes(self.broadcast(buffer, source)))
         if isinstance(outcome, Error):
             raise outcome
         return outcome
@@ -116,7 +116,7 @@ def _meet() -> tuple[Any, int, int]:
     return dist.PrefixStore("default_pg", store), rank, size  # type: ignore[attr-defined]
 
 
-def _to_bytes(tensor: torch.Tensor) -> bytearray:
+def to_bytes(tensor: torch.Tensor) -> bytearray:
     data = bytearray(tensor.numel())
     torch.frombuffer(data, dtype=torch.uint8).copy_(tensor)
     return data

@@ -6,7 +6,7 @@ from typing import Any
 
 from ddpjob_operator.errors import Error
 from ddpjob_operator.spec.job import JobSpec
-from ddpjob_operator.spec.status import JobStatus
+from ddpjob_operator.spec.status import JobStatus, parse_time
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Job:
             name=metadata["name"],
             namespace=metadata.get("namespace"),
             uid=metadata["uid"],
-            created=datetime.fromisoformat(metadata["creationTimestamp"].replace("Z", "+00:00")),
+            created=parse_time(metadata["creationTimestamp"]),
             spec=JobSpec.model_validate(manifest["spec"], extra="ignore"),  # the operator may be newer than this client
             status=status,
             is_current=status.observed_generation >= metadata["generation"],

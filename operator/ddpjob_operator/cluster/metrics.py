@@ -13,7 +13,7 @@ from ddpjob_operator.cluster.api import Object
 from ddpjob_operator.cluster.cache import Cache
 from ddpjob_operator.lifecycle.blame import FAULTS
 from ddpjob_operator.lifecycle.goodput import PARTS
-from ddpjob_operator.spec.status import Phase
+from ddpjob_operator.spec.status import Phase, parse_time
 
 _PHASES = typing.get_args(Phase)
 # Each is there from the start, since `increase` misses the first count of a new series.
@@ -99,6 +99,6 @@ def _checkpoint_age(job: Object, status: Object) -> Iterator[_Sample]:
     if (active_since := status["clock"].get("activeSince")) is None:
         return
     moments = [active_since, status.get("startTime"), status.get("lastCheckpointTime")]
-    since = max(datetime.fromisoformat(moment.replace("Z", "+00:00")) for moment in moments if moment)
+    since = max(parse_time(moment) for moment in moments if moment)
     yield "ddpjob_checkpoint_age_seconds", (datetime.now(timezone.utc) - since).total_seconds(), []
     yield "ddpjob_checkpoint_interval_seconds", job["spec"]["checkpoint"]["everySeconds"], []

@@ -7,6 +7,7 @@ from datetime import datetime
 from ddpjob_operator.cluster.api import Object
 from ddpjob_operator.lifecycle.situation import SILENCE_SECONDS, Cause, Node
 from ddpjob_operator.spec.job import TRAINER
+from ddpjob_operator.spec.status import parse_time
 
 _OWN_DISK_LIMIT = re.compile(r"ephemeral local storage usage exceeds|exceeded its local ephemeral|Usage of EmptyDir")
 _ON_ITS_WAY = ("ContainerCreating", "PodInitializing")
@@ -110,7 +111,7 @@ def _was_never_picked_up(pod: Object, now: datetime) -> bool:
 
 
 def _seconds_since(timestamp: str, now: datetime) -> float:
-    return (now - datetime.fromisoformat(timestamp.replace("Z", "+00:00"))).total_seconds()
+    return (now - parse_time(timestamp)).total_seconds()
 
 
 def _container(status: Object, name: str) -> Object:

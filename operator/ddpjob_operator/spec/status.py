@@ -10,6 +10,11 @@ Phase = Literal["Pending", "Running", "Restarting", "Suspended", "Succeeded", "F
 PlannedStop = Literal["Resizing", "Suspending", "PodLeaving", "DeadlineExceeded"]
 
 
+def parse_time(text: str) -> datetime:
+    """As Kubernetes writes it. Python 3.10 does not know the Z."""
+    return datetime.fromisoformat(text.replace("Z", "+00:00"))
+
+
 class Record(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, populate_by_name=True, use_attribute_docstrings=True)
 

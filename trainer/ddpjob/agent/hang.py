@@ -52,9 +52,8 @@ def diagnose(pids: dict[int, int], trainees: dict[int, Trainee], timeout: int, f
         say(f"cannot write the workers' stacks to {folder}: {error.strerror}")
 
     def suspect(rank: int) -> Failure:
-        frames = [
-            line for line in main_threads.get(rank, "").splitlines() if line.startswith("  File")
-        ]  # innermost first
+        # Innermost first.
+        frames = [line for line in main_threads.get(rank, "").splitlines() if line.startswith("  File")]
         how = "was stopped by a signal" if rank in frozen else "is stuck"
         since = trainees[rank].board.last_progress / 1e9 if rank in trainees else 0.0
         summary = f"no progress for {timeout} s: rank {rank} {how}. Every rank's stack is in stacks/{folder.name}"

@@ -15,7 +15,7 @@ from ddpjob_operator.client.connection import Connection, Object
 from ddpjob_operator.client.job import Job
 from ddpjob_operator.client.pod_logs import pods_of
 from ddpjob_operator.errors import Refused
-from ddpjob_operator.spec.status import AttemptSummary, FailureRecord
+from ddpjob_operator.spec.status import AttemptSummary, FailureRecord, parse_time
 
 _TRACEBACK_LINES = 10
 _EVENTS = 8
@@ -41,7 +41,7 @@ _ADVICE = {
 
 def describe(connection: Connection, job: Job) -> None:
     status = job.status
-    colour = {"Running": "green", "Succeeded": "green", "Failed": "red"}.get(status.phase, "yellow")
+    colour = summary.colour(status)
     reason = f" ({status.reason})" if status.reason != status.phase else ""
     click.echo(f"{job.name}: {click.style(status.phase + reason, colour, bold=True)}")
     _print_indented(status.message if status.observed_generation else _NO_OPERATOR)
@@ -137,4 +137,4 @@ def _event_row(event: Object) -> Sequence[object]:
 
 
 def _age_of(metadata: Object) -> str:
-    return age(datetime.fromisoformat(metadata["creationTimestamp"].replace("Z", "+00:00")))
+    return age(parse_time(metadata["creationTimestamp"]))

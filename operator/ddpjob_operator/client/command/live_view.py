@@ -22,7 +22,6 @@ from ddpjob_operator.spec.status import JobStatus
 _DRAW_SECONDS = 0.1
 _MAX_WAITING = 20_000
 _OWN = "ddpjob:"
-_COLOURS = {"Running": "green", "Succeeded": "green", "Failed": "red"}
 
 
 class LiveView(PlainView):
@@ -79,7 +78,7 @@ class LiveView(PlainView):
 
     def _picture(self) -> RenderableType:
         status, progress, partial = self._status, self._status.progress, self._partial
-        colour = _COLOURS.get(status.phase, "yellow")
+        colour = summary.colour(status)
         is_done = status.phase == "Succeeded"
         total = 1 if is_done else progress.total_steps if progress else None
         bar = ProgressBar(total, 1 if is_done else progress.step if progress else 0, 30, complete_style=colour)

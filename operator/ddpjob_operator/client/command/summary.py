@@ -4,6 +4,10 @@ from ddpjob_operator.client.command.terminal import duration
 from ddpjob_operator.spec.status import Goodput, JobStatus, ProgressRecord, Straggler
 
 
+def colour(status: JobStatus) -> str:
+    return {"Running": "green", "Succeeded": "green", "Failed": "red"}.get(status.phase, "yellow")
+
+
 def steps(progress: ProgressRecord) -> str:
     return f"{progress.step}/{progress.total_steps}" if progress.total_steps else str(progress.step)
 

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from ddpjob.errors import Error, headline_of
+from ddpjob.group import to_bytes
 from ddpjob.link.board import Board
 from ddpjob.training.hogwild.seat import Seat
 
@@ -47,9 +48,7 @@ class Seats:
             raise ValueError(f"it had {len(state['processes'])} processes and now has {len(self.all)}")
         for seat, tensor in zip(self.all, state["processes"], strict=True):
             if tensor is not None:
-                data = bytearray(tensor.numel())
-                torch.frombuffer(data, dtype=torch.uint8).copy_(tensor)
-                seat.store(memoryview(data))
+                seat.store(memoryview(to_bytes(tensor)))
 
 
 @dataclass
