@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
     kept_steps: int
     kills: int
     # ddpjob's own account, which includes start-up.
-    in_status: float | None
+    account: dict[str, float]
 
 
 def schedule(seconds: float, interval: float) -> list[tuple[float, str]]:
@@ -76,9 +76,7 @@ def trial(system: str, seconds: float, interval: float, mib: int) -> Outcome:
         steps = kept([step for step in run.steps() if step.ended <= end])
         status = json.loads((run.folder / "status.json").read_text()) if system == "ddpjob" else {}
     useful = sum(step.ended - step.began for step in steps)
-    return Outcome(
-        useful / seconds, useful / (end - run.time), len(steps), kills, status.get("goodput", {}).get("ratio")
-    )
+    return Outcome(useful / seconds, useful / (end - run.time), len(steps), kills, status.get("goodput", {}))
 
 
 def main() -> None:
@@ -93,24 +91,18 @@ def main() -> None:
         systems, options.repeats, lambda name: trial(name, options.seconds, options.interval, options.mib)
     )
 
-    print_head(
-        *("System", "Kills", "Steps kept", "Goodput without start-up", "With start-up"),
-        *("In status.json, with start-up", "ddpjob ÷ this, with start-up", "Target, with start-up"),
-    )
-    ours = [outcome.from_launch for outcome in results["ddpjob"]]
+    print_head("System", "Kills", "Steps kept", "Goodput from the first step", "From the launch", "ddpjob ÷ this")
+    ours = results["ddpjob"]
     for system, outcomes in results.items():
-        from_first_step, from_launch, steps, kills, in_status = zip(*outcomes, strict=True)
-        shared = (
-            spread(kills, ".0f"),
-            spread(steps, ".0f"),
-            spread(from_first_step, ".1%"),
-            spread(from_launch, ".1%"),
-        )
-        if system == "ddpjob":
-            own_account = "none" if None in in_status else spread(in_status, ".1%")
-            print_row(system, *shared, own_account, "", TARGET.verdict(statistics.median(ours), ".0%"))
-        else:
-            print_row(system, *shared, "", f"{ratio(ours, from_launch):.2f}", "")
+        from_first_step, from_launch, steps, kills, _ = zip(*outcomes, strict=True)
+        lead = "" if system == "ddpjob" else f"{ratio([each.from_launch for each in ours], from_launch):.2f}"
+        shares = spread(from_first_step, ".1%"), spread(from_launch, ".1%")
+        print_row(system, spread(kills, ".0f"), spread(steps, ".0f"), *shares, lead)
+    medians = (statistics.median(getattr(each, field) for each in ours) for field in Outcome._fields[:2])
+    print_row("Target", "", "", *(TARGET.verdict(median, ".0%") for median in medians), "")
+    parts = [name for name in ours[0].account if name.endswith("Seconds")]
+    print_head("ddpjob's `status.goodput`", *parts)
+    print_row("Seconds", *(spread([each.account[part] for each in ours], ".1f") for part in parts))
     print(
         f"\n{options.seconds:g} s from the first step, with {options.mib} MiB of state and a SIGKILL every "
         f"{options.interval:g} s, to each rank in turn.\nThe peers write a checkpoint before each kill, at ages that "

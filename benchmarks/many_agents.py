@@ -9,6 +9,7 @@ import dataclasses
 import json
 import multiprocessing
 import resource
+import socket
 import ssl
 import statistics
 import subprocess
@@ -97,7 +98,9 @@ async def operate(folder: Path) -> None:
     async def authenticate(token: str) -> Caller:
         return Caller(JOB.uid, token)
 
-    async with server.serve(hub, authenticate, "127.0.0.1", 0, tls) as port:
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    async with server.serve(hub, authenticate, listener, tls):
         agents = multiprocessing.get_context("spawn").Process(target=run_agents, args=(names, port, folder / "tls.crt"))
         agents.start()
         deadline = time.monotonic() + 120

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 
 import ddpjob
 from ddpjob.link import cgroup
+from ddpjob.state.capture import Cursor, capture
 from support.trainee import assert_same_bits
 from support.workers import on_one_worker, on_workers
 
@@ -289,6 +290,41 @@ def test_non_finite_weights_never_replace_a_good_checkpoint(tmp_path):
     on_one_worker(training(tmp_path, 6, each_step=diverge, checkpoint_every_steps=1), DDPJOB_CHECKPOINT_KEEP=1)
     assert checkpoints(tmp_path) == ["step-2-a1"]
     assert (tmp_path / "train.log").read_text().count("3.bias is not finite at step 3") == 1
+
+
+def test_a_snapshot_finds_every_nan_gradient_and_skips_only_state_that_the_weights_would_show():
+    def found(make_optimizer, gradient=torch.nan, prepared=True, thorough=False, meddle=False):
+        model = nn.Linear(1, 1, bias=False)
+        optimizer = make_optimizer(model.parameters())
+        model.weight.grad = torch.full((1, 1), gradient)
+        optimizer.step()
+        for value in optimizer.state[model.weight].values() if meddle else ():
+            value.fill_(torch.nan)
+        objects = {"optimizer 0": optimizer, **({"model 0": model} if prepared else {})}
+        with torch.no_grad():
+            return capture(Cursor(0, 1), objects).first_non_finite(thorough)
+
+    for make in (lambda weights: torch.optim.SGD(weights, 0.0, momentum=0.9), torch.optim.Adam, torch.optim.AdamW):
+        assert found(make) == found(make, gradient=torch.inf) == "weight"
+        assert found(make, prepared=False).startswith("optimizer 0.state")
+        assert found(make, gradient=1.0, meddle=True) is None
+        assert found(make, gradient=1.0, meddle=True, thorough=True).startswith("optimizer 0.state")
+    assert found(torch.optim.Adadelta, gradient=1.0, meddle=True).startswith("optimizer 0.state")
+
+
+def test_a_buffer_that_no_checkpoint_holds_is_rank_0s_after_a_resume_too(tmp_path):
+    def train():
+        run = ddpjob.init(output_dir=tmp_path)
+        model = small_model()
+        model.register_buffer("unsaved", torch.tensor(run.rank), persistent=False)
+        model, loader = run.prepare(model, DataLoader(X, 3))
+        before_any_step = int(model.unsaved)
+        for x in run.steps(loader, 2):
+            run.backward(model(x).mean())
+            model.zero_grad()
+        return before_any_step
+
+    assert on_workers(2, train) == on_workers(2, train) == [0, 0]
 
 
 def test_a_volume_that_refuses_writes_is_reported_and_costs_no_checkpoint(tmp_path):

@@ -188,6 +188,9 @@ class Assignment:
     furthest_step: int = 0
     # One for each address, in a TensorFlow job.
     ports: tuple[int, ...] = ()
+    # The job has had that many faults in its last seconds of running.
+    recent_faults: int = 0
+    recent_seconds: int = 0
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,6 @@ class Operator:
             async with server.serve(
                 self._hub,
                 self._authenticate,
-                None,
                 self._settings.rendezvous_port,
                 self._tls,
                 lambda: not self._watches.lag.is_behind,

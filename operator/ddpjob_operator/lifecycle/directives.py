@@ -5,8 +5,9 @@ import json
 from typing import Literal
 
 from ddpjob.protocol import STOPPED_EXIT_CODE, Assignment, Directive
-from ddpjob_operator.lifecycle import roster
+from ddpjob_operator.lifecycle import history, roster
 from ddpjob_operator.lifecycle.situation import Situation
+from ddpjob_operator.spec.status import AttemptRecord
 
 _DISMISSED = Directive("exit", exit_code=STOPPED_EXIT_CODE)
 
@@ -17,11 +18,11 @@ def for_all(now: Situation) -> dict[str, Directive]:
         return _farewells(now)
     listed = {record.name for record in status.pods}
     directives = {name: Directive("wait") if name in listed else _DISMISSED for name in now.nodes}
-    addresses = tuple(member.address for member in now.members)
-    ports = tuple(member.port for member in now.members if member.port is not None)
-    for rank, member in enumerate(now.members):
-        if not member.gone:
-            directives[member.pod] = _for_member(now, rank, addresses, ports)
+    if (attempt := status.current_attempt) is not None:
+        first = _first_assignment(now, attempt)
+        for rank, member in enumerate(attempt.members):
+            if not member.gone:
+                directives[member.pod] = _for_member(now, attempt, dataclasses.replace(first, node_rank=rank))
     return directives
 
 
@@ -33,16 +34,25 @@ def _farewells(now: Situation) -> dict[str, Directive]:
     return directives
 
 
-def _for_member(now: Situation, rank: int, addresses: tuple[str, ...], ports: tuple[int, ...]) -> Directive:
-    status, attempt = now.status, now.status.current_attempt
-    assert attempt is not None
-    timeout, ending = now.spec.failure_policy.hang_timeout_seconds, attempt.ending
+def _first_assignment(now: Situation, attempt: AttemptRecord) -> Assignment:
+    faults, seconds = history.recent_faults(now)
+    return Assignment(
+        node_rank=0,
+        addresses=tuple(member.address for member in attempt.members),
+        master_port=attempt.master_port,
+        full_nodes=now.status.initial_nodes or now.spec.nodes,
+        min_nodes=now.spec.fewest_nodes,
+        furthest_step=now.status.recovery.furthest_step,
+        ports=tuple(member.port for member in attempt.members if member.port is not None),
+        recent_faults=faults,
+        recent_seconds=seconds,
+    )
+
+
+def _for_member(now: Situation, attempt: AttemptRecord, assignment: Assignment) -> Directive:
+    status, timeout, ending = now.status, now.spec.failure_policy.hang_timeout_seconds, attempt.ending
     if ending is None or ending.step == "blame":
-        full_nodes, furthest_step = status.initial_nodes or now.spec.nodes, status.recovery.furthest_step
-        assignment = Assignment(
-            rank, addresses, attempt.master_port, full_nodes, now.spec.fewest_nodes, furthest_step, ports
-        )
         return Directive("run", status.attempt, assignment, timeout)
-    saves = ending.step == "stop" and ending.saver == attempt.members[rank].pod
+    saves = ending.step == "stop" and ending.saver == attempt.members[assignment.node_rank].pod
     action: Literal["save", "stop", "dump", "kill"] = "save" if saves else ending.step
     return Directive(action, status.attempt, hang_timeout_seconds=timeout)

@@ -1,10 +1,13 @@
-"""The job's attempts, for a timeline."""
+"""The job's attempts, for a timeline and for its rate of faults."""
 
+from ddpjob_operator.lifecycle.blame import FAULTS
 from ddpjob_operator.lifecycle.situation import Situation
 from ddpjob_operator.spec.status import AttemptSummary
 
 MAX_ATTEMPTS = 20
 _MAX_SUMMARY = 200
+# Few, so that a calm week does not hide a bad hour.
+_RECENT_FAULTS = 4
 
 
 def open_attempt(now: Situation) -> None:
@@ -27,6 +30,16 @@ def close_attempt(now: Situation, reason: str, fault: str | None = None) -> None
         summary.end_time, summary.reason, summary.summary = now.now, reason, fault and fault[:_MAX_SUMMARY]
         if summary.first_step is not None and now.status.progress is not None:
             summary.last_step = now.status.progress.step
+
+
+def recent_faults(now: Situation) -> tuple[int, int]:
+    """The last few faults, and the seconds of running in which they came."""
+    faults, seconds = 0, 0.0
+    for summary in reversed(now.status.attempts):
+        if summary.end_time is not None and faults < _RECENT_FAULTS:
+            faults += summary.reason in FAULTS
+            seconds += (summary.end_time - summary.start_time).total_seconds()
+    return faults, max(0, round(seconds))
 
 
 def _current(now: Situation) -> AttemptSummary | None:

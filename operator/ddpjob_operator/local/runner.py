@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import socket
 import uuid
 from collections.abc import Callable, Sequence
 from datetime import datetime, timezone
@@ -15,7 +16,6 @@ from ddpjob_operator.lifecycle.decide import Decision, decide
 from ddpjob_operator.lifecycle.situation import Event, Job, Node
 from ddpjob_operator.local import machine
 from ddpjob_operator.local.agents import Agents, ReadOutput
-from ddpjob_operator.rendezvous import server
 from ddpjob_operator.rendezvous.agent_config import agent_config
 from ddpjob_operator.rendezvous.hub import Caller, Hub
 from ddpjob_operator.spec.job import JobSpec
@@ -63,19 +63,28 @@ class LocalJob:
         """Returns when the job has succeeded, failed or been suspended, and no agent is left."""
         clock = asyncio.create_task(self._hub.keep_time())
         try:
-            async with server.serve(self._hub, self._authenticate, "127.0.0.1", 0) as port:
-                while not self._is_at_rest or self._agents.any_running:
-                    self._changed.clear()
-                    decision = await self._reconcile(f"http://127.0.0.1:{port}")
-                    if decision.again_in_seconds is not None:
-                        with contextlib.suppress(asyncio.TimeoutError):
-                            await asyncio.wait_for(self._changed.wait(), decision.again_in_seconds)
-                    else:
-                        await asyncio.sleep(0)
+            with socket.create_server(("127.0.0.1", 0)) as listener:
+                await self._run_to_rest(listener)
         finally:
             clock.cancel()
             await self._agents.kill_all()
         return self.status
+
+    async def _run_to_rest(self, listener: socket.socket) -> None:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        await self._reconcile(url)
+        # Only now, so that the agents start while aiohttp is imported.
+        from ddpjob_operator.rendezvous import server
+
+        async with server.serve(self._hub, self._authenticate, listener):
+            while not self._is_at_rest or self._agents.any_running:
+                self._changed.clear()
+                decision = await self._reconcile(url)
+                if decision.again_in_seconds is not None:
+                    with contextlib.suppress(asyncio.TimeoutError):
+                        await asyncio.wait_for(self._changed.wait(), decision.again_in_seconds)
+                else:
+                    await asyncio.sleep(0)
 
     @property
     def _is_at_rest(self) -> bool:

@@ -1,6 +1,7 @@
 """Serves the hub over HTTP. A caller's token alone says which node of which job it is."""
 
 import contextlib
+import socket
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
 
@@ -10,6 +11,7 @@ from ddpjob import protocol
 from ddpjob_operator.rendezvous.hub import Caller, Hub
 
 MAX_BODY_BYTES = 256 * 1024
+_BACKLOG = 2048
 
 # Returns None for a token that belongs to no node of a job.
 Authenticate = Callable[[str], Awaitable[Caller | None]]
@@ -23,12 +25,11 @@ class CannotAuthenticate(Exception):
 async def serve(
     hub: Hub,
     authenticate: Authenticate,
-    host: str | None,
-    port: int,
+    where: int | socket.socket,
     tls: ssl.SSLContext | None = None,
     is_healthy: Callable[[], bool] = lambda: True,
-) -> AsyncIterator[int]:
-    """Yields the port."""
+) -> AsyncIterator[None]:
+    """`where` is a port on every address, or a socket that listens already."""
 
     async def sync(request: web.Request) -> web.Response:
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
@@ -54,7 +55,10 @@ async def serve(
     runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1, handler_cancellation=True)
     await runner.setup()
     try:
-        await web.TCPSite(runner, host, port, ssl_context=tls, backlog=2048).start()
-        yield runner.addresses[0][1]
+        if isinstance(where, int):
+            await web.TCPSite(runner, None, where, ssl_context=tls, backlog=_BACKLOG).start()
+        else:
+            await web.SockSite(runner, where, ssl_context=tls, backlog=_BACKLOG).start()
+        yield
     finally:
         await runner.cleanup()

@@ -40,6 +40,8 @@ def attempt_environment(config: AgentConfig, attempt: int, assignment: Assignmen
         full_nodes=assignment.full_nodes,
         min_nodes=assignment.min_nodes,
         furthest_step=assignment.furthest_step,
+        recent_faults=assignment.recent_faults,
+        recent_seconds=assignment.recent_seconds,
         checkpoint_every_seconds=config.every_seconds,
         checkpoint_every_steps=config.every_steps,
         checkpoint_keep=config.keep,

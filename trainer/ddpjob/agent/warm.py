@@ -7,6 +7,7 @@ and kills, even after its agent was killed.
 
 import contextlib
 import gc
+import importlib
 import os
 import select
 import shutil
@@ -22,6 +23,9 @@ from ddpjob.agent import processes, requirements, script
 from ddpjob.errors import Error
 from ddpjob.link.channel import Channel, Message
 from ddpjob.link.names import without_dns
+
+# What each attempt would import again. An optimizer's first use imports dynamo.
+_FOR_WORKERS = ("torch._dynamo", "torch.distributed.run", "ddpjob.training.run")
 
 
 def main() -> None:
@@ -63,8 +67,11 @@ def _import_torch() -> str | None:
     gc.disable()  # imports make next to no garbage, and looking for it slows them
     try:
         import torch
-        import torch._dynamo
-        import torch.distributed.run
+
+        if torch.__version__ < "2.6":
+            return f"{sys.executable} has torch {torch.__version__}. Install torch 2.6 or later there."
+        for module in _FOR_WORKERS:
+            importlib.import_module(module)
     except Exception as error:
         return f"{sys.executable} cannot import torch ({error}). Install torch 2.6 or later there."
     finally:
@@ -72,8 +79,6 @@ def _import_torch() -> str | None:
         os.environ.update({} if users_choice is None else {fork_safe_check: users_choice})
     gc.freeze()  # so that a collection in a fork does not copy every page
     gc.enable()
-    if torch.__version__ < "2.6":
-        return f"{sys.executable} has torch {torch.__version__}. Install torch 2.6 or later there."
     return None
 
 

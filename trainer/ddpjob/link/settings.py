@@ -17,6 +17,8 @@ class JobSettings:
     full_nodes: int | None = None
     min_nodes: int | None = None
     furthest_step: int = 0
+    recent_faults: int = 0
+    recent_seconds: int = 0
     checkpoint_every_seconds: int = 300
     checkpoint_every_steps: int = 0
     checkpoint_keep: int = 3

@@ -15,6 +15,8 @@ OPTIMIZER_FILE = "optimizer.safetensors"
 REGISTERED_FILE = "registered.safetensors"
 
 _SUMMABLE = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+# Each step of these takes all of the state into the weights.
+_DIRECT_OPTIMIZERS = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
 
 @dataclass
@@ -37,14 +39,17 @@ class Cursor:
 class Capture:
     tensors: dict[str, dict[str, torch.Tensor]]
     rest: bytes
+    # A NaN in an optimizer's state is in the weights too, so a look at a third of the state finds it.
+    weights_show_nan: bool
 
     def contents(self) -> Contents:
         return {**{name: layout.chunks(tensors) for name, tensors in self.tensors.items()}, STATE_FILE: [self.rest]}
 
-    def first_non_finite(self) -> str | None:
+    def first_non_finite(self, thorough: bool) -> str | None:
         """Only trained weights must be finite. A mask or a running maximum may be infinite, but never NaN."""
+        skipped = [REGISTERED_FILE, *([OPTIMIZER_FILE] if self.weights_show_nan and not thorough else [])]
         for name, tensors in self.tensors.items():
-            for key, tensor in tensors.items() if name != REGISTERED_FILE else ():
+            for key, tensor in tensors.items() if name not in skipped else ():
                 # One sum is the cheapest test there is. It can overflow, so a second look decides.
                 if tensor.dtype in _SUMMABLE and not math.isfinite(tensor.sum()):
                     bounds = [float(bound) for bound in tensor.aminmax()]
@@ -73,4 +78,14 @@ def capture(cursor: Cursor, objects: Mapping[str, Any], lines: str = "") -> Capt
     on_gpu = [key for key, tensor in files.get(REGISTERED_FILE, {}).items() if not tensor.is_cpu]
     if not files.get(REGISTERED_FILE):
         files.pop(REGISTERED_FILE, None)
-    return Capture(files, trees.dump({"cursor": asdict(cursor), "objects": stored, "on_gpu": on_gpu, "lines": lines}))
+    rest = trees.dump({"cursor": asdict(cursor), "objects": stored, "on_gpu": on_gpu, "lines": lines})
+    return Capture(files, rest, _weights_show_nan(objects, files))
+
+
+def _weights_show_nan(objects: Mapping[str, Any], files: Mapping[str, layout.Tensors]) -> bool:
+    checked = {id(each) for name, tensors in files.items() if name.startswith("model") for each in tensors.values()}
+    return all(
+        type(item) in _DIRECT_OPTIMIZERS and checked.issuperset(map(id, item.state))
+        for key, item in objects.items()
+        if key.startswith("optimizer ")
+    )

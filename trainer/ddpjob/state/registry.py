@@ -25,6 +25,11 @@ class Registry:
     def is_resuming(self) -> bool:
         return self._stored is not None
 
+    @property
+    def restores_at_once(self) -> bool:
+        """With several loops, the code between them may still change an object's shape."""
+        return self.is_resuming and self._cursor.loop == 0
+
     def count(self, kind: str) -> int:
         return sum(key.startswith(f"{kind} ") for key in self.objects)
 
@@ -36,8 +41,7 @@ class Registry:
         if kind != "model":
             trees.split(item.state_dict(), "", {}, key)
         self.objects[key] = item
-        # With several loops, the code between them may still change an object's shape.
-        if self._stored is not None and self._cursor.loop == 0:
+        if self._stored is not None and self.restores_at_once:
             self._restore(self._stored, key)
         elif self._stored is not None and kind == "model":
             with contextlib.suppress(Error):
@@ -60,6 +64,7 @@ class Registry:
                 _load_optimizer(item, {"state": item.state_dict()["state"], "param_groups": groups})
             elif self._cursor.loop > 0 or (key in stored.objects and not key.startswith("loader ")):
                 self._restore(stored, key)
+        stored.release()
 
     def _restore(self, stored: Stored, key: str) -> None:
         item, kind = self.objects[key], key.partition(" ")[0]

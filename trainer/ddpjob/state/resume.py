@@ -1,4 +1,4 @@
-"""Finds the newest state there is, in a node's memory or on the volume. One rank reads it and broadcasts it."""
+"""Finds the newest state there is, in a node's memory or on the volume, and brings it to every rank."""
 
 import logging
 import mmap
@@ -19,10 +19,12 @@ Files = dict[str, memoryview]
 
 
 class Stored:
-    """A stored state. Its tensors stay with the reading rank until an object asks for them."""
+    """A stored state. Its tensors stay with the rank `source` until an object asks for them."""
 
-    def __init__(self, group: Group, source: int, files: Files, origin: str) -> None:
+    def __init__(self, group: Group, source: int, files: Files, origin: str, is_shared: bool = False) -> None:
+        """`is_shared` says that every rank has `files`, so that none needs a broadcast."""
         self.origin = origin
+        self._is_shared = is_shared
         self._group = group
         self._source = source
         self._files = files
@@ -42,17 +44,22 @@ class Stored:
 
         def fetch(name: str) -> torch.Tensor:
             entry: layout.Entry = self._entries[file][name]
-            if self._group.rank == self._source:
+            if self._is_shared or self._group.rank == self._source:
                 tensor = entry.view(self._files[file])
                 tensor = tensor if borrow else tensor.clone()
             else:
                 tensor = torch.empty(entry.shape, dtype=entry.dtype)
-            if entry.size:
+            if entry.size and not self._is_shared:
                 self._group.broadcast(tensor.view(-1).view(torch.uint8), self._source)
             return tensor.to(self._group.device) if file == REGISTERED_FILE and name in self._on_gpu else tensor
 
         rest = self.objects[key]["state"]
         return trees.join(rest if part is None else rest[part], fetch)
+
+    def release(self) -> None:
+        """Collective. No rank may write a snapshot into memory that another is still reading."""
+        if self._is_shared:
+            self._group.exchange(None)
 
     def _describe(self) -> tuple[bytes, dict[str, dict[str, layout.Entry]]]:
         try:
@@ -64,8 +71,9 @@ class Stored:
 
 def find(group: Group, slots: Sequence[Slot], store: Store, log: logging.Logger) -> Stored | None:
     """Collective."""
-    slot = newest(slots) if group.local_rank == 0 else None
-    steps = group.exchange(-1 if slot is None else slot.label.stamp.step)
+    slot = newest(slots)
+    stamps = group.exchange(slot and slot.label.stamp)
+    steps = [-1 if stamp is None else stamp.step for stamp in stamps]
     holder = steps.index(max(steps))  # rank 0 wins a tie
     files: Files = {}
 
@@ -91,7 +99,8 @@ def find(group: Group, slots: Sequence[Slot], store: Store, log: logging.Logger)
         return Stored(group, 0, files, f"the checkpoint {folder}")
     if steps[holder] < 0:
         return None
-    if slot is not None and group.rank == holder:
+    is_shared = group.size == group.local_size and len(set(stamps)) == 1
+    if slot is not None and (is_shared or group.rank == holder):
         memory = memoryview(mmap.mmap(slot.file, 0))
         files = {name: memory[offset : offset + size] for name, (offset, size) in slot.label.files.items()}
-    return Stored(group, holder, files, f"the snapshot of rank {holder}")
+    return Stored(group, holder, files, f"the snapshot of rank {holder}", is_shared)

@@ -1,6 +1,7 @@
 """The wrappers that `prepare` puts around a model. They behave alike on one worker and on many."""
 
 import contextlib
+import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -150,6 +151,14 @@ def wrap(model: nn.Module, group: Group, mode: Mode, ddp_kwargs: Mapping[str, An
         log.warning("model.%s is the wrapper's own after prepare. Yours is run.unwrap(model).%s", name, name)
     wrapped.ddpjob_mode, wrapped.training = mode, model.training
     return wrapped
+
+
+def options_when_restored(model: nn.Module) -> dict[str, bool]:
+    """Spares DDP its first broadcast where every rank has just loaded all of the model, and torch allows that."""
+    loaded = {id(value) for value in model.state_dict(keep_vars=True).values()}
+    is_whole = all(id(tensor) in loaded for tensor in (*model.parameters(), *model.buffers()))
+    can_skip = "init_sync" in inspect.signature(DistributedDataParallel.__init__).parameters
+    return {"init_sync": False} if is_whole and can_skip else {}
 
 
 def unwrap(model: nn.Module) -> nn.Module:

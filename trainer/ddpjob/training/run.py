@@ -315,6 +315,8 @@ class Run:
                     self._group.broadcast(tensor, 0)
             self.log.info("starting from the weights in %s", source)
         self._registry.add("model", model)
+        if self._registry.restores_at_once:
+            ddp_kwargs = {**models.options_when_restored(model), **ddp_kwargs}
         self._stepper.models.append(models.wrap(model, self._group, self._mode, ddp_kwargs, self.log))
         return self._stepper.models[-1]
 

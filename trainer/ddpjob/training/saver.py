@@ -1,9 +1,7 @@
 """Decides, between two steps, whether this rank takes a snapshot, commits it, or pauses for a planned stop."""
 
-import collections
 import logging
 import math
-import statistics
 import time
 
 import torch
@@ -17,13 +15,11 @@ from ddpjob.link.settings import JobSettings
 from ddpjob.state.capture import Capture, Cursor, capture
 from ddpjob.state.registry import Registry
 from ddpjob.state.snapshots import NoRoom, SlotWriter
+from ddpjob.training.cadence import Cadence, part_of
 from ddpjob.training.host import Host
 from ddpjob.training.reports import Reports
 from ddpjob.training.stopwatch import Stopwatch
 
-# Any rank's snapshot stalls all ranks, so the two that take them split the 1% of training time.
-_SHARE_ALONE, _SHARE_MAIN, _SHARE_BACKUP = 0.009, 0.007, 0.002
-_CHEAP_SECONDS = 0.05
 _MAX_NAMES = 16
 _SAVE_SECONDS = 3600
 
@@ -51,10 +47,7 @@ class Saver:
         self._stopwatch = stopwatch
         self._log = log
         self._writer: SlotWriter | None = SlotWriter(host.slots, group.device)
-        main_share = _SHARE_ALONE if group.size == group.local_size else _SHARE_MAIN
-        self._share = {0: main_share, group.local_size: _SHARE_BACKUP}.get(group.rank) if host.has_agent else None
-        self._costs: collections.deque[float] = collections.deque(maxlen=5)
-        self._snapshot_at = 0.0 if self._share else math.inf
+        self._cadence = Cadence(part_of(group) if host.has_agent else 0, settings, time.monotonic())
         self._commit_at = self._next_commit_time()
         self._committed_step = cursor.step
         self._requested = False
@@ -90,7 +83,7 @@ class Saver:
             self._save(State.WHOLE, commit=True)
         elif self._names:
             self._save(State.WHOLE, commit=False)
-        elif now >= self._snapshot_at:
+        elif now >= self._cadence.due_at:
             self._provisional = self._save(State.WHOLE if self._group.is_main else State.PROVISIONAL, commit=False)
 
     def save_and_wait(self, at_loop_end: bool) -> None:
@@ -155,18 +148,15 @@ class Saver:
             stamp = Stamp(self._cursor.step, self._settings.attempt, time.time())
             with self._host.board.busy(_SAVE_SECONDS):
                 slot = self._store(stamp, state, commit, names)
-        if self._share and self._writer is not None:
-            self._costs.append(time.perf_counter() - started - self._writer.set_up_seconds)
-            # A small state's first snapshot is mostly code that runs for the first time, so it is measured again.
-            is_known = len(self._costs) > 1 or self._costs[0] > _CHEAP_SECONDS
-            self._snapshot_at = time.monotonic() + is_known * statistics.median_low(self._costs) / self._share
+        if self._writer is not None:
+            self._cadence.note_snapshot(time.perf_counter() - started - self._writer.set_up_seconds, time.monotonic())
         return slot
 
     def _store(self, stamp: Stamp, state: State, commit: bool, names: tuple[str, ...]) -> Slot | None:
         # Rank 0's snapshots last only as long as its agent, which has the lines.
         lines = self._reports.before_snapshot(carries_lines=commit or not self._group.is_main)
         captured = capture(self._cursor, self._registry.objects, lines)
-        if not self._is_finite(captured):
+        if not self._is_finite(captured, thorough=commit or bool(names)):
             return None
         if self._writer is not None:
             if (slot := self._writer.free_slot()) is None:
@@ -177,7 +167,8 @@ class Saver:
                 self._log.warning(
                     "%s. Checkpoints go straight to the volume, and a crash goes back to the last", reason
                 )
-                self._writer, self._snapshot_at = None, math.inf
+                self._writer = None
+                self._cadence.stop()
             else:
                 if commit or names:
                     self._host.start_commit()
@@ -187,8 +178,8 @@ class Saver:
             self._report_volume()
         return None
 
-    def _is_finite(self, captured: Capture) -> bool:
-        key = captured.first_non_finite()
+    def _is_finite(self, captured: Capture, thorough: bool) -> bool:
+        key = captured.first_non_finite(thorough or self._refusing)
         if (key is not None) != self._refusing:
             self._refusing = key is not None
             self._volume.problem = key and (
