@@ -144,7 +144,9 @@ def test_fit_learns_a_line_in_an_image_with_only_torch_and_raises_a_workers_erro
 
 def test_what_keeps_a_job_from_running_is_on_the_first_screen(tmp_path):
     write_script(tmp_path, "")
-    ddpjob("submit", "train.py", "--name", "greedy", "--gpus-per-node", 9, cwd=tmp_path)
+    where = ["--context=kind-ddpjob", "--namespace=default"]
+    hint = attempt("submit", "train.py", "--name", "greedy", "--gpus-per-node", 9, *where, cwd=tmp_path).stderr
+    assert hint.endswith(f"ddpjob logs -f greedy {' '.join(where)}\n")
     ClusterJob("greedy").waits_for("Unschedulable")
     heading, why, advice = ddpjob("describe", "greedy").splitlines()[:3]
     assert (heading, "Insufficient nvidia.com/gpu" in why) == ("greedy: Pending (Unschedulable)", True)

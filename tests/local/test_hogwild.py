@@ -129,3 +129,20 @@ def test_what_hogwild_cannot_do_is_refused_with_the_reason(tmp_path, workers, en
 
     with pytest.raises(ddpjob.Error, match=message):
         on_workers(workers, job, **environment)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda run: run.every(0), "steps is 0"),
+        (lambda run: list(run.epochs(1.5)), "the number of epochs is 1.5"),
+        (lambda run: [run.register("best", nn.Linear(1, 1)) for _ in range(2)], "'best' is registered already"),
+    ],
+)
+def test_a_hogwild_process_refuses_the_mistakes_that_a_worker_does(tmp_path, mistake, message):
+    def job():
+        run = ddpjob.init(output_dir=tmp_path)
+        run.hogwild(lambda model, index: mistake(run), nn.Linear(1, 1), processes=1)
+
+    with pytest.raises(ddpjob.Error, match=message):
+        on_one_worker(job)

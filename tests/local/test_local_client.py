@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import importlib
 import inspect
 import threading
 from os import environ
@@ -8,9 +9,10 @@ import pytest
 
 import ddpjob
 from ddpjob_operator import Client, Error, InvalidJob, JobFailed, JobNotFound, LocalClient
-from ddpjob_operator.local import machine
+from ddpjob_operator.client import function, history
+from ddpjob_operator.local import claims
 from support.line import fit_and_check
-from support.local import TRAINEE
+from support.local import TRAINEE, write_script
 from support.trainee import Trainee
 from support.waiting import wait_for
 
@@ -23,7 +25,7 @@ def client(tmp_path, monkeypatch):
 
 
 def can_be_claimed(folder):
-    with contextlib.suppress(Error), machine.claim_output(folder):
+    with contextlib.suppress(Error), claims.claim_output(folder):
         return True
     return False
 
@@ -74,6 +76,28 @@ def test_a_job_is_scaled_suspended_and_resumed_without_losing_a_step(client, tmp
         client.resume(name)
     client.delete(name)
     assert client.list() == []
+
+
+def test_a_command_is_found_in_the_jobs_folder_and_waits_for_no_gang(client, tmp_path):
+    write_script(tmp_path, "#!/bin/sh\n", "project/run.sh")
+    (tmp_path / "project/run.sh").chmod(0o755)
+    name = client.submit(code="project", spec={"command": ["./run.sh"], "scheduling": {"gang": "volcano"}}).name
+    status = client.wait(name, timeout=90).status
+    assert status.phase == "Succeeded"
+    # Time in a queue is not counted, and an agent takes longer than this to start.
+    assert status.clock.active_seconds > (status.completion_time - status.start_time).total_seconds() + 0.05
+
+
+def test_the_history_passes_over_lines_that_the_script_wrote_itself():
+    lines = [b'{"step": 1, "split": "train"}\n', b"epoch,loss\n", b'{"step": 2, "loss": "inf"}\n', b'{"step": 3, "lo']
+    assert history.in_lines(lines) == [{"step": 2, "loss": float("inf")}]
+
+
+def test_a_module_whose_name_only_begins_like_ours_travels_with_its_function(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    write_script(tmp_path, "def train(): return 'its body'", "ddpjob_train.py")
+    files = function.pack(importlib.import_module("ddpjob_train").train, None, None)
+    assert b"its body" in files[".ddpjob-fit/call.pickle"]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import re
 import shutil
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 import pytest
@@ -35,21 +36,28 @@ def repository(tmp_path_factory):
 
 
 @pytest.mark.timeout(900)
-def test_an_install_from_a_wheel_and_one_from_git_both_train(repository, tmp_path):
-    run(sys.executable, "-m", "build", "--outdir", tmp_path, repository)
+def test_an_install_from_a_wheel_trains_and_one_from_git_has_the_same_files(repository, tmp_path):
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, repository)
     (wheel,) = tmp_path.glob("*.whl")
-    run(sys.executable, "-m", "venv", tmp_path / "venv")
-    tools = tmp_path / "venv/bin"
+    venv.create(tmp_path / "venv", symlinks=True)
+    tools, packages = tmp_path / "venv/bin", next((tmp_path / "venv/lib").glob("*/site-packages"))
+    pip = (sys.executable, "-m", "pip", "--python", tools / "python")
+    # The largest packages are borrowed from this environment, since installing them would take minutes.
+    for name in ("torch", "sympy", "networkx", "numpy", "kubernetes"):
+        for folder in Path(torch.__file__).parents[1].glob(f"{name}*"):
+            (packages / folder.name).symlink_to(folder)
+
+    def install(source, *options):
+        run(*pip, "install", "--no-compile", "-c", ROOT / "constraints.txt", *options, f"ddpjob[trainer] @ {source}")
+        files = [*tools.glob("*ddpjob"), *packages.glob("ddpjob/**/*"), *packages.glob("ddpjob_operator/**/*")]
+        return {file: file.read_bytes() for file in files if file.is_file() and file.suffix != ".pyc"}
+
+    from_wheel = install(wheel.as_uri())
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    # torch alone is borrowed from this environment, since installing it would take minutes.
-    packages = next((tmp_path / "venv/lib").glob("*/site-packages"))
-    for folder in Path(torch.__file__).parents[1].glob("torch*"):
-        (packages / folder.name).symlink_to(folder)
-    for source in (wheel.as_uri(), f"git+file://localhost{repository}"):
-        run(tools / "pip", "install", "--no-compile", "-c", ROOT / "constraints.txt", f"ddpjob[trainer] @ {source}")
-        printed = run(tools / "ddpjob", "run", "-m", "ddpjob.examples.linear_regression", cwd=tmp_path, env=environment)
-        weights = re.search(r"w1=(\S+) w2=(\S+) b=(\S+)", printed).groups()
-        assert list(map(float, weights)) == pytest.approx([2, -3.5, 3.7], abs=0.01)
-        run(tools / "pip", "uninstall", "--yes", "ddpjob")
-        assert not (tools / "ddpjob").exists()
+    printed = run(tools / "ddpjob", "run", "-m", "ddpjob.examples.linear_regression", cwd=tmp_path, env=environment)
+    weights = re.search(r"w1=(\S+) w2=(\S+) b=(\S+)", printed).groups()
+    assert list(map(float, weights)) == pytest.approx([2, -3.5, 3.7], abs=0.01)
+    run(*pip, "uninstall", "--yes", "ddpjob")
+    assert not any(file.exists() for file in from_wheel)
+    assert install(f"git+file://localhost{repository}", "--no-deps") == from_wheel
     shutil.rmtree(tmp_path / "venv")

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy
@@ -150,6 +151,19 @@ def test_the_safetensors_library_opens_checkpoints_and_exports_under_the_models_
     assert_same_bits(torch.load(tmp_path / "odd.pt", weights_only=True), weights)
     for path in ("", "checkpoints", "checkpoints/step-4-a1", "odd.pt", "deep/odd.safetensors"):
         assert_same_bits(ddpjob.load_weights(tmp_path / path), weights)
+
+
+def test_after_the_loop_every_export_is_waited_for_and_a_second_save_of_its_step_says_that_it_keeps_nothing(tmp_path):
+    def change_and_keep(run, model):
+        for value in (1, 2):
+            time.sleep(0.2 * run.is_main)
+            nn.init.constant_(run.unwrap(model)[3].bias, value)
+            assert ddpjob.load_weights(run.export(model, "model.pt"))["3.bias"] == value
+            run.gather(None)
+        run.save()
+
+    on_workers(2, training(tmp_path, 2, after=change_and_keep))
+    assert "step 2 has its checkpoint already" in (tmp_path / "train.log").read_text()
 
 
 def test_onnxruntime_gives_the_exported_models_outputs_for_any_batch_size(tmp_path):

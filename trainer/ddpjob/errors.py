@@ -1,5 +1,6 @@
 """The one exception that users see from us, and how it is shown."""
 
+import numbers
 import traceback
 from pathlib import Path
 
@@ -10,6 +11,12 @@ class Error(Exception):
     """A mistake in a script, its settings or its files. A restart cannot cure it, so the job fails at once."""
 
     __module__ = "ddpjob"
+
+
+def whole(name: str, value: object, minimum: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise Error(f"{name} is {value!r}. Give a whole number, {minimum} or more.")
+    return int(value)
 
 
 def describe(error: Error) -> str:

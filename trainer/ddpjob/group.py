@@ -3,8 +3,9 @@
 import contextlib
 import os
 import pickle
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ class Group:
     local_size: int
     # More than one only under `data_parallel`.
     devices: tuple[torch.device, ...]
+    _turns: Counter[str] = field(default_factory=Counter, compare=False)
 
     @classmethod
     def join(cls, gpus_per_node: int | None, takes_all_gpus: bool = False) -> "Group":
@@ -91,12 +93,13 @@ class Group:
             action()
         if self.size == 1:
             return
-        store = dist.distributed_c10d._get_default_store()
+        self._turns[key] += 1
+        store, turn = dist.distributed_c10d._get_default_store(), f"ddpjob/{key}/{self._turns[key]}"
         if self.is_main:
-            store.set(f"ddpjob/{key}", "done")
+            store.set(turn, "done")
         else:
             with contextlib.suppress(dist.DistNetworkError):  # rank 0 hosted the store, and has finished
-                store.wait([f"ddpjob/{key}"])
+                store.wait([turn])
 
     def _all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         tensor = tensor.to(self.device)

@@ -26,6 +26,7 @@ POLL_SECONDS = 2.0
 # How long ranks may go on after a broken connection, so that the rank that broke it can say why.
 BLAME_SECONDS = 3.0
 MAX_MESSAGE_CHARACTERS = 4000
+MAX_REPORTED_NAMES = 64
 # Of an agent whose job is not done. A pod that exits with 0 has Succeeded, and Kueue would take no replacement for it.
 STOPPED_EXIT_CODE = 143
 # A line of its own in an agent's output, whenever another rank speaks, and again after this many lines.

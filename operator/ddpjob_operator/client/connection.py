@@ -17,10 +17,9 @@ from kubernetes.client.configuration import Configuration
 from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
 
 from ddpjob_operator.errors import Error, InvalidJob, Refused, Unreachable
-from ddpjob_operator.spec.job import API_VERSION, PLURAL
+from ddpjob_operator.spec.kubernetes import Object, jobs_path
 from ddpjob_operator.spec.metadata import NAMESPACE
 
-Object = dict[str, Any]
 Answer = TypeVar("Answer")
 
 _CONNECT_SECONDS, _READ_SECONDS = 10, 60
@@ -35,7 +34,7 @@ class Connection:
         self.namespace = namespace or own_namespace
         if not NAMESPACE.fullmatch(self.namespace):
             raise Error(f"{self.namespace!r} cannot name a namespace. Use lower-case letters, digits and '-'")
-        self.jobs = f"/apis/{API_VERSION}/namespaces/{self.namespace}/{PLURAL}"
+        self.jobs = jobs_path(self.namespace)
         self.core = f"/api/v1/namespaces/{self.namespace}"
 
     def request(self, method: str, path: str, body: Object | None = None, **query: str) -> Object:

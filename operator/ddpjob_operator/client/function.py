@@ -1,22 +1,19 @@
-"""Turns a function into files for a job, and reads the history that comes back."""
+"""Turns a function into files for a job."""
 
-import base64
 import inspect
 import io
-import json
 import os
 import pkgutil
 import sys
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ddpjob_operator.client.fit_script import HISTORY_MARK
 from ddpjob_operator.client.project import MAX_BYTES, size_text
 from ddpjob_operator.errors import Error
 
+_OUR_PACKAGES = ("ddpjob", "ddpjob_operator")
 _FOLDER = ".ddpjob-fit"
 SCRIPT = f"{_FOLDER}/fit.py"
 
@@ -86,22 +83,5 @@ def _own_modules(train: Callable[..., object], importable: Path | None) -> Itera
         is_own = name == home or (
             path.is_relative_to(Path.cwd()) and not (importable and path.is_relative_to(importable))
         )
-        if is_own and not is_installed and name == module.__name__ and not name.startswith("ddpjob"):
+        if is_own and not is_installed and name == module.__name__ and name.partition(".")[0] not in _OUR_PACKAGES:
             yield module
-
-
-def history_in(lines: Iterable[str]) -> list[dict[str, float]]:
-    """From the lines of metrics.jsonl."""
-    rows = (json.loads(line) for line in lines if line.startswith('{"step": ') and line.rstrip().endswith("}"))
-    return [{name: value if name == "step" else float(value) for name, value in row.items()} for row in rows]
-
-
-def printed_history(output: Iterable[str]) -> list[dict[str, float]]:
-    """From what `fit_script` has printed last."""
-    parts: list[str] = []
-    for _, index, part in (line.split() for line in output if line.startswith(HISTORY_MARK)):
-        parts[int(index) :] = [part]
-    try:
-        return history_in(zlib.decompress(base64.b64decode("".join(parts))).decode().splitlines()) if parts else []
-    except (ValueError, zlib.error):
-        raise Error("the log has lost a part of it") from None

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ddpjob_operator.client import function, pod_logs, shipping
+from ddpjob_operator.client import history, pod_logs, shipping
 from ddpjob_operator.client.base import BaseClient
-from ddpjob_operator.client.connection import Connection, Object, patiently
+from ddpjob_operator.client.connection import Connection, patiently
 from ddpjob_operator.client.fit_script import HISTORY_MARK
 from ddpjob_operator.client.job import Job
 from ddpjob_operator.client.log_lines import LogLine
 from ddpjob_operator.client.request import JobOptions, Request
 from ddpjob_operator.errors import Error, JobNotFound, Refused
-from ddpjob_operator.spec.job import API_VERSION, PLURAL
+from ddpjob_operator.spec.kubernetes import Object, jobs_path
 from ddpjob_operator.spec.metadata import SUBDOMAIN
 
 # Enough for the longest history that a job prints.
@@ -39,7 +39,7 @@ class Client(BaseClient):
         return Job.of(self._about(name, "GET"))
 
     def list(self, *, all_namespaces: bool = False) -> builtins.list[Job]:
-        path = f"/apis/{API_VERSION}/{PLURAL}" if all_namespaces else self.connection.jobs
+        path = jobs_path() if all_namespaces else self.connection.jobs
         return [Job.of(item) for item in self.connection.items(path)]
 
     def logs(
@@ -74,7 +74,7 @@ class Client(BaseClient):
         try:
             for lines in pod_logs.last_lines(self.connection, job, _HISTORY_LINES) if job.status.progress else ():
                 if any(line.startswith(HISTORY_MARK) for line in lines):
-                    return function.printed_history(lines)
+                    return history.in_log(lines)
             problem = "no pod's log has it"
         except Error as error:
             problem = str(error)

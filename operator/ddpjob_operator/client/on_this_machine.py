@@ -12,14 +12,14 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import IO, Any
 
-from ddpjob_operator.client import function
+from ddpjob_operator.client import history
 from ddpjob_operator.client.base import BaseClient
 from ddpjob_operator.client.job import Job
 from ddpjob_operator.client.log_lines import LogLine, lines_of
 from ddpjob_operator.client.request import JobOptions, Request
 from ddpjob_operator.errors import Error, JobNotFound
 from ddpjob_operator.lifecycle.situation import Event
-from ddpjob_operator.local import machine
+from ddpjob_operator.local import claims, machine
 from ddpjob_operator.local.runner import LocalJob
 from ddpjob_operator.spec.manifest import parse_spec
 
@@ -58,14 +58,14 @@ class LocalClient(BaseClient):
         if request.name in self._jobs:
             raise Error(f"the job {request.name} exists already. Delete it, or choose another name")
         chosen = request.options.get("output_path") or parse_spec(request.spec).checkpoint.path
-        output_dir = Path(chosen or machine.new_output(self._runs_dir, request.name)).expanduser().resolve()
+        output_dir = Path(chosen or claims.new_output(self._runs_dir, request.name)).expanduser().resolve()
         folder = Path(request.options.get("code") or ".").expanduser().resolve()
         with contextlib.ExitStack() as undo:
             if request.files:
                 request.spec["script"] = str(output_dir / request.spec["script"])
             else:
                 machine.check(parse_spec(request.spec), folder)
-            lock = undo.enter_context(machine.claim_output(output_dir))
+            lock = undo.enter_context(claims.claim_output(output_dir))
             for name, content in request.files.items():
                 (output_dir / name).parent.mkdir(parents=True, exist_ok=True)
                 (output_dir / name).write_bytes(content)
@@ -80,8 +80,8 @@ class LocalClient(BaseClient):
 
     def _history(self, job: Job) -> builtins.list[dict[str, float]]:
         self._find(job.name).end()
-        with contextlib.suppress(FileNotFoundError), Path(job.status.output_path, "metrics.jsonl").open() as file:
-            return function.history_in(file)
+        with contextlib.suppress(FileNotFoundError), Path(job.status.output_path, "metrics.jsonl").open("rb") as file:
+            return history.in_lines(file)
         return []
 
     def _importable_folder(self, options: JobOptions) -> Path:
@@ -170,7 +170,7 @@ class _Running:
                 self._woken.clear()
             if self._is_ending:
                 return
-            self._lock = machine.claim_output(self._output_dir)
+            self._lock = claims.claim_output(self._output_dir)
 
     def _read(self, pipe: IO[bytes], pod: str, index: int) -> None:
         for line in lines_of(pipe, pod, index):

@@ -12,12 +12,13 @@ from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
 
 from ddpjob.protocol import SPEAKER_EVERY_LINES
-from ddpjob_operator.client.connection import Connection, Object, patiently
+from ddpjob_operator.client.connection import Connection, patiently
 from ddpjob_operator.client.fit_script import HISTORY_MARK
 from ddpjob_operator.client.job import Job
 from ddpjob_operator.client.log_lines import LogLine, Speakers
 from ddpjob_operator.errors import Error, Refused, Unreachable
 from ddpjob_operator.spec.job import INDEX_LABEL, JOB_LABEL, TRAINER
+from ddpjob_operator.spec.kubernetes import Object
 
 _LOOK_SECONDS = 1.0
 # For the last words of a finished job's pods. One on a lost node never ends.
@@ -107,8 +108,13 @@ def last_lines(connection: Connection, job: Job, count: int) -> Iterator[list[st
     deadline = time.monotonic() + _END_SECONDS
     for record in job.status.pods:
         path = f"{connection.core}/pods/{record.name}"
-        while _state(pod := connection.request("GET", path)) == "running" and time.monotonic() < deadline:
-            time.sleep(_LOOK_SECONDS / 4)
+        try:
+            while _state(pod := connection.request("GET", path)) == "running" and time.monotonic() < deadline:
+                time.sleep(_LOOK_SECONDS / 4)
+        except Refused as error:
+            if error.status != 404:
+                raise
+            continue  # an elastic job has finished without it
         if _state(pod) != "waiting":
             yield [line.text for _, line in PodLog(connection, pod).read(tailLines=str(count))]
 

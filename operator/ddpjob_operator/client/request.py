@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 
 from ddpjob_operator.errors import InvalidJob
 from ddpjob_operator.spec import job
+from ddpjob_operator.spec.kubernetes import unexpanded
 from ddpjob_operator.spec.manifest import check_name, parse_spec
 
 
@@ -80,8 +81,7 @@ def request_for(program: Mapping[str, Any], stem: str, options: JobOptions, meta
         spec["checkpoint"] = {name: value for name, value in spec["checkpoint"].items() if name != "claimName"}
     if variables := options.get("env"):
         kept = [variable for variable in spec.get("env") or () if variable.get("name") not in variables]
-        # Doubled, since Kubernetes would expand $(NAME).
-        spec["env"] = kept + [{"name": name, "value": str(text).replace("$", "$$")} for name, text in variables.items()]
+        spec["env"] = kept + [{"name": name, "value": unexpanded(str(text))} for name, text in variables.items()]
     parse_spec(spec)
     name = options.get("name") or metadata.get("name") or f"{name_from(stem)}-{secrets.token_hex(2)}"
     check_name(name)

@@ -16,7 +16,8 @@ from ddpjob_operator.spec.job import JOB_LABEL, Code
 from ddpjob_operator.spec.manifest import parse_spec
 
 if TYPE_CHECKING:  # a dry run needs no Kubernetes client
-    from ddpjob_operator.client.connection import Connection, Object
+    from ddpjob_operator.client.connection import Connection
+    from ddpjob_operator.spec.kubernetes import Object
 
 DEFAULT_CLAIM = "ddpjob-checkpoints"
 _PART_BYTES = 1_000_000  # a ConfigMap holds 1 MiB

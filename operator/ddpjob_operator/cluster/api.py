@@ -6,7 +6,6 @@ that is newer than the client. So only its credentials and its transport are use
 
 import asyncio
 import json
-from typing import Any
 
 import aiohttp
 from kubernetes.aio import config
@@ -14,9 +13,7 @@ from kubernetes.aio.client.api_client import ApiClient
 from kubernetes.aio.client.configuration import Configuration
 
 from ddpjob_operator.cluster.rate import RateLimit
-from ddpjob_operator.spec import job
-
-Object = dict[str, Any]
+from ddpjob_operator.spec.kubernetes import Object
 
 _TIMEOUT_SECONDS = 15
 
@@ -31,14 +28,6 @@ class ApiError(Exception):
     def is_refusal(self) -> bool:
         """The request itself is at fault, so a user should read why."""
         return self.status in (400, 403, 413, 422)
-
-
-def jobs_path(namespace: str | None = None) -> str:
-    return f"/apis/{job.API_VERSION}{f'/namespaces/{namespace}' if namespace else ''}/{job.PLURAL}"
-
-
-def core_path(plural: str, namespace: str | None = None) -> str:
-    return f"/api/v1{f'/namespaces/{namespace}' if namespace else ''}/{plural}"
 
 
 class Api:

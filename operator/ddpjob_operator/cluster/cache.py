@@ -3,8 +3,8 @@
 import collections
 from collections.abc import Callable, Collection
 
-from ddpjob_operator.cluster.api import Object
 from ddpjob_operator.spec import job
+from ddpjob_operator.spec.kubernetes import Object
 
 _DELETIONS_REMEMBERED = 10_000
 

@@ -3,8 +3,9 @@
 import asyncio
 
 from ddpjob_operator.cluster import gangs, observe
-from ddpjob_operator.cluster.api import Api, Object, core_path, jobs_path
+from ddpjob_operator.cluster.api import Api
 from ddpjob_operator.cluster.cache import Cache
+from ddpjob_operator.spec.kubernetes import Object, core_path, jobs_path
 
 # The kubelet then stops every container. Unlike a deletion, that keeps the logs.
 _END_NOW = {"spec": {"activeDeadlineSeconds": 1}}

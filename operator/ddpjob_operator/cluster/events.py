@@ -5,9 +5,10 @@ import logging
 from datetime import datetime, timezone
 
 from ddpjob_operator.cluster import rate
-from ddpjob_operator.cluster.api import Api, ApiError, Object, core_path
+from ddpjob_operator.cluster.api import Api, ApiError
 from ddpjob_operator.lifecycle.situation import Event
 from ddpjob_operator.spec.job import API_VERSION, KIND
+from ddpjob_operator.spec.kubernetes import Object, core_path
 
 _MAX_WAITING = 10_000
 _MAX_MESSAGE = 1000

@@ -1,7 +1,7 @@
 """What Kueue, Volcano and the coscheduling plugin need on a job's pods and beside them."""
 
-from ddpjob_operator.cluster.api import Object
 from ddpjob_operator.lifecycle.situation import Job
+from ddpjob_operator.spec.kubernetes import Object
 from ddpjob_operator.spec.status import JobStatus
 
 _KUEUE = "kueue.x-k8s.io"

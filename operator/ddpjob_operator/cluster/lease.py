@@ -9,8 +9,9 @@ import logging
 import time
 from datetime import datetime, timezone
 
-from ddpjob_operator.cluster.api import Api, ApiError, Object, core_path
+from ddpjob_operator.cluster.api import Api, ApiError
 from ddpjob_operator.spec.job import GROUP
+from ddpjob_operator.spec.kubernetes import Object, core_path
 
 # The Service selects on this. Readiness could not do that job: a standby that is never ready blocks every rollout.
 LEADER_LABEL = f"{GROUP}/leader"

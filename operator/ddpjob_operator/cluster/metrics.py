@@ -9,11 +9,10 @@ from prometheus_client import CollectorRegistry, Gauge, Histogram, ProcessCollec
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ddpjob_operator.cluster.api import Object
 from ddpjob_operator.cluster.cache import Cache
 from ddpjob_operator.lifecycle.blame import FAULTS
-from ddpjob_operator.lifecycle.goodput import PARTS
-from ddpjob_operator.spec.status import Phase, parse_time
+from ddpjob_operator.spec.kubernetes import Object
+from ddpjob_operator.spec.status import Goodput, Phase, parse_time
 
 _PHASES = typing.get_args(Phase)
 # Each is there from the start, since `increase` misses the first count of a new series.
@@ -80,7 +79,8 @@ def _samples_of(job: Object) -> Iterator[_Sample]:
         yield "ddpjob_recovery_seconds", status["lastRecoverySeconds"], []
     if goodput := status.get("goodput"):
         yield "ddpjob_goodput_ratio", goodput["ratio"], []
-        yield from (("ddpjob_time_seconds_total", goodput[f"{part}Seconds"], [part]) for part in PARTS)
+        for part, seconds in Goodput.model_validate(goodput).parts().items():
+            yield "ddpjob_time_seconds_total", seconds, [part]
     for each in status.get("stragglers", []):
         yield "ddpjob_straggler_slowdown_ratio", each["slowdown"], [str(each["rank"]), each.get("node", "")]
     if "progress" in status:

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from datetime import datetime
 
-from ddpjob_operator.cluster.api import Object
 from ddpjob_operator.lifecycle.situation import SILENCE_SECONDS, Cause, Node
 from ddpjob_operator.spec.job import TRAINER
+from ddpjob_operator.spec.kubernetes import Object
 from ddpjob_operator.spec.status import parse_time
 
 _OWN_DISK_LIMIT = re.compile(r"ephemeral local storage usage exceeds|exceeded its local ephemeral|Usage of EmptyDir")

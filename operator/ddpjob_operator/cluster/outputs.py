@@ -2,10 +2,10 @@
 
 import posixpath
 
-from ddpjob_operator.cluster.api import Object
 from ddpjob_operator.cluster.cache import Cache, own_uid, owner_uid
 from ddpjob_operator.lifecycle.situation import Cause
 from ddpjob_operator.spec.job import GROUP
+from ddpjob_operator.spec.kubernetes import Object
 
 OUTPUT_ANNOTATION = f"{GROUP}/output"
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from ddpjob import protocol
 from ddpjob_operator.cluster import gangs
-from ddpjob_operator.cluster.api import Object
 from ddpjob_operator.cluster.outputs import OUTPUT_ANNOTATION, output_key
 from ddpjob_operator.cluster.settings import JobDefaults, Settings
 from ddpjob_operator.cluster.template import BadTemplate, merge
@@ -13,6 +12,7 @@ from ddpjob_operator.lifecycle.restarts import machines_to_avoid
 from ddpjob_operator.lifecycle.situation import Job
 from ddpjob_operator.rendezvous.agent_config import agent_config
 from ddpjob_operator.spec.job import API_VERSION, GROUP, INDEX_LABEL, JOB_LABEL, KIND, TRAINER, JobSpec
+from ddpjob_operator.spec.kubernetes import Object, unexpanded
 from ddpjob_operator.spec.status import Images, JobStatus
 
 TOKEN_AUDIENCE = f"{GROUP}/rendezvous"
@@ -159,9 +159,9 @@ def _essentials(job: Job, status: JobStatus, images: Images, settings: Settings)
         "name": TRAINER,
         "image": images.trainer,
         "command": ["python3", f"{_KIT}/agent"] if images.agent else ["python3", "-c", protocol.AGENT_PROGRAM],
-        "args": [_literal(argument) for argument in spec.program[1:]],
+        "args": [unexpanded(argument) for argument in spec.program[1:]],
         "env": [
-            {"name": protocol.CONFIG_VARIABLE, "value": _literal(protocol.encode(config))},
+            {"name": protocol.CONFIG_VARIABLE, "value": unexpanded(protocol.encode(config))},
             {"name": protocol.ADDRESS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
         ],
         "volumeMounts": [{"name": volume["name"], "mountPath": path} for path, volume in volumes.items()],
@@ -178,8 +178,3 @@ def _check_gpus(spec: JobSpec, container: Object) -> None:
     for kind in ("limits", "requests"):
         if str(container["resources"][kind].get(spec.gpu_resource_name, spec.gpus_per_node)) != str(spec.gpus_per_node):
             raise BadTemplate(f"resources.{kind} has {spec.gpu_resource_name}: ask for GPUs with gpusPerNode instead")
-
-
-def _literal(text: str) -> str:
-    """The kubelet would expand $(NAME)."""
-    return text.replace("$", "$$")

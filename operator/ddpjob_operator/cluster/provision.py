@@ -4,13 +4,14 @@ import asyncio
 import re
 
 from ddpjob_operator.cluster import gangs, pods
-from ddpjob_operator.cluster.api import Api, ApiError, Object, core_path
+from ddpjob_operator.cluster.api import Api, ApiError
 from ddpjob_operator.cluster.cache import Cache
 from ddpjob_operator.cluster.outputs import Outputs
 from ddpjob_operator.cluster.settings import Settings
 from ddpjob_operator.cluster.template import BadTemplate
 from ddpjob_operator.lifecycle.decide import Decision
 from ddpjob_operator.lifecycle.situation import Cause, Job
+from ddpjob_operator.spec.kubernetes import Object, core_path
 
 _MAX_MESSAGE = 1000
 _BY_ADMISSION = re.compile("PodSecurity|ValidatingAdmissionPolicy|webhook")

@@ -6,7 +6,7 @@ from datetime import datetime, timezone
 from typing import Any
 
 from ddpjob_operator.cluster import observe, pods, rate
-from ddpjob_operator.cluster.api import Api, Object, core_path, jobs_path
+from ddpjob_operator.cluster.api import Api
 from ddpjob_operator.cluster.cache import Cache
 from ddpjob_operator.cluster.cleanup import Cleanup
 from ddpjob_operator.cluster.events import Events
@@ -16,6 +16,7 @@ from ddpjob_operator.lifecycle.decide import Decision, decide
 from ddpjob_operator.lifecycle.situation import Cause, Event, Job
 from ddpjob_operator.rendezvous.hub import Hub
 from ddpjob_operator.spec.job import JobSpec
+from ddpjob_operator.spec.kubernetes import Object, core_path, jobs_path
 from ddpjob_operator.spec.status import JobStatus
 
 _PROGRESS_SECONDS = 3.0

@@ -11,10 +11,11 @@ from typing import Any
 
 import kopf
 
-from ddpjob_operator.cluster.api import Api, ApiError, Object, core_path, jobs_path
+from ddpjob_operator.cluster.api import Api, ApiError
 from ddpjob_operator.cluster.cache import Cache, own_uid, version_of
 from ddpjob_operator.spec import job
 from ddpjob_operator.spec.job import JOB_LABEL
+from ddpjob_operator.spec.kubernetes import Object, core_path, jobs_path
 
 _RESYNC_SECONDS = 60
 _PAGE = "200"

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from ddpjob_operator.convert.fields import Fields, Object
+from ddpjob_operator.convert.fields import Fields
 from ddpjob_operator.convert.pod import Pod
 from ddpjob_operator.convert.program import Program
-from ddpjob_operator.spec.job import MAX_NODES
+from ddpjob_operator.spec.job import MAX_NODES, MAX_WORKERS
+from ddpjob_operator.spec.kubernetes import Object
 
 WORKER_WORDS = ("auto", "cpu", "gpu")
-MAX_WORKERS = 256
 
 
 @dataclass

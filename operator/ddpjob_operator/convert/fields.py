@@ -7,15 +7,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from ddpjob_operator.errors import InvalidJob
-from ddpjob_operator.spec.documents import Document, FieldPath
+from ddpjob_operator.spec.documents import Document, FieldPath, dotted, without_nulls
+from ddpjob_operator.spec.kubernetes import Object
 
-Object = dict[str, Any]
 _T = TypeVar("_T")
 _TYPE_NAMES = {str: "text", int: "a whole number", bool: "true or false", list: "a list", dict: "a mapping"}
-
-
-def dotted(path: FieldPath) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
 
 
 def leaves(value: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:
@@ -25,12 +21,6 @@ def leaves(value: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:
             yield from leaves(item, (*path, key))
     else:
         yield path, value
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 @dataclass(frozen=True)
@@ -46,7 +36,7 @@ class Fields:
 
     @classmethod
     def of(cls, document: Document, origin: str, notes: list[str]) -> "Fields":
-        return cls(origin, document, notes, _without_nulls(document.content))
+        return cls(origin, document, notes, without_nulls(document.content))
 
     def peek(self, key: str, kind: type[_T]) -> _T | None:
         self.asked.add((*self.path, key))
@@ -98,9 +88,7 @@ class Fields:
         return [replace(self, remaining=item, path=(*self.path, key, index)) for index, item in enumerate(items)]
 
     def place(self, *below: str | int) -> str:
-        path, lines = (*self.path, *below), self.document.lines
-        known = (lines[path[:length]] for length in range(len(path), -1, -1) if path[:length] in lines)
-        return f"{self.origin}:{next(known, 1)}: "
+        return f"{self.origin}:{self.document.line_of((*self.path, *below))}: "
 
     def note(self, message: str, *below: str | int) -> None:
         self.notes.append(self._line(message, below))

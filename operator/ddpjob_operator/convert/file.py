@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ddpjob_operator.convert.fields import Fields, Object
+from ddpjob_operator.convert.fields import Fields
 from ddpjob_operator.convert.pytorchjob import read_pytorchjob
 from ddpjob_operator.convert.traces import note_traces
 from ddpjob_operator.convert.trainjob import find_runtime, read_trainjob
@@ -10,13 +10,10 @@ from ddpjob_operator.convert.writing import write_ddpjob
 from ddpjob_operator.errors import InvalidJob
 from ddpjob_operator.spec.documents import Document, objects_in, read_documents
 from ddpjob_operator.spec.dump import dump_yaml
+from ddpjob_operator.spec.kubernetes import Object
+from ddpjob_operator.spec.metadata import LAST_APPLIED, SET_BY_SERVER
 
 _VERSIONS = {"PyTorchJob": "kubeflow.org/v1", "TrainJob": "trainer.kubeflow.org/v1alpha1"}
-_SET_BY_SERVER = (
-    *("uid", "resourceVersion", "generation", "selfLink", "managedFields"),
-    *("creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds"),
-)
-_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 @dataclass(frozen=True)
@@ -96,12 +93,12 @@ def _convert_job(
 
 
 def _take_metadata(metadata: Fields) -> Object:
-    metadata.discard(*_SET_BY_SERVER)
+    metadata.discard(*SET_BY_SERVER)
     name, prefix = metadata.take("name", str), metadata.take("generateName", str)
     if not (name or prefix):
         raise metadata.problem("is missing: give the job a name", "name")
     annotations = metadata.take_labels("annotations")
-    annotations.pop(_LAST_APPLIED, None)
+    annotations.pop(LAST_APPLIED, None)
     return {
         **({"name": name} if name else {"generateName": prefix}),
         "namespace": metadata.take("namespace", str),
@@ -116,10 +113,10 @@ def _pass_through(written: Fields) -> Object:
     if "kubeflow.org/" in str(content.get("apiVersion")):
         written.note(f"this {content['kind']} is passed through as it is, and still needs Kubeflow")
     if isinstance(content.get("metadata"), dict):
-        metadata = {key: value for key, value in content["metadata"].items() if key not in _SET_BY_SERVER}
+        metadata = {key: value for key, value in content["metadata"].items() if key not in SET_BY_SERVER}
         if isinstance(metadata.get("annotations"), dict):
             metadata["annotations"] = {
-                key: text for key, text in metadata["annotations"].items() if key != _LAST_APPLIED
+                key: text for key, text in metadata["annotations"].items() if key != LAST_APPLIED
             }
         content["metadata"] = metadata
     return content

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import cast
 
 from ddpjob_operator.cluster.template import BadTemplate, merge
-from ddpjob_operator.convert.fields import Fields, Object
+from ddpjob_operator.convert.fields import Fields
 from ddpjob_operator.spec.job import TRAINER
+from ddpjob_operator.spec.kubernetes import Object
 
 _KUBEFLOW_PORT = {"name": "pytorchjob-port", "containerPort": 23456, "protocol": "TCP"}
 

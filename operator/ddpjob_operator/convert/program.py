@@ -4,10 +4,11 @@ import posixpath
 import re
 from dataclasses import dataclass, field
 
-from ddpjob_operator.convert.fields import Fields, Object
+from ddpjob_operator.convert.fields import Fields
 from ddpjob_operator.convert.pod import Pod
 from ddpjob_operator.convert.torchrun import MEETING_OPTIONS, PYTHON, SIZE_OPTIONS, Torchrun, parse_torchrun
 from ddpjob_operator.convert.words import SHELL_NAME, Word, as_command, expand, literal
+from ddpjob_operator.spec.kubernetes import Object
 
 _PROGRAMS = ("torchrun", "bash", "sh", "env", "accelerate", "deepspeed", "uv")
 _TORCHRUN = re.compile(r"\btorchrun\b|\btorch\.distributed\.(run|launch)\b")

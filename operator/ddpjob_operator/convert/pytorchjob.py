@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ddpjob_operator.convert.draft import Draft, take_workers
-from ddpjob_operator.convert.fields import Fields, dotted
+from ddpjob_operator.convert.fields import Fields
 from ddpjob_operator.convert.pod import Pod, read_pod
 from ddpjob_operator.convert.program import Program, read_program
-from ddpjob_operator.spec.documents import FieldPath
+from ddpjob_operator.spec.documents import FieldPath, dotted
 from ddpjob_operator.spec.job import MAX_NODES
 
 _RESTART_POLICIES = ("OnFailure", "Never", "ExitCode", "Always")

@@ -1,7 +1,8 @@
 """Carries a job's Kueue queue and its gang scheduler over."""
 
 from ddpjob_operator.convert.draft import Draft
-from ddpjob_operator.convert.fields import Fields, Object
+from ddpjob_operator.convert.fields import Fields
+from ddpjob_operator.spec.kubernetes import Object
 
 _KUEUE = "kueue.x-k8s.io/"
 _QUEUE, _PRIORITY = f"{_KUEUE}queue-name", f"{_KUEUE}priority-class"

@@ -3,10 +3,10 @@
 import math
 import re
 
-from ddpjob_operator.convert.draft import MAX_WORKERS, Draft, parse_count, parse_workers
-from ddpjob_operator.convert.fields import Object
+from ddpjob_operator.convert.draft import Draft, parse_count, parse_workers
 from ddpjob_operator.convert.pod import Pod
-from ddpjob_operator.spec.job import JobSpec
+from ddpjob_operator.spec.job import MAX_WORKERS, JobSpec
+from ddpjob_operator.spec.kubernetes import Object
 
 _GPU = re.compile(r".+/v?gpu(\.shared|-number)?|nvidia\.com/mig-.+|gpu\.intel\.com/(i915|xe)")
 _CPUS = re.compile(r"([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+)(m?)")

@@ -2,9 +2,10 @@
 
 import re
 
-from ddpjob_operator.convert.fields import Fields, Object, dotted, leaves
+from ddpjob_operator.convert.fields import Fields, leaves
 from ddpjob_operator.convert.words import NOT_SET
-from ddpjob_operator.spec.documents import FieldPath
+from ddpjob_operator.spec.documents import FieldPath, dotted
+from ddpjob_operator.spec.kubernetes import Object
 
 _LABELS = r"(training\.kubeflow\.org|jobset\.sigs\.k8s\.io)/[-a-z]+|batch\.kubernetes\.io/job-completion-index"
 

@@ -4,7 +4,7 @@ import re
 import shlex
 from dataclasses import dataclass
 
-from ddpjob_operator.convert.fields import Object
+from ddpjob_operator.spec.kubernetes import REFERENCE, Object
 
 # What an agent sets for a command, whatever the pod's own variables say.
 SET_BY_AGENT = (
@@ -17,7 +17,6 @@ NOT_SET = (
     "JOB_COMPLETION_INDEX",
 )
 SHELL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 _LONGEST_FILLED_IN = 1024
 
 
@@ -76,7 +75,7 @@ def as_command(words: list[Word]) -> list[str]:
 def _expand(text: str, known: dict[str, str | Variable], has_unseen: bool) -> Word:
     parts: list[str | Variable] = []
     pending, position = "", 0
-    for match in _REFERENCE.finditer(text):
+    for match in REFERENCE.finditer(text):
         pending, position, name = pending + text[position : match.start()], match.end(), match[1]
         may_exist = has_unseen and name is not None and SHELL_NAME.fullmatch(name)
         value = "$" if name is None else known.get(name, Variable(name, is_certain=False) if may_exist else match[0])

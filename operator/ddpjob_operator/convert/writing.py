@@ -4,7 +4,7 @@ import re
 
 from ddpjob_operator.convert import sizes
 from ddpjob_operator.convert.draft import Draft, parse_workers
-from ddpjob_operator.convert.fields import Fields, Object
+from ddpjob_operator.convert.fields import Fields
 from ddpjob_operator.convert.pod import Pod
 from ddpjob_operator.convert.scheduling import take_scheduling
 from ddpjob_operator.convert.words import NOT_SET, SET_BY_AGENT
@@ -12,6 +12,7 @@ from ddpjob_operator.errors import InvalidJob
 from ddpjob_operator.spec.documents import FieldPath
 from ddpjob_operator.spec.dump import dump_yaml
 from ddpjob_operator.spec.job import API_VERSION, KIND
+from ddpjob_operator.spec.kubernetes import Object
 from ddpjob_operator.spec.manifest import parse_spec, read_manifest
 
 _OF_THE_CONTAINER = ("image", "script", "module", "command", "args", "env", "resources", "gpusPerNode")

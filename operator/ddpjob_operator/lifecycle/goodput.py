@@ -7,8 +7,6 @@ from ddpjob_operator.lifecycle import timers
 from ddpjob_operator.lifecycle.situation import Situation
 from ddpjob_operator.spec.status import AttemptRecord, Goodput
 
-PARTS = ("useful", "startup", "data", "snapshot", "recovery", "repeated")
-
 
 def open_attempt(now: Situation, attempt: AttemptRecord) -> None:
     note_gap(now)
@@ -52,6 +50,6 @@ def _is_recovering(now: Situation) -> bool:
 
 
 def _plus(total: Goodput, **seconds: float) -> Goodput:
-    parts = {f"{part}_seconds": round(getattr(total, f"{part}_seconds") + seconds.get(part, 0), 3) for part in PARTS}
+    parts = {f"{part}_seconds": round(before + seconds.get(part, 0), 3) for part, before in total.parts().items()}
     wall = round(sum(parts.values()), 3)
     return Goodput(ratio=round(parts["useful_seconds"] / (wall or 1), 4), wall_seconds=wall, **parts)

@@ -4,11 +4,11 @@ import math
 import posixpath
 from typing import Literal
 
+from ddpjob.protocol import MAX_REPORTED_NAMES
 from ddpjob_operator.lifecycle import roster, timers
 from ddpjob_operator.lifecycle.situation import Cause, Event, Situation
 from ddpjob_operator.spec.status import CheckpointRecord, Condition, ProgressRecord
 
-MAX_METRICS = 64
 _CHECKPOINTS = "CheckpointsWritten"
 
 
@@ -19,7 +19,7 @@ def note_progress(now: Situation) -> None:
     metrics = dict(now.status.progress.metrics) if now.status.progress else {}
     for progress in reversed(reported):
         for name, value in progress.metrics.items():
-            if name in metrics or len(metrics) < MAX_METRICS:
+            if name in metrics or len(metrics) < MAX_REPORTED_NAMES:
                 metrics[name] = value if math.isfinite(value) else str(value)
     first = reported[0]
     now.status.progress = ProgressRecord(

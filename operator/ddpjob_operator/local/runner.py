@@ -4,21 +4,23 @@ import asyncio
 import contextlib
 import dataclasses
 import json
-import os
 import socket
 import uuid
 from collections.abc import Callable, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 
+from ddpjob.files import leave_file
+from ddpjob_operator.errors import Error
 from ddpjob_operator.lifecycle import roster
 from ddpjob_operator.lifecycle.decide import Decision, decide
 from ddpjob_operator.lifecycle.situation import Event, Job, Node
 from ddpjob_operator.local import machine
 from ddpjob_operator.local.agents import Agents, ReadOutput
+from ddpjob_operator.local.environment import environment_for
 from ddpjob_operator.rendezvous.agent_config import agent_config
 from ddpjob_operator.rendezvous.hub import Caller, Hub
-from ddpjob_operator.spec.job import JobSpec
+from ddpjob_operator.spec.job import JobSpec, Scheduling
 from ddpjob_operator.spec.status import JobStatus
 
 # On a cluster a pod's cause can be mended while the job waits. Here the user would rather hear of it.
@@ -40,14 +42,14 @@ class LocalJob:
         """Without `read_output`, the workers write to this process's own output. They run in `folder`."""
         self.uid = str(uuid.uuid4())
         self.status = JobStatus(output_path=str(output_dir))
-        self._job = Job(name, self.uid, 1, spec)
+        self._job = Job(name, self.uid, 1, spec.model_copy(update={"scheduling": Scheduling()}))  # there is no queue
         self._folder = folder
         self._names_speakers = read_output is not None
         self._output_dir = output_dir
         self._metrics_host = metrics_host
         self._metrics_ports = metrics_ports
         self._on_event = on_event
-        self._environment = machine.environment_for(spec)
+        self._environment = environment_for(spec)
         self._gpus = machine.visible_gpus() if spec.gpus_per_node else []
         self._changed = asyncio.Event()
         self._hub = Hub(lambda _: self._changed.set())
@@ -100,9 +102,9 @@ class LocalJob:
         decision = decide(self._job, self.status, nodes, datetime.now(timezone.utc))
         if decision.status != self.status:
             self.status = decision.status
-            self._write_status()
+            leave_file(self._output_dir / "status.json", json.dumps(self.status.as_json(), indent=2) + "\n")
         if any(record.failed_starts >= _FAILED_STARTS for record in self.status.pods):
-            raise machine.CannotRun(f"the agent does not start: {self.status.message}")
+            raise Error(f"the agent does not start: {self.status.message}")
         for event in decision.events:
             self._on_event(event)
         self._hub.announce(self._job.uid, decision.directives, set(nodes))
@@ -135,9 +137,3 @@ class LocalJob:
         if len(set(self._gpus)) < len(self._gpus):  # NCCL lets ranks share a GPU only if their hosts seem to differ
             environment["NCCL_HOSTID"] = name
         await self._agents.start(name, index, config, spec.program[1:], environment)
-
-    def _write_status(self) -> None:
-        unfinished = self._output_dir / f".status-{os.getpid()}.json"
-        with contextlib.suppress(OSError):  # a full volume is reported by the checkpoints
-            unfinished.write_text(json.dumps(self.status.as_json(), indent=2) + "\n")
-            unfinished.replace(self._output_dir / "status.json")

@@ -6,9 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
-MAX_NAMES = 64
+from ddpjob.protocol import MAX_REPORTED_NAMES
+
 MAX_BUCKETS = 500
 MAX_LINE_BYTES = 1 << 20
+# What `parse_row` raises.
+NOT_A_ROW = (ValueError, OverflowError, RecursionError)
 
 
 @dataclass(slots=True)
@@ -89,14 +92,14 @@ def read_history(file: BinaryIO) -> History:
     history = History()
     for line in _lines(file):
         try:
-            step, values = _parse(line)
-        except (ValueError, OverflowError, RecursionError):
+            step, values = parse_row(line)
+        except NOT_A_ROW:
             # A last line without its end is no damage: a running job is writing it.
             history.damaged_lines += line.endswith(b"\n") and not line.isspace()
             continue
         for name, value in values.items():
             if name not in history.curves:
-                if len(history.curves) == MAX_NAMES:
+                if len(history.curves) == MAX_REPORTED_NAMES:
                     history.has_more_names = True
                     continue
                 history.curves[name] = Curve()
@@ -114,7 +117,7 @@ def _lines(file: BinaryIO) -> Iterator[bytes]:
         yield line
 
 
-def _parse(line: bytes) -> tuple[int, dict[str, float]]:
+def parse_row(line: bytes) -> tuple[int, dict[str, float]]:
     record = json.loads(line.decode())
     step = record.pop("step", None) if isinstance(record, dict) else None
     if type(step) is not int or not 0 <= step < 1 << 63:

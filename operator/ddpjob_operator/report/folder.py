@@ -1,14 +1,14 @@
 """Reads a job's output folder, says what is missing from it, and writes the page there."""
 
-import contextlib
 import json
-import uuid
 from pathlib import Path
 
 from pydantic import BaseModel
 
+from ddpjob.files import replace_file
+from ddpjob.protocol import MAX_REPORTED_NAMES
 from ddpjob_operator.errors import Error
-from ddpjob_operator.report.curves import MAX_NAMES, Curve, read_history
+from ddpjob_operator.report.curves import Curve, read_history
 from ddpjob_operator.report.page import render
 from ddpjob_operator.spec.status import JobStatus
 
@@ -79,7 +79,8 @@ def _read_curves(path: Path, notes: list[str]) -> dict[str, Curve]:
     if history.damaged_lines:
         notes.append(f"damaged lines of {METRICS} were skipped: {history.damaged_lines:,}")
     if history.has_more_names:
-        notes.append(f"{METRICS} has more than {MAX_NAMES} names, and only the first {MAX_NAMES} are drawn")
+        most = MAX_REPORTED_NAMES
+        notes.append(f"{METRICS} has more than {most} names, and only the first {most} are drawn")
     return history.curves
 
 
@@ -88,15 +89,9 @@ def _unreadable(path: Path, error: OSError) -> Error:
 
 
 def _write(page: Path, html: str) -> None:
-    # Renamed into place, so that a full disk leaves the earlier page.
-    unfinished = page.with_name(f".{page.name}.{uuid.uuid4().hex}")
     try:
-        # JSON can hold half a surrogate pair, which UTF-8 cannot.
-        unfinished.write_text(html, encoding="utf-8", errors="backslashreplace")
-        unfinished.replace(page)
+        replace_file(page, html)
     except OSError as error:
-        with contextlib.suppress(OSError):
-            unfinished.unlink()
         raise Error(
             f"cannot write {page}: {error.strerror}. Copy {STATUS} and {METRICS} to a folder of your own, and name that"
         ) from None

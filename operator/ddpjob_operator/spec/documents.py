@@ -21,6 +21,10 @@ class Document:
     content: Any = None
     lines: dict[FieldPath, int] = field(default_factory=dict)
 
+    def line_of(self, path: FieldPath) -> int:
+        """Of that field, or of the nearest one above it that is written."""
+        return next((self.lines[path[:end]] for end in range(len(path), -1, -1) if path[:end] in self.lines), 1)
+
 
 _BOOLEANS = {
     spelling: value
@@ -36,6 +40,17 @@ _CAUSES = (
 )
 _INTEGER = re.compile(r"[-+]?(0[xX][0-9a-fA-F]+|0[oO][0-7]+|0[bB][01]+|[0-9]{1,30})")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
+
+
+def without_nulls(value: Any) -> Any:
+    """The API server takes a field set to null as left out."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def dotted(path: FieldPath) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
 
 
 def read_documents(data: bytes, origin: str) -> list[Document]:

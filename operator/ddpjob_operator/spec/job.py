@@ -18,6 +18,7 @@ JOB_LABEL = f"{GROUP}/job"
 INDEX_LABEL = f"{GROUP}/index"
 TRAINER = "trainer"
 
+MAX_WORKERS = 256
 MAX_NODES = 1024
 MAX_NAME_LENGTH = 63
 _INT32 = 2**31 - 1
@@ -125,11 +126,11 @@ class JobSpec(Section):
     """How many pods train together. kubectl scale changes it."""
     min_nodes: NodeCount | None = None
     """The job carries on with this many nodes while others are away. Default: nodes."""
-    gpus_per_node: Annotated[int, Field(ge=0, le=256)] = 0
+    gpus_per_node: Annotated[int, Field(ge=0, le=MAX_WORKERS)] = 0
     """GPUs for each pod. With 0 the job trains on CPUs."""
     gpu_resource_name: Text = "nvidia.com/gpu"
     """The extended resource that stands for a GPU, and the key of the taint that GPU pods tolerate."""
-    workers_per_node: Annotated[int, Field(ge=1, le=256)] | None = None
+    workers_per_node: Annotated[int, Field(ge=1, le=MAX_WORKERS)] | None = None
     """Training processes in each pod. Default: gpusPerNode, or 1. Always 1 with tensorflow."""
     resources: dict[str, Any] = {}
     """Requests and limits of the trainer container, as in a container. GPUs go under gpusPerNode."""

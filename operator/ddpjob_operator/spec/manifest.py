@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 
 from ddpjob_operator.errors import InvalidJob
 from ddpjob_operator.spec import crd, job
-from ddpjob_operator.spec.documents import Document, FieldPath, objects_in, read_documents
+from ddpjob_operator.spec.documents import Document, FieldPath, dotted, objects_in, read_documents, without_nulls
 from ddpjob_operator.spec.job import JobSpec
 from ddpjob_operator.spec.metadata import SUBDOMAIN, problems_in
 
@@ -79,11 +79,10 @@ def _jobs_in(data: bytes, origin: str) -> tuple[list[Document], list[str]]:
 
 
 def _checked(found: Document, origin: str, other_kinds: list[str], checks_metadata: bool) -> Manifest:
-    content, lines = found.content, found.lines
+    content = found.content
 
     def place(path: FieldPath) -> str:
-        known = next(path[:length] for length in range(len(path), -1, -1) if path[:length] in lines)
-        return f"{origin}:{lines[known]}: "
+        return f"{origin}:{found.line_of(path)}: "
 
     for key in (key for key in content if key not in _TOP_FIELDS):
         close = difflib.get_close_matches(key, _TOP_FIELDS, n=1, cutoff=0.7)
@@ -99,36 +98,25 @@ def _checked(found: Document, origin: str, other_kinds: list[str], checks_metada
     check_name(name, place(("metadata", "name")))
     if content.get("spec") is None:
         raise InvalidJob(f"{place(())}spec: Required value")
-    return Manifest(name, parse_spec(content["spec"], place), _without_nulls(content["spec"]), metadata, other_kinds)
+    return Manifest(name, parse_spec(content["spec"], place), without_nulls(content["spec"]), metadata, other_kinds)
 
 
 def parse_spec(raw: Any, place: Callable[[FieldPath], str] = lambda path: "") -> JobSpec:
     try:
-        spec = JobSpec.model_validate(_without_nulls(raw))
+        spec = JobSpec.model_validate(without_nulls(raw))
     except ValidationError as invalid:
         problems = [place(("spec", *error["loc"])) + _explain(error) for error in invalid.errors()]
         raise InvalidJob("\n".join(problems[:10])) from None
     broken = [(("spec", *filter(None, rule.field.split("."))), rule) for rule in job.RULES if not rule.holds(spec)]
     if broken:
         raise InvalidJob(
-            "\n".join(f"{place(path)}{_dotted(path)}: Invalid value: {rule.message}" for path, rule in broken)
+            "\n".join(f"{place(path)}{dotted(path)}: Invalid value: {rule.message}" for path, rule in broken)
         )
     return spec
 
 
-def _without_nulls(value: Any) -> Any:
-    """The API server takes a field set to null as left out."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-def _dotted(path: FieldPath) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
-
-
 def _explain(error: ErrorDetails) -> str:
-    field, kind, context = _dotted(("spec", *error["loc"])), error["type"], error.get("ctx", {})
+    field, kind, context = dotted(("spec", *error["loc"])), error["type"], error.get("ctx", {})
     value = json.dumps(error["input"], ensure_ascii=False, default=repr)[:60]
     if kind == "extra_forbidden":
         return f'unknown field "{field}"{_suggestion(error["loc"])}'

@@ -8,10 +8,14 @@ from typing import Any
 
 from ddpjob_operator.spec.documents import FieldPath
 
-_FIELDS = (
-    *("name", "generateName", "namespace", "labels", "annotations", "finalizers", "ownerReferences", "managedFields"),
-    *("uid", "resourceVersion", "generation", "selfLink"),
+SET_BY_SERVER = (
+    *("uid", "resourceVersion", "generation", "selfLink", "managedFields"),
     *("creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds"),
+)
+LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+_FIELDS = (
+    *("name", "generateName", "namespace", "labels", "annotations", "finalizers", "ownerReferences"),
+    *SET_BY_SERVER,
 )
 _PART = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _WORD = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"

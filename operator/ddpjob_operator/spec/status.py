@@ -95,6 +95,11 @@ class Goodput(Record):
     repeated_seconds: float = 0.0
     """Steps that an earlier attempt had done already."""
 
+    def parts(self) -> dict[str, float]:
+        """Seconds by the name that metrics and reports use, the useful ones first."""
+        names = (field.removesuffix("_seconds") for field in Goodput.model_fields if field.endswith("_seconds"))
+        return {name: getattr(self, f"{name}_seconds") for name in names if name != "wall"}
+
 
 class Straggler(Record):
     rank: int

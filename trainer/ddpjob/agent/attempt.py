@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from ddpjob.agent import blame, hang, launch, processes, tf_config
+from ddpjob.agent import blame, hang, launch, processes
 from ddpjob.agent.forker import Child, Forker
 from ddpjob.agent.trainee import Trainee, progress_of
 from ddpjob.link import cgroup
@@ -52,10 +52,6 @@ class Attempt:
     def start(self, assignment: Assignment, socket_name: str) -> None:
         self.busy = True
         environment = launch.attempt_environment(self._config, self.number, assignment)
-        if self._config.framework == "tensorflow":
-            environment |= tf_config.environment(assignment)
-        elif self._config.entry == "command":
-            environment |= launch.command_environment(self._config, assignment)
         if self._config.entry == "command":
             speaker = f"{'rank' if self._config.workers_per_node == 1 else 'node'} {assignment.node_rank}"
             command = self._forker.fork("exec", "command", speaker, self._arguments, environment)

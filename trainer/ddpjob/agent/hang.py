@@ -33,8 +33,7 @@ class HangWatch:
             return True  # even in the first step, a save or `run.busy`
         if not any(trainee.board.steps_done for trainee in trainees):
             return None
-        last = max(max(trainee.board.last_progress, trainee.board.busy_until) for trainee in trainees)
-        return now - last / 1e9 > timeout
+        return min(trainee.board.idle_seconds for trainee in trainees) > timeout
 
 
 def diagnose(pids: dict[int, int], trainees: dict[int, Trainee], timeout: int, folder: Path) -> Failure | None:

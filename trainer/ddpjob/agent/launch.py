@@ -10,7 +10,7 @@ import pwd
 import sys
 from pathlib import Path
 
-from ddpjob.agent import network
+from ddpjob.agent import network, tf_config
 from ddpjob.link.channel import SOCKET_VARIABLE, address_of, frame
 from ddpjob.link.settings import JobSettings
 from ddpjob.protocol import AgentConfig, Assignment
@@ -46,10 +46,13 @@ def attempt_environment(config: AgentConfig, attempt: int, assignment: Assignmen
         checkpoint_every_steps=config.every_steps,
         checkpoint_keep=config.keep,
     )
-    return {**settings.as_environment(), "DDPJOB_NODE_IPS": ",".join(assignment.addresses)}
+    environment = {**settings.as_environment(), "DDPJOB_NODE_IPS": ",".join(assignment.addresses)}
+    if config.framework == "tensorflow":
+        return environment | tf_config.environment(assignment)
+    return environment | (_command_environment(config, assignment) if config.entry == "command" else {})
 
 
-def command_environment(config: AgentConfig, assignment: Assignment) -> dict[str, str]:
+def _command_environment(config: AgentConfig, assignment: Assignment) -> dict[str, str]:
     """With these, both `python train.py` and a bare `torchrun train.py` join the other nodes."""
     master = {"MASTER_ADDR": assignment.addresses[0], "MASTER_PORT": str(assignment.master_port)}
     nodes, rank = str(len(assignment.addresses)), str(assignment.node_rank)

@@ -5,8 +5,11 @@ import os
 import signal
 import sys
 import tempfile
+import threading
+import traceback
 from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
 from ddpjob import protocol
 from ddpjob.agent import metrics, processes, workplace
@@ -26,6 +29,9 @@ def main() -> None:
 
 
 async def _run(config: AgentConfig, scratch_dir: Path) -> int:
+    loop = asyncio.get_running_loop()
+    loop.set_exception_handler(lambda _, context: _give_up(context.get("exception") or context["message"]))
+    threading.excepthook = lambda failed: _give_up(failed.exc_value)
     problem = None
     try:
         workplace.prepare(config, scratch_dir)
@@ -34,7 +40,6 @@ async def _run(config: AgentConfig, scratch_dir: Path) -> int:
         say(problem)
     address = os.environ.pop(protocol.ADDRESS_VARIABLE)
     agent = Agent(config, sys.argv[1:], address, scratch_dir, problem)
-    loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, agent.leave)
     try:
@@ -42,6 +47,13 @@ async def _run(config: AgentConfig, scratch_dir: Path) -> int:
     except OSError as error:
         say(f"cannot serve metrics on port {config.metrics_port}: {error.strerror}. Training goes on without them.")
     return await agent.run(_token_source(config, agent))
+
+
+def _give_up(cause: object) -> NoReturn:
+    """An agent that has lost a part of itself would leave its job Running for ever. One that ends is replaced."""
+    details = "".join(traceback.format_exception(cause)) if isinstance(cause, BaseException) else cause
+    say(f"the agent has failed, so this node gives up. This is a bug in ddpjob.\n{details}")
+    os._exit(1)
 
 
 def _token_source(config: AgentConfig, agent: Agent) -> Callable[[], str]:

@@ -1,7 +1,6 @@
 """The agent's /metrics."""
 
 import collections
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -70,8 +69,8 @@ class _NodeCollector(Collector):
         if stall := max((board.last_stall for board in boards), default=0):
             yield self._family("ddpjob_snapshot_stall_seconds", "The pause for the last snapshot.", stall / 1e9)
         if any(board.steps_done for board in boards):
-            idle = max(0, time.monotonic_ns() - max(max(board.last_progress, board.busy_until) for board in boards))
-            yield self._family("ddpjob_idle_seconds", "Time since a worker of this node made progress.", idle / 1e9)
+            idle = min(board.idle_seconds for board in boards)
+            yield self._family("ddpjob_idle_seconds", "Time since a worker of this node made progress.", idle)
 
     def _family(
         self, name: str, meaning: str, values: float | Mapping[int, float] | Mapping[str, float], label: str = ""

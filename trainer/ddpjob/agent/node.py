@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import os
 import socket
 import threading
 import time
@@ -14,19 +13,12 @@ from ddpjob.agent import launch, metrics, output
 from ddpjob.agent.attempt import Attempt
 from ddpjob.agent.client import RendezvousClient
 from ddpjob.agent.forker import Forker
-from ddpjob.agent.hang import DUMP_SIGNALS
+from ddpjob.agent.hosting import Hosting
 from ddpjob.agent.listener import Caller, Listener
-from ddpjob.agent.output import say
-from ddpjob.agent.trainee import Trainee
-from ddpjob.checkpoint.committer import Committer, Volume
-from ddpjob.checkpoint.slots import Slot
-from ddpjob.checkpoint.store import Store
-from ddpjob.link.board import Board
+from ddpjob.files import leave_file
 from ddpjob.link.channel import Message
-from ddpjob.link.memory import memory_file
-from ddpjob.protocol import STOPPED_EXIT_CODE, AgentConfig, AgentState, Checkpoint, Directive
+from ddpjob.protocol import STOPPED_EXIT_CODE, AgentConfig, AgentState, Directive
 from ddpjob.trackers.followers import FINISH_SECONDS
-from ddpjob.trackers.recorder import Recorder, Recording
 
 _OUTPUT_SECONDS = 60
 _TICK_SECONDS = 0.25
@@ -48,10 +40,8 @@ class Agent:
         self._loop = asyncio.get_running_loop()
         self._listener = Listener(self._hear)
         self._console = output.Console(config.names_speakers, config.workers_per_node > 1)
-        self._recorder = Recorder(say)
         self._forker = self._new_forker()
-        self._volume = Volume(Store(Path(config.output_dir), config.keep), say)
-        self._committer = Committer([Slot.create(), Slot.create()], self._volume, self._wake_from_thread)
+        self._hosting = Hosting(config, self._wake_from_thread)
         self._reserved_port = self._reserve_port()
         self._attempt = self._new_attempt(0)
         self._wrapped_up = True
@@ -67,7 +57,7 @@ class Agent:
 
     def readings(self) -> metrics.Readings:
         with self._switching:
-            return metrics.Readings(self._attempt, self._earlier, self._volume.last)
+            return metrics.Readings(self._attempt, self._earlier, self._hosting.volume.last)
 
     async def run(self, token: Callable[[], str]) -> int:
         """Returns the exit code."""
@@ -87,7 +77,8 @@ class Agent:
                 client.publish(state, progress_is_news=stopping and state.progress is not None)
                 if not state.busy and not state.committing:
                     if directive.action == "exit":
-                        self._leave_status(directive.final_status)
+                        if directive.final_status is not None:
+                            leave_file(Path(self._config.output_dir, "status.json"), f"{directive.final_status}\n")
                         return directive.exit_code
                     if state.leaving:
                         done_at = done_at or time.monotonic()
@@ -99,7 +90,7 @@ class Agent:
                 await self._changed.wait()
                 timer.cancel()
         finally:
-            self._recorder.end(wait_seconds=FINISH_SECONDS + 2)
+            self._hosting.recorder.end(wait_seconds=FINISH_SECONDS + 2)
             self._forker.close()
             output.finish(_OUTPUT_SECONDS)
 
@@ -117,7 +108,7 @@ class Agent:
             if starts and directive.assignment is not None:
                 self._wrapped_up = False
                 if directive.assignment.node_rank:
-                    self._recorder.end()
+                    self._hosting.recorder.end()
                 self._attempt.start(directive.assignment, self._listener.name)
         elif directive.action in ("save", "stop"):
             self._attempt.stop(save=directive.action == "save")
@@ -140,15 +131,15 @@ class Agent:
         succeeded = attempt.outcome == "succeeded"
         if not self._wrapped_up and (succeeded or not attempt.busy):
             self._wrapped_up = True
-            self._recorder.flush()
+            self._hosting.recorder.flush()
             if not succeeded or 0 in attempt.trainees:
-                self._committer.commit_newest(confirm=succeeded)
+                self._hosting.committer.commit_newest(confirm=succeeded)
         if self._forker.dead and self._forker.problem is None and not attempt.busy:
             self._forker = self._new_forker()
 
     def _state(self, directive: Directive) -> AgentState:
         attempt = self._attempt
-        committing = self._committer.busy  # read first, so that a finished commit's result is not missed
+        committing = self._hosting.committer.busy  # read first, so that a finished commit's result is not missed
         return AgentState(
             address=self._address,
             port=self._reserved_port.getsockname()[1],
@@ -164,71 +155,14 @@ class Agent:
             stalled=attempt.stalled(directive.hang_timeout_seconds),
             progress=attempt.progress,
             committing=committing,
-            checkpoint=self._last_checkpoint(),
-            checkpoint_problem=self._volume.problem,
+            checkpoint=self._hosting.last_checkpoint,
+            checkpoint_problem=self._hosting.volume.problem,
             setup_problem=self._setup_problem or self._forker.problem,
         )
 
     def _hear(self, caller: Caller, message: Message) -> None:
-        attempt = self._attempt
-        trainee = caller.known_as if caller.known_as in attempt.trainees.values() else None
-        match message["event"]:
-            case "placeholder":
-                attempt.start_worker(launch.environment_of(caller.pid))
-            case "failing":
-                attempt.note_failing(message)
-                caller.channel.send({})
-            case "hello" if attempt.busy:
-                self._use_output(Path(message["output_dir"]))
-                caller.known_as = self._welcome(caller, message["rank"])
-            case "metrics" if trainee:
-                trainee.metrics = message["values"]
-            case "record" if trainee:
-                inlet = self._recorder.begin(Recording(**message["recording"]))
-                _answer(caller, [inlet])
-                os.close(inlet)
-            case "flush":
-                self._recorder.flush(then=lambda: _answer(caller))
-            case "commit":
-                self._committer.wake()
-            case "volume":  # the worker writes to the volume itself, or refuses to
-                self._volume.problem = message["problem"]
-                self._volume.last = Checkpoint(*message["last"]) if message["last"] else self._volume.last
-            case "paused" if trainee:
-                attempt.paused = True
-            case "gone" if trainee:
-                trainee.left_at = time.monotonic()
+        self._hosting.hear(self._attempt, caller, message)
         self._changed.set()
-
-    def _use_output(self, folder: Path) -> None:
-        """A script may choose its own folder. Snapshots belong to the folder that they were taken for."""
-        store = Store(folder, self._config.keep)
-        if store.folder != self._volume.store.folder:
-            self._committer.commit_and_clear()
-            self._volume.store, self._volume.last = store, None
-
-    def _welcome(self, caller: Caller, rank: int) -> Trainee:
-        board_file, stack_file = memory_file("ddpjob-board"), memory_file("ddpjob-stack")
-        try:
-            trainee = Trainee(rank, caller.pid, Board(board_file), stack_file)
-            self._attempt.welcome(trainee)
-            slots = [slot.file for slot in self._committer.slots]
-            with contextlib.suppress(OSError):  # it has died, which we hear of next
-                caller.channel.send({"dump_signals": DUMP_SIGNALS}, [board_file, stack_file, *slots])
-        finally:
-            os.close(board_file)
-        return trainee
-
-    def _last_checkpoint(self) -> Checkpoint | None:
-        last = self._volume.last
-        return last and Checkpoint(last.step, last.path.removeprefix(f"{self._config.output_dir}/"))
-
-    def _leave_status(self, status: str | None) -> None:
-        if status is not None:
-            with contextlib.suppress(OSError):  # a full volume is reported by the checkpoints
-                unfinished = Path(self._config.output_dir, ".status.json")
-                unfinished.write_text(status + "\n")
-                unfinished.replace(unfinished.with_name("status.json"))
 
     def _new_attempt(self, number: int) -> Attempt:
         return Attempt(number, self._config, self._arguments, self._forker, self._scratch_dir)
@@ -247,8 +181,3 @@ class Agent:
     def _wake_from_thread(self) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has ended
             self._loop.call_soon_threadsafe(self._changed.set)
-
-
-def _answer(caller: Caller, files: Sequence[int] = ()) -> None:
-    with contextlib.suppress(OSError):  # it has died, which we hear of next
-        caller.channel.send({}, files)

@@ -3,7 +3,6 @@
 The image's own may be read-only to the pod's user, and must not be installed again: torch is among them.
 """
 
-import contextlib
 import os
 import re
 import site
@@ -15,6 +14,7 @@ from pathlib import Path
 
 from ddpjob.agent.output import say
 from ddpjob.errors import Error
+from ddpjob.files import leave_file
 from ddpjob.protocol import AgentConfig
 
 _RETRY_SECONDS = 10
@@ -53,10 +53,7 @@ def install(requirements: str, lock: Path) -> None:
     say(done.stdout.strip().rpartition("\n")[2] if "Successfully installed" in done.stdout else "nothing was missing")
     if not lock.exists():
         pins = re.findall(r"^[\w.-]+==\S+\n", _pip("freeze", "--local").stdout, re.MULTILINE)
-        with contextlib.suppress(OSError):  # a full volume is reported by the checkpoints
-            unfinished = lock.with_name(f".{lock.name}-{os.urandom(4).hex()}")
-            unfinished.write_text("".join(pins))
-            unfinished.replace(lock)
+        leave_file(lock, "".join(pins))
 
 
 def _pip(*arguments: str) -> subprocess.CompletedProcess[str]:

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from ddpjob.checkpoint.slots import Slot, State, newest
+from ddpjob.checkpoint.slots import Slot, State, any_pinned, newest
 from ddpjob.checkpoint.store import Contents, Stamp, Store
 from ddpjob.errors import Error
 from ddpjob.protocol import Checkpoint
@@ -15,7 +15,7 @@ class Volume:
 
     def __init__(self, store: Store, warn: Callable[[str], None]) -> None:
         self.store = store
-        self._warn = warn
+        self.warn = warn
         self.last: Checkpoint | None = None
         self.problem: str | None = None
 
@@ -33,7 +33,7 @@ class Volume:
                 f"{self.store.folder}: {getattr(error, 'strerror', error)}. Earlier checkpoints are intact. "
                 "Free some space on the volume, or make it writable."
             )
-            self._warn(self.problem)
+            self.warn(self.problem)
 
 
 class Committer:
@@ -46,7 +46,7 @@ class Committer:
 
     @property
     def busy(self) -> bool:
-        return any(slot.pinned for slot in self.slots)
+        return any_pinned(self.slots)
 
     def wake(self) -> None:
         self._work.set()

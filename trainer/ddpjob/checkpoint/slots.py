@@ -112,6 +112,11 @@ class Slot:
         os.pwrite(self.file, bytes([value]), offset)
 
 
+def any_pinned(slots: Sequence[Slot]) -> bool:
+    """A commit is under way."""
+    return any(slot.pinned for slot in slots)
+
+
 def newest(slots: Sequence[Slot]) -> Slot | None:
     stamps = {slot: slot.label.stamp for slot in slots if slot.state is State.WHOLE}
     return max(stamps, key=lambda slot: (stamps[slot].step, stamps[slot].time), default=None)

@@ -55,6 +55,5 @@ class Split:
         batches = length // self.batch_size if self.drop_last else -(-length // self.batch_size)
         first, last = (-(-rank * batches // self.world_size) for rank in (self.rank, self.rank + 1))
         return [
-            Share(index * self.batch_size, min(length, (index + 1) * self.batch_size), micro_batch=index)
-            for index in range(first, last)
+            Share(index * self.batch_size, min(length, (index + 1) * self.batch_size)) for index in range(first, last)
         ]

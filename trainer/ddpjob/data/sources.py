@@ -172,7 +172,7 @@ class _Deal:
             return list(split.shares_of_step(start, count))
         index = start // split.batch_size
         ours = index % split.world_size == split.rank and (count == split.batch_size or not split.drop_last)
-        return [Share(start, start + count, micro_batch=index)] if ours else []
+        return [Share(start, start + count)] if ours else []
 
     def _samples(self) -> Iterator[Any]:
         seeds.seed_host(*self._reading.key, "order")

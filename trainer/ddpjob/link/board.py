@@ -81,6 +81,10 @@ class Board:
         """Of the last steps, in no order."""
         return [self.cells[cell] for cell in _OWN_TIMES[: self._own_times_added]]
 
+    @property
+    def idle_seconds(self) -> float:
+        return max(0, time.monotonic_ns() - max(self.last_progress, self.busy_until)) / 1e9
+
     def note_progress(self) -> None:
         self.last_progress = time.monotonic_ns()
 

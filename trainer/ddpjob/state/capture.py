@@ -34,6 +34,13 @@ class Cursor:
     # Samples of this epoch that finished steps have used.
     position: int = 0
 
+    def reach_loop(self, index: int) -> None:
+        if index > self.loop:
+            self.loop, self.loop_start, self.epoch, self.position = index, self.step, 0, 0
+
+    def next_epoch(self) -> None:
+        self.epoch, self.position = self.epoch + 1, 0
+
 
 @dataclass(frozen=True)
 class Capture:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -36,10 +37,8 @@ class Registry:
     def add(self, kind: str, item: Any, name: str | None = None) -> None:
         """Collective while a resume is under way."""
         key = f"{kind} {self.count(kind) if name is None else name}"
-        if key in self.objects:
-            raise Error(f"the name {name!r} is registered already. Register each object once, before the loop.")
         if kind != "model":
-            trees.split(item.state_dict(), "", {}, key)
+            check_new(key, item, self.objects)
         self.objects[key] = item
         if self._stored is not None and self.restores_at_once:
             self._restore(self._stored, key)
@@ -93,6 +92,16 @@ class Registry:
                 f"{key} does not fit {stored.origin}: {error}. Resume with the same script and data, or use another "
                 "output folder, with checkpoint.initFrom if you want to start from its weights."
             ) from None
+
+
+def check_new(key: str, item: Any, known: Container[str]) -> None:
+    """Refuses now what could not be saved later."""
+    name = key.removeprefix("registered ")
+    if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
+        raise Error(f"{name!r} cannot be registered: a {type(item).__name__} needs state_dict and load_state_dict.")
+    if key in known:
+        raise Error(f"the name {name!r} is registered already. Register each object once, before the loop.")
+    trees.split(item.state_dict(), "", {}, key)
 
 
 def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 import importlib.util
 import os
-import uuid
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -26,19 +26,14 @@ def check(path: Path, example: Any) -> None:
 
 def write(model: torch.nn.Module, path: Path, example: Any, device: torch.device) -> None:
     """An earlier file at `path` stays until the new one is whole."""
-    unfinished = path.parent / f".tmp-{uuid.uuid4().hex}"
     try:
-        unfinished.mkdir(parents=True)
-        try:
-            _write_format(model, unfinished / path.name, example, device)
-            for file in unfinished.iterdir():  # a large ONNX model has its weights beside it
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".tmp-", dir=path.parent) as unfinished:
+            _write_format(model, Path(unfinished, path.name), example, device)
+            for file in Path(unfinished).iterdir():  # a large ONNX model has its weights beside it
                 with file.open("rb") as written:
                     os.fsync(written.fileno())
                 file.replace(path.parent / file.name)
-        finally:
-            for file in unfinished.iterdir():
-                file.unlink()
-            unfinished.rmdir()
     except OSError as error:
         raise Error(f"cannot export to {path}: {error.strerror}. Free some space there, or make it writable.") from None
 

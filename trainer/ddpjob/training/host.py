@@ -6,10 +6,9 @@ import os
 import select
 import threading
 import time
-from collections.abc import Callable
 
 from ddpjob.checkpoint.committer import Committer, Volume
-from ddpjob.checkpoint.slots import Slot
+from ddpjob.checkpoint.slots import Slot, any_pinned
 from ddpjob.link.board import Board
 from ddpjob.link.channel import SOCKET_VARIABLE, Channel, Message
 from ddpjob.trackers.followers import FINISH_SECONDS
@@ -19,7 +18,7 @@ _LINES_SECONDS = 10
 
 
 class Host:
-    def __init__(self, rank: int, volume: Volume, warn: Callable[[str], None]) -> None:
+    def __init__(self, rank: int, volume: Volume) -> None:
         self._channel: Channel | None = None
         self._committer: Committer | None = None
         if name := os.environ.get(SOCKET_VARIABLE):
@@ -34,7 +33,7 @@ class Host:
         else:
             self.board, self.slots = Board(), [Slot.create(), Slot.create()]
             self._committer = Committer(self.slots, volume)
-        self._warn = warn
+        self._warn = volume.warn
         self._recorder: Recorder | None = None
         self.board.note_progress()
 
@@ -87,7 +86,7 @@ class Host:
 
     @property
     def committing(self) -> bool:
-        return any(slot.pinned for slot in self.slots)
+        return any_pinned(self.slots)
 
     def wait_for_commits(self) -> None:
         while self.committing:

@@ -169,8 +169,7 @@ class Loop:
             self._reports.discard_row()
         self._reports.end_step(cursor.step)
         self._registry.finish_resume()
-        if index > cursor.loop:
-            cursor.loop, cursor.loop_start, cursor.epoch, cursor.position = index, cursor.step, 0, 0
+        cursor.reach_loop(index)
         board = self._host.board
         board.step, board.passed_step, board.epoch, board.total_steps = cursor.step, cursor.step, cursor.epoch, 0
         self._stopwatch.begin_loop(cursor.step)
@@ -280,8 +279,8 @@ class Loop:
         self._host.board.note_progress()
 
     def _next_epoch(self) -> None:
-        self._cursor.epoch += 1
-        self._cursor.position, self._host.board.epoch = 0, self._cursor.epoch
+        self._cursor.next_epoch()
+        self._host.board.epoch = self._cursor.epoch
         self._loader, self._current_pass, self._pass_is_over = None, None, False
 
     def _between_steps(self) -> None:

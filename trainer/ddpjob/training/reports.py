@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from ddpjob.errors import Error
+from ddpjob.protocol import MAX_REPORTED_NAMES
 from ddpjob.trackers import metrics_file
 from ddpjob.trackers.recorder import UNWRITTEN_SECONDS
 from ddpjob.training.host import Host
 
-MAX_NAMES = 64
 MAX_NAME_LENGTH = 128
 _SEND_SECONDS = 0.25
 _MAX_BACKLOG_BYTES = 64 * 2**20
@@ -124,10 +124,10 @@ class Reports:
             raise Error(
                 f"{name[:40]!r} cannot name a reported value. Use up to {MAX_NAME_LENGTH} printable characters."
             )
-        if len(self._latest) >= MAX_NAMES and not self._dropped:
+        if len(self._latest) >= MAX_REPORTED_NAMES and not self._dropped:
             self._dropped = True
-            self._log.warning("run.report keeps %d names. %r and later new names are dropped", MAX_NAMES, name)
-        return len(self._latest) < MAX_NAMES
+            self._log.warning("run.report keeps %d names. %r and later new names are dropped", MAX_REPORTED_NAMES, name)
+        return len(self._latest) < MAX_REPORTED_NAMES
 
     def _send_regularly(self) -> None:
         if self._device.type == "cuda":

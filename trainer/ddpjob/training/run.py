@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import dataclasses
 import functools
-import numbers
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -20,7 +19,7 @@ from torch.utils.data import DataLoader
 from ddpjob import seeds
 from ddpjob.checkpoint.committer import Volume
 from ddpjob.checkpoint.store import Store
-from ddpjob.errors import Error
+from ddpjob.errors import Error, whole
 from ddpjob.group import Group
 from ddpjob.link.last_words import LastWords
 from ddpjob.link.settings import JobSettings
@@ -72,9 +71,9 @@ def init(
         )
     settings = JobSettings.from_environment()
     if checkpoint_every_steps is not None:
-        every = _whole("checkpoint_every_steps", checkpoint_every_steps, 0)
+        every = whole("checkpoint_every_steps", checkpoint_every_steps, 0)
         settings = dataclasses.replace(settings, checkpoint_every_steps=every)
-    run = Run(_whole("seed", seed, 0), output_dir, precision, strategy, followers.checked(trackers or ()), settings)
+    run = Run(whole("seed", seed, 0), output_dir, precision, strategy, followers.checked(trackers or ()), settings)
     _started = True
     return run
 
@@ -102,7 +101,7 @@ class Run:
             self.log.warning("output_dir=%s is used, and not the job's own %s", self.output_dir, settings.output_dir)
 
         volume = Volume(Store(self.output_dir, settings.checkpoint_keep), self.log.warning)
-        self._host = Host(group.rank, volume, self.log.warning)
+        self._host = Host(group.rank, volume)
         stored = resume.find(group, self._host.slots, volume.store, self.log)
         full_size = settings.full_nodes * group.local_size if settings.full_nodes else group.size
         self._min_size = min(group.size, settings.min_nodes * group.local_size if settings.min_nodes else group.size)
@@ -156,7 +155,7 @@ class Run:
 
     def every(self, steps: int) -> bool:
         """True once in every `steps` steps: on the last micro-batch of steps n, 2n, and so on. Not collective."""
-        return self.stepped and (self.step + (self._stepper.share is not None)) % _whole("steps", steps, 1) == 0
+        return self.stepped and (self.step + (self._stepper.share is not None)) % whole("steps", steps, 1) == 0
 
     def prepare(
         self,
@@ -172,7 +171,7 @@ class Run:
         Returns them in the same order, or the one object if there is one. `train=False` makes evaluation loaders.
         """
         if global_batch_size is not None:
-            global_batch_size = _whole("global_batch_size", global_batch_size, 1)
+            global_batch_size = whole("global_batch_size", global_batch_size, 1)
         if not isinstance(accumulate, bool):
             raise Error(f"accumulate={accumulate!r} must be True or False. Use global_batch_size to set the amount.")
         prepared = list(objects)
@@ -205,19 +204,17 @@ class Run:
 
     def register(self, name: str, item: Any) -> None:
         """Adds an object with `state_dict` and `load_state_dict` to the state, and resumes it. Collective."""
-        if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
-            raise Error(f"{name!r} cannot be registered: a {type(item).__name__} needs state_dict and load_state_dict.")
         self._registry.add("registered", item, name)
 
     def epochs(self, count: int) -> Rounds[int]:
         """Yields the epochs up to `count` that are still to do, and saves when they end. Collective."""
-        return Rounds(functools.partial(self._loop.epochs, _whole("the number of epochs", count, 0)))
+        return Rounds(functools.partial(self._loop.epochs, whole("the number of epochs", count, 0)))
 
     def steps(self, loader: TrainingLoader, count: int) -> Rounds[Any]:
         """Yields batches, through as many epochs as it takes, until `count` steps are done, and saves. Collective."""
         if not isinstance(loader, TrainingLoader):
             raise Error("run.steps needs the training loader that run.prepare returned.")
-        return Rounds(functools.partial(self._loop.steps, loader, _whole("the number of steps", count, 0)))
+        return Rounds(functools.partial(self._loop.steps, loader, whole("the number of steps", count, 0)))
 
     def backward(self, loss: torch.Tensor, **options: Any) -> None:
         """`loss.backward(**options)` for a mean loss, right under accumulation and mixed precision. Collective."""
@@ -283,7 +280,7 @@ class Run:
 
         In `train`, this run's calls are that process's own. Returns when all are done, and saves.
         """
-        count = _whole("processes", processes, 1)
+        count = whole("processes", processes, 1)
         hogwild.refuse_unless_possible(self._group, self._mode, train, model, count)
         bare = self.unwrap(model)
         if not any(bare is known for known in self._registry.objects.values()):
@@ -309,10 +306,7 @@ class Run:
             raise Error("strategy='data_parallel' cannot synchronize batch norm. Use strategy='ddp' for that.")
         model = models.place(model, self.device, sync_batch_norm, self.log)
         if (source := self._init_from) and not self._registry.count("model"):
-            self._group.decide(0, lambda: weights.load_into(model, weights.load_weights(source), f"initFrom {source}"))
-            for tensor in model.state_dict().values():
-                if isinstance(tensor, torch.Tensor):
-                    self._group.broadcast(tensor, 0)
+            weights.start_from(source, model, self._group)
             self.log.info("starting from the weights in %s", source)
         self._registry.add("model", model)
         if self._registry.restores_at_once:
@@ -334,9 +328,3 @@ class Run:
         self._host.close()
         if clean_exit and self._owns_group and dist.is_initialized():
             dist.destroy_process_group()
-
-
-def _whole(name: str, value: Any, minimum: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
-        raise Error(f"{name} is {value!r}. Give a whole number, {minimum} or more.")
-    return int(value)

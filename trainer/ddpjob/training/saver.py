@@ -88,6 +88,12 @@ class Saver:
 
     def save_and_wait(self, at_loop_end: bool) -> None:
         """Rank 0 only. Outside a loop the state may hold the script's later changes, so only a request stores it."""
+        if self._requested and not at_loop_end and self._cursor.step == self._committed_step > 0:
+            self._log.warning(
+                "step %d has its checkpoint already, and that is never rewritten. To keep later changes, use "
+                "run.save(name) or run.export",
+                self._cursor.step,
+            )
         commit = self._requested or (at_loop_end and self._cursor.step > self._committed_step)
         if commit or self._names:
             self._save(State.WHOLE if commit else State.PROVISIONAL, commit)

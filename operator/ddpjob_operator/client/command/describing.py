@@ -11,10 +11,11 @@ import click
 from ddpjob_operator.client.command import summary
 from ddpjob_operator.client.command.tables import age, print_table
 from ddpjob_operator.client.command.terminal import duration, inert
-from ddpjob_operator.client.connection import Connection, Object
+from ddpjob_operator.client.connection import Connection
 from ddpjob_operator.client.job import Job
 from ddpjob_operator.client.pod_logs import pods_of
 from ddpjob_operator.errors import Refused
+from ddpjob_operator.spec.kubernetes import Object
 from ddpjob_operator.spec.status import AttemptSummary, FailureRecord, parse_time
 
 _TRACEBACK_LINES = 10
@@ -83,9 +84,8 @@ def _print_failure(failure: FailureRecord, traceback_lines: int) -> None:
 def _facts(job: Job) -> Iterator[tuple[str, str]]:
     spec, status = job.spec, job.status
     yield "Runs", textwrap.shorten(shlex.join(["-m"] * (spec.entry == "module") + spec.program), 200)
-    devices = f"{spec.gpus_per_node} GPU(s) each" if spec.gpus_per_node else "CPUs"
     elastic = f", or down to {spec.fewest_nodes} node(s)" if spec.fewest_nodes < spec.nodes else ""
-    yield "Size", f"{spec.nodes} node(s) x {spec.workers} worker(s) on {devices}{elastic}"
+    yield "Size", f"{summary.size(spec)}{elastic}"
     if (progress := status.progress) is not None:
         yield (
             "Progress",

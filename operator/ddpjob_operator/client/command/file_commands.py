@@ -6,8 +6,9 @@ from pathlib import Path
 import click
 from click import shell_completion
 
+from ddpjob_operator.client.command.inputs import read_file
 from ddpjob_operator.client.command.options import print_object
-from ddpjob_operator.client.command.terminal import read_file, say, say_error
+from ddpjob_operator.client.command.terminal import say, say_error
 from ddpjob_operator.errors import Error
 
 _FILE = click.Path(allow_dash=True, readable=False)

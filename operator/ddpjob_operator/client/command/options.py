@@ -32,24 +32,16 @@ def cluster_options(command: Function) -> Function:
     return command
 
 
-def given_namespace() -> str | None:
-    namespace: str | None = click.get_current_context().meta.get("ddpjob.namespace")
-    return namespace
-
-
-def names_a_cluster() -> bool:
-    return any(key.startswith("ddpjob.") for key in click.get_current_context().meta)
+def given_cluster(context: click.Context | None = None) -> dict[str, str]:
+    """Those of the cluster options that were given, by their names."""
+    remembered = (context or click.get_current_context()).meta
+    return {key.removeprefix("ddpjob."): value for key, value in remembered.items() if key.startswith("ddpjob.")}
 
 
 def connect(context: click.Context | None = None, namespace: str | None = None) -> "Client":
     from ddpjob_operator.client.on_cluster import Client
 
-    given = (context or click.get_current_context()).meta
-    return Client(
-        given.get("ddpjob.namespace", namespace),
-        context=given.get("ddpjob.context"),
-        kubeconfig=given.get("ddpjob.kubeconfig"),
-    )
+    return Client(**{"namespace": namespace, **given_cluster(context)})
 
 
 class JobName(click.types.StringParamType):

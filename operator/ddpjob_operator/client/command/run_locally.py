@@ -11,14 +11,14 @@ from typing import IO, Any
 
 from ddpjob.protocol import METRICS_PORT
 from ddpjob_operator.client.command import summary
-from ddpjob_operator.client.command.terminal import is_manifest, read_file, say, say_error
+from ddpjob_operator.client.command.inputs import is_manifest, read_file
+from ddpjob_operator.client.command.terminal import say, say_error
 from ddpjob_operator.client.command.view import PlainView, has_terminal, open_view
 from ddpjob_operator.client.log_lines import lines_of
 from ddpjob_operator.client.request import name_from, stem_of
 from ddpjob_operator.errors import Error
 from ddpjob_operator.lifecycle.situation import Event
-from ddpjob_operator.local import machine
-from ddpjob_operator.local.machine import CannotRun
+from ddpjob_operator.local import claims, machine
 from ddpjob_operator.local.runner import LocalJob
 from ddpjob_operator.spec.job import JobSpec
 from ddpjob_operator.spec.manifest import parse_spec, read_manifest
@@ -47,10 +47,10 @@ def run(request: Request) -> int:
         name, spec = _job_of(request)
         machine.check(spec, Path.cwd())
         first_port = METRICS_PORT if request.metrics_port is None else request.metrics_port
-        ports = machine.metrics_ports(request.metrics_host, first_port, spec.nodes, request.metrics_port is not None)
-        chosen = request.output_dir or spec.checkpoint.path or machine.new_output(Path("ddpjob-runs"), name)
+        ports = claims.metrics_ports(request.metrics_host, first_port, spec.nodes, request.metrics_port is not None)
+        chosen = request.output_dir or spec.checkpoint.path or claims.new_output(Path("ddpjob-runs"), name)
         output_dir = Path(chosen).expanduser().resolve()
-        with machine.claim_output(output_dir):
+        with claims.claim_output(output_dir):
             _introduce(name, spec, output_dir, [f"http://{request.metrics_host}:{port}/metrics" for port in ports])
             with open_view(_HOLD_SECONDS) as view:
                 # Without a terminal, the workers' output passes through untouched.
@@ -74,7 +74,7 @@ def _job_of(request: Request) -> tuple[str, JobSpec]:
     if target is None:
         target, is_module = os.environ.get(_DEFAULT_MODULE_VARIABLE), True
     if not target:
-        raise CannotRun("nothing to run. Give a script, a manifest, or -m MODULE")
+        raise Error("nothing to run. Give a script, a manifest, or -m MODULE")
     if not is_module and is_manifest(target):
         return _job_of_manifest(target, request)
     raw: dict[str, Any] = {"module" if is_module else "script": target, "args": request.arguments, **request.sizes}
@@ -89,13 +89,11 @@ def _job_of(request: Request) -> tuple[str, JobSpec]:
 
 def _job_of_manifest(target: str, request: Request) -> tuple[str, JobSpec]:
     if request.arguments:
-        raise CannotRun(
-            f"{request.arguments[0]!r} follows the manifest. Options go before it, and arguments in spec.args"
-        )
+        raise Error(f"{request.arguments[0]!r} follows the manifest. Options go before it, and arguments in spec.args")
     manifest = read_manifest(*read_file(target))
     spec = parse_spec({**manifest.raw_spec, **request.sizes})
     if spec.suspend:
-        raise CannotRun("the manifest has `suspend: true`, so there is nothing to run. Remove that")
+        raise Error("the manifest has `suspend: true`, so there is nothing to run. Remove that")
     for_cluster = {
         "image": spec.image,
         "code": spec.code,
@@ -136,8 +134,7 @@ async def _run_until_stopped(job: LocalJob, spec: JobSpec, view: PlainView) -> i
 
 
 def _introduce(name: str, spec: JobSpec, output_dir: Path, metrics_urls: list[str]) -> None:
-    devices = f"{spec.gpus_per_node} GPU(s) each" if spec.gpus_per_node else "CPUs"
-    say(f"{name}: {spec.nodes} node(s) x {spec.workers} worker(s) on {devices}")
+    say(f"{name}: {summary.size(spec)}")
     resumes = any((output_dir / "checkpoints").glob("step-*"))
     say(f"output in {output_dir}{', resuming from the checkpoints there' if resumes else ''}")
     say(f"metrics at {' '.join(metrics_urls)}")

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import click
 
-from ddpjob_operator.client.command.options import cluster_options, names_a_cluster
+from ddpjob_operator.client.command.options import cluster_options, given_cluster
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -146,7 +146,7 @@ def doctor(cluster: bool, output_dir: Path, **given: Any) -> None:
     from ddpjob_operator.client.command import doctoring
     from ddpjob_operator.client.request import JobOptions
 
-    is_remote = cluster or names_a_cluster() or given["image"] or given["claim"]
+    is_remote = cluster or given_cluster() or given["image"] or given["claim"]
     options = cast(JobOptions, given)
     raise SystemExit(doctoring.on_cluster(options) if is_remote else doctoring.here(options, output_dir))
 

@@ -8,20 +8,21 @@ from typing import Any, cast
 import click
 
 from ddpjob_operator.client import shipping
-from ddpjob_operator.client.command.options import connect, given_namespace, print_object
-from ddpjob_operator.client.command.terminal import is_manifest, read_file, say
+from ddpjob_operator.client.command.inputs import is_manifest, read_file
+from ddpjob_operator.client.command.options import connect, given_cluster, print_object
+from ddpjob_operator.client.command.terminal import say
 from ddpjob_operator.client.job import Job
 from ddpjob_operator.client.project import size_text
 from ddpjob_operator.client.request import JobOptions, Request, program_of, request_for, stem_of
 from ddpjob_operator.errors import Error
 from ddpjob_operator.spec.manifest import read_manifest
+from ddpjob_operator.spec.metadata import LAST_APPLIED
 
 _USERS_METADATA = ("name", "namespace", "labels", "annotations")
-_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 def request_of(target: str, is_module: bool, arguments: Sequence[str], given: dict[str, Any]) -> Request:
-    options, namespace = cast(JobOptions, given), given_namespace()
+    options, namespace = cast(JobOptions, given), given_cluster().get("namespace")
     metadata: dict[str, Any] = {"namespace": namespace} if namespace else {}
     if is_module or not is_manifest(target):
         program = program_of(None if is_module else target, target if is_module else None, arguments)
@@ -30,7 +31,7 @@ def request_of(target: str, is_module: bool, arguments: Sequence[str], given: di
     if manifest.other_kinds:
         say(f"only the DDPJob is submitted. Apply the rest with kubectl: {', '.join(manifest.other_kinds)}")
     metadata = {key: value for key, value in manifest.metadata.items() if key in _USERS_METADATA and value} | metadata
-    metadata.get("annotations", {}).pop(_LAST_APPLIED, None)
+    metadata.get("annotations", {}).pop(LAST_APPLIED, None)
     if namespace and manifest.metadata.get("namespace") not in (None, "", namespace):
         raise Error(f"the manifest is for the namespace {manifest.metadata['namespace']}. Remove that, or leave out -n")
     spec = manifest.spec
@@ -62,9 +63,8 @@ def send(request: Request, follow: bool, form: str | None) -> int:
         click.echo(f"ddpjob/{job.name} created")
     else:
         print_object(job.manifest, form)
-    again = shlex.join(
-        ["ddpjob", "logs", "-f", job.name, *(["-n", client.namespace] * (client.namespace != "default"))]
-    )
+    where = given_cluster() | ({"namespace": client.namespace} if "namespace" in request.metadata else {})
+    again = shlex.join(["ddpjob", "logs", "-f", job.name, *(f"--{name}={value}" for name, value in where.items())])
     if not follow:
         say(f"to follow it: {again}")
         return 0

@@ -1,11 +1,17 @@
 """A job's status in a few words, for the live view, `describe` and the end of a run."""
 
 from ddpjob_operator.client.command.terminal import duration
+from ddpjob_operator.spec.job import JobSpec
 from ddpjob_operator.spec.status import Goodput, JobStatus, ProgressRecord, Straggler
 
 
 def colour(status: JobStatus) -> str:
     return {"Running": "green", "Succeeded": "green", "Failed": "red"}.get(status.phase, "yellow")
+
+
+def size(spec: JobSpec) -> str:
+    devices = f"{spec.gpus_per_node} GPU(s) each" if spec.gpus_per_node else "CPUs"
+    return f"{spec.nodes} node(s) x {spec.workers} worker(s) on {devices}"
 
 
 def steps(progress: ProgressRecord) -> str:
@@ -34,15 +40,7 @@ def vitals(status: JobStatus) -> list[str]:
 
 
 def goodput(time: Goodput) -> str:
-    parts = {
-        "useful": time.useful_seconds,
-        "start-up": time.startup_seconds,
-        "data": time.data_seconds,
-        "snapshots": time.snapshot_seconds,
-        "recovery": time.recovery_seconds,
-        "repeated": time.repeated_seconds,
-    }
-    split = ", ".join(f"{name} {duration(seconds)}" for name, seconds in parts.items())
+    split = ", ".join(f"{name} {duration(seconds)}" for name, seconds in time.parts().items())
     return f"{time.ratio:.1%} of {duration(time.wall_seconds)}: {split}"
 
 

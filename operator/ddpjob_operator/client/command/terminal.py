@@ -3,8 +3,6 @@
 import contextlib
 import os
 import re
-import sys
-from pathlib import Path
 
 from ddpjob_operator.errors import Error
 
@@ -36,18 +34,3 @@ def duration(seconds: float) -> str:
     parts = [(days, "d"), (hours, "h"), (minutes, "m"), (whole, "s")]
     first = next(index for index, (count, _) in enumerate(parts) if count)
     return "".join(f"{count}{unit}" for count, unit in parts[first : first + 2] if count)
-
-
-def is_manifest(target: str) -> bool:
-    return target == "-" or Path(target).suffix.lower() in (".yaml", ".yml", ".json")
-
-
-def read_file(name: str) -> tuple[bytes, str]:
-    """Its bytes, or enough of them to show that it is too large, and what to call it."""
-    from ddpjob_operator.spec.documents import MAX_BYTES
-
-    try:
-        with contextlib.nullcontext(sys.stdin.buffer) if name == "-" else Path(name).open("rb") as file:
-            return file.read(MAX_BYTES + 1), "standard input" if name == "-" else name
-    except OSError as error:
-        raise Error(f"cannot read {name}: {error.strerror}") from None

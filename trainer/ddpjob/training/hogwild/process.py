@@ -15,10 +15,11 @@ from torch.utils.data import DataLoader
 
 from ddpjob import seeds
 from ddpjob.data.sources import Batches, Pass
-from ddpjob.errors import Error
+from ddpjob.errors import Error, whole
 from ddpjob.group import Group
 from ddpjob.state import trees
 from ddpjob.state.capture import Cursor
+from ddpjob.state.registry import check_new
 from ddpjob.training.hogwild.seat import Seat
 from ddpjob.training.loaders import EvaluationLoader, Loader
 from ddpjob.training.reports import as_number
@@ -32,13 +33,13 @@ class ShareLoader(Loader):
     """One process's part of every epoch."""
 
     def take_share(self, index: int, processes: int) -> "ShareLoader":
-        whole = self._split.batch_size * processes
-        self._split = dataclasses.replace(self._split, global_batch_size=whole, rank=index, world_size=processes)
+        size = self._split.batch_size * processes
+        self._split = dataclasses.replace(self._split, global_batch_size=size, rank=index, world_size=processes)
         return self
 
     def __len__(self) -> int:
-        whole, rest = divmod(self._length(), self._split.global_batch_size)
-        return whole + (bool(rest) and any(share.weight for share in self._split.shares_of_step(0, rest)))
+        full, rest = divmod(self._length(), self._split.global_batch_size)
+        return full + (bool(rest) and any(share.weight for share in self._split.shares_of_step(0, rest)))
 
     def batches(self, key: seeds.Key, epoch: int, position: int) -> Batches:
         return (each for each in self._read(Pass(self._split, key, epoch, True, position)) if each[0].weight)
@@ -88,16 +89,14 @@ class Process:
         return prepared[0] if len(prepared) == 1 else tuple(prepared)
 
     def register(self, name: str, item: Any) -> None:
-        if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
-            raise Error(f"a {type(item).__name__} needs state_dict and load_state_dict to be part of the run.")
-        trees.split(item.state_dict(), "", {}, name)
+        check_new(name, item, self._objects)
         self._objects[name] = item
         if name in self._stored:
             item.load_state_dict(self._stored.pop(name))
 
     def epochs(self, count: int) -> Iterator[int]:
         with self._loop() as is_due:
-            self._epochs = count
+            self._epochs = whole("the number of epochs", count, 0)
             while is_due and self.cursor.epoch < count:
                 yield self.cursor.epoch
                 self._next_epoch()
@@ -105,7 +104,7 @@ class Process:
 
     def steps(self, loader: ShareLoader, count: int) -> Iterator[Any]:
         with self._loop() as is_due:
-            self._epochs, end = 0, self.cursor.loop_start + count
+            self._epochs, end = 0, self.cursor.loop_start + whole("the number of steps", count, 0)
             self._board.total_steps = end
             while is_due and self.cursor.step < end:
                 began_at = self.cursor.position
@@ -127,7 +126,7 @@ class Process:
             self._send_values()
 
     def every(self, steps: int) -> bool:
-        return (self.cursor.step + self._is_in_pass) % steps == 0
+        return (self.cursor.step + self._is_in_pass) % whole("steps", steps, 1) == 0
 
     def busy(self, seconds: float) -> contextlib.AbstractContextManager[None]:
         return self._board.busy(seconds)
@@ -140,8 +139,7 @@ class Process:
         """False for a loop that was left behind before a restart."""
         index, cursor = self._loops_begun, self.cursor
         self._loops_begun += 1
-        if index > cursor.loop:
-            cursor.loop, cursor.loop_start, cursor.epoch, cursor.position = index, cursor.step, 0, 0
+        cursor.reach_loop(index)
         self._is_in_loop = True
         try:
             yield index == cursor.loop
@@ -189,8 +187,8 @@ class Process:
         self._board.note_progress()
 
     def _next_epoch(self) -> None:
-        self.cursor.epoch += 1
-        self.cursor.position, self._board.epoch = 0, self.cursor.epoch
+        self.cursor.next_epoch()
+        self._board.epoch = self.cursor.epoch
 
     def _send_values(self) -> None:
         if self._values:

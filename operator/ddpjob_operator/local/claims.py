@@ -1,0 +1,51 @@
+"""What a run takes for itself on this machine: an output folder, and ports."""
+
+import errno
+import fcntl
+import secrets
+import socket
+from datetime import datetime
+from pathlib import Path
+from typing import IO
+
+from ddpjob_operator.errors import Error
+
+
+def new_output(runs_dir: Path, name: str) -> Path:
+    return runs_dir / f"{name}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+
+
+def claim_output(folder: Path) -> IO[bytes]:
+    """Keeps other runs out of the folder for as long as the returned file is open."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("wb")
+    except OSError as error:
+        raise Error(f"cannot write to the output folder {folder}: {error.strerror}. Choose another one") from None
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno == errno.EWOULDBLOCK:  # any other error: a file system without locks
+            lock.close()
+            raise Error(f"another `ddpjob run` is using {folder}. Wait for it, or choose another folder") from None
+    return lock
+
+
+def metrics_ports(host: str, first: int, count: int, required: bool) -> list[int]:
+    """One for each node, from `first` on. Unless that one is `required`, any free port replaces one that is taken."""
+    ports = []
+    for port in range(first, first + count) if first else [0] * count:
+        if (free := _bindable(host, port)) is None and (spare := _bindable(host, 0)) is None:
+            raise Error(f"{host!r} is not an address of this machine. Choose another --metrics-host")
+        if free is None and required:
+            raise Error(f"port {port} is not free for metrics. Choose another --metrics-port")
+        ports.append(free or spare or 0)
+    return ports
+
+
+def _bindable(host: str, port: int) -> int | None:
+    try:
+        with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            return int(probe.getsockname()[1])
+    except (OSError, OverflowError, TypeError):
+        return None
