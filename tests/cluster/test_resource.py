@@ -25,15 +25,14 @@ def test_validate_and_the_api_server_agree(name, tmp_path):
     assert all(each in server.stderr for each in BAD_SPECS.get(name, (None, []))[1]), server.stderr
 
 
-def test_the_api_server_takes_every_manifest_of_the_examples_and_the_docs():
+def test_the_api_server_takes_every_manifest_of_the_examples_and_the_docs(namespace):
     pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
     blocks = [block for page in pages for block in re.findall(r"(?s)```yaml\n(.*?)```", page.read_text())]
-    texts = [text for text in blocks if "kind: DDPJob" in text] + [
+    texts = [text for text in blocks if "\nkind: " in text] + [
         each.read_text() for each in ROOT.glob("examples/**/*.yaml")
     ]
-    assert kubectl("create", "--dry-run=server", "-f", "-", given="\n---\n".join(texts)).count("ddpjob.dev/") == len(
-        texts
-    )
+    for text in texts:
+        assert "(server dry run)" in kubectl("-n", namespace, "create", "--dry-run=server", "-f", "-", given=text)
 
 
 def test_defaults_are_filled_in_and_only_some_fields_may_change():
