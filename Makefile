@@ -18,8 +18,8 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[trainer,onnx,transformers,tensorboard,wandb,dev]'
-	@# On all cores, and without the thousands of files that nothing here imports.
-	-@$(BIN)/python -m compileall -qq -j0 -x '/(tests?|testing/_internal|environments|mypy|transformers/models)/' .venv trainer operator
+	@# Compiles only the modules that a job imports.
+	$(BIN)/python -c 'import torch._dynamo, torch.distributed.run, ddpjob.training.run'
 	touch $@
 
 demo: install

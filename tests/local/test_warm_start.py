@@ -19,8 +19,8 @@ def seen_by_ranks(folder):
     return [json.loads((folder / f"seen-{rank}.json").read_text()) for rank in (0, 1)]
 
 
-@pytest.mark.parametrize(("entry", "warm"), [("script", True), ("module", True), ("script", False)])
-def test_a_script_sees_what_it_sees_under_torchrun(start, tmp_path, monkeypatch, entry, warm):
+@pytest.mark.parametrize(("entry", "warm_starts"), [("script", (True, False)), ("module", (True,))])
+def test_a_script_sees_what_it_sees_under_torchrun(start, tmp_path, monkeypatch, entry, warm_starts):
     monkeypatch.delenv("OMP_NUM_THREADS")
     (tmp_path / "project").mkdir()
     shutil.copy(SCRIPTS / "probe.py", tmp_path / "project")
@@ -32,9 +32,12 @@ def test_a_script_sees_what_it_sees_under_torchrun(start, tmp_path, monkeypatch,
         [DDPJOB.with_name("torchrun"), *options, target, "seen"], cwd=tmp_path, env=dict(os.environ), check=True
     )
     cold = seen_by_ranks(tmp_path)
+    for warm in warm_starts:
+        start(**{entry: target}, args=["seen"], workersPerNode=2, warmStart=warm).succeeds()
+        assert_alike(cold, seen_by_ranks(tmp_path), tmp_path / "out")
 
-    start(**{entry: target}, args=["seen"], workersPerNode=2, warmStart=warm).succeeds()
-    ours = seen_by_ranks(tmp_path)
+
+def assert_alike(cold, ours, output):
     for theirs, mine in zip(cold, ours, strict=True):
         assert (mine["same"], mine["thread"]) == (theirs["same"], "finished")
         expected = {name: value for name, value in theirs["environment"].items() if name not in PER_RUN}
@@ -46,7 +49,7 @@ def test_a_script_sees_what_it_sees_under_torchrun(start, tmp_path, monkeypatch,
         "127.0.0.1",
         "true",
     )
-    assert os.path.samefile(added["DDPJOB_OUTPUT_DIR"], tmp_path / "out")  # noqa: PTH121
+    assert os.path.samefile(added["DDPJOB_OUTPUT_DIR"], output)  # noqa: PTH121
 
 
 def test_without_a_warm_start_torch_is_not_imported_before_the_script(start, tmp_path):
