@@ -1,6 +1,7 @@
 """ddpjob beside plain DDP under torchrun, Accelerate and Ray Train, on two local CPU workers of one thread each.
 
 regression   steps per second of a linear regression on a TensorDataset, and the time from launch to its first step
+crowded      the same, while four busy processes fight for the cores
 transformer  step time of a small transformer on an ordinary dataset
 idle         what the launcher's processes cost while the workers sleep
 parity       `LocalClient().fit` and Ray Train reach the same weights
@@ -9,6 +10,7 @@ ddpjob takes snapshots, serves metrics and reports the loss in every step. The p
 """
 
 import statistics
+import subprocess
 import time
 from typing import NamedTuple
 
@@ -18,6 +20,7 @@ from launching import PATIENCE_SECONDS, launch, warm_up
 
 SYSTEMS = {
     "regression": ("ddpjob", "torchrun", "Accelerate", "Ray Train"),
+    "crowded": ("ddpjob", "torchrun"),
     "transformer": ("ddpjob", "torchrun"),
     "idle": ("ddpjob", "torchrun"),
     "parity": (),  # nothing is timed
@@ -32,9 +35,11 @@ class Timing(NamedTuple):
     step: float
 
 
-def time_steps(system: str, workload: str, seconds: float) -> Timing:
+def time_steps(system: str, workload: str, seconds: float, busy_processes: int = 0) -> Timing:
     with launch(system, workload) as run:
         first = run.first_step()
+        for _ in range(busy_processes):  # they end with the launch
+            subprocess.Popen(["sh", "-c", "while :; do :; done"])
         time.sleep(SETTLING_SECONDS + seconds)
 
         def settled() -> list[float]:
@@ -54,6 +59,11 @@ def regression(repeats: int, seconds: float) -> None:
     starts = {system: [each.start for each in timings] for system, timings in results.items()}
     print_comparison("Launch to first step, s", starts, ".2f", {"torchrun": Target("at most", 1)})
     print("\nAccelerate is launched by torchrun. Ray Train's time includes the start of a local Ray instance.")
+
+
+def crowded(repeats: int, seconds: float) -> None:
+    rates = in_turn(SYSTEMS["crowded"], repeats, lambda system: 1 / time_steps(system, "regression", seconds, 4).step)
+    print_comparison("Regression on crowded cores, steps per second", rates, ".0f", {})
 
 
 def transformer(repeats: int, seconds: float) -> None:
@@ -83,12 +93,13 @@ def parity() -> None:
 
 
 def main() -> None:
-    parser = parser_for(__doc__, repeats=3, words=list(SYSTEMS))
+    parser = parser_for(__doc__, repeats=5, words=list(SYSTEMS))
     parser.add_argument("--seconds", type=float, default=10, help="measured in each launch (%(default)s)")
     options = parser.parse_args()
     chosen = [options.only] if options.only else list(SYSTEMS)
     warm_up(*dict.fromkeys(system for word in chosen for system in SYSTEMS[word]))
-    for word, measure in {"regression": regression, "transformer": transformer, "idle": footprint.compare}.items():
+    timed = {"regression": regression, "crowded": crowded, "transformer": transformer, "idle": footprint.compare}
+    for word, measure in timed.items():
         if word in chosen:
             measure(options.repeats, options.seconds)
     if "parity" in chosen:

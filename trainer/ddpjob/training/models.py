@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ddpjob.data.transfer import map_leaves
 from ddpjob.errors import Error
 from ddpjob.group import Group
+from ddpjob.training import gloo_threads
 from ddpjob.training.stopwatch import OwnTime
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -137,6 +138,7 @@ def wrap(model: nn.Module, group: Group, mode: Mode, ddp_kwargs: Mapping[str, An
         wrapped = Replicated.__new__(Replicated)
         device_ids = [group.device.index] if group.device.type == "cuda" else None
         DistributedDataParallel.__init__(wrapped, model, **{"device_ids": device_ids, **ddp_kwargs})
+        gloo_threads.tune_for(model)  # by now they have named themselves
         # The first layer's gradient comes last. What is left of the backward pass is the wait for the other ranks.
         first = next(parameter for parameter in model.parameters() if parameter.requires_grad)
         first.register_post_accumulate_grad_hook(mode.own_time.pause)

@@ -1,0 +1,25 @@
+"""Keeps gloo's threads from spinning against each other where they share a core.
+
+A thread that is woken may take the core from one that holds a connection's lock. gloo's socket thread then spins on
+that lock for the rest of its time slice, which is longer than a small model's step. A batch thread takes nobody's core.
+"""
+
+import contextlib
+import os
+from pathlib import Path
+
+from torch import nn
+
+# DDP's first bucket. Past it, all-reduces run beside the backward pass, and should start at once.
+_SMALL_BYTES = 2**20
+
+
+def tune_for(model: nn.Module) -> None:
+    """Not the socket thread: on cores that other processes fill, each of its messages would wait for a time slice."""
+    if sum(each.numel() * each.element_size() for each in model.parameters() if each.requires_grad) > _SMALL_BYTES:
+        return
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # the thread has ended, or a sandbox forbids this
+            thread = int(name.parent.name)
+            if name.read_bytes() == b"pt_gloo_runloop\n" and os.sched_getscheduler(thread) == os.SCHED_OTHER:
+                os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
