@@ -106,5 +106,7 @@ def _command(system: str, folder: Path, restarts: int, config: str) -> list[obje
         return [ray_python(), TRAINEES / "with_ray.py", config]
     with socket.create_server(("127.0.0.1", 0)) as free:
         master = ("--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}")
+    if restarts:  # only the c10d rendezvous can give each attempt a new store
+        master = ("--standalone", "--local-addr=127.0.0.1")
     script = TRAINEES / {"torchrun": "with_ddp.py", "Accelerate": "with_accelerate.py"}[system]
     return [BIN / "torchrun", "--nproc-per-node=2", f"--max-restarts={restarts}", *master, script, config]
