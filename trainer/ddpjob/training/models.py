@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ddpjob.data.transfer import map_leaves
 from ddpjob.errors import Error
 from ddpjob.group import Group
-from ddpjob.training import gloo_threads
+from ddpjob.training import gloo_threads, heap
 from ddpjob.training.stopwatch import OwnTime
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -133,6 +133,8 @@ def place(model: nn.Module, device: torch.device, sync_batch_norm: bool, log: lo
 
 
 def wrap(model: nn.Module, group: Group, mode: Mode, ddp_kwargs: Mapping[str, Any], log: logging.Logger) -> Prepared:
+    if group.device.type == "cpu":
+        heap.keep_freed_memory()
     wrapped: Prepared
     if group.size > 1 and any(parameter.requires_grad for parameter in model.parameters()):
         wrapped = Replicated.__new__(Replicated)
