@@ -162,7 +162,8 @@ class Agent:
 
     def _hear(self, caller: Caller, message: Message) -> None:
         self._hosting.hear(self._attempt, caller, message)
-        self._changed.set()
+        if message["event"] != "metrics":  # they are no news, and the next tick picks them up
+            self._changed.set()
 
     def _new_attempt(self, number: int) -> Attempt:
         return Attempt(number, self._config, self._arguments, self._forker, self._scratch_dir)
