@@ -3,6 +3,7 @@
 regression   steps per second of a linear regression on a TensorDataset, and the time from launch to its first step
 crowded      the same, while four busy processes fight for the cores
 transformer  step time of a small transformer on an ordinary dataset
+turns        the same, with the two taking turns so that the machine's drift cancels, and where the step goes
 idle         what the launcher's processes cost while the workers sleep
 parity       `LocalClient().fit` and Ray Train reach the same weights
 
@@ -15,6 +16,7 @@ import time
 from typing import NamedTuple
 
 import footprint
+import step_profile
 from comparing import Target, in_turn, parser_for, print_comparison, print_head, print_row
 from launching import PATIENCE_SECONDS, launch, warm_up
 
@@ -22,6 +24,7 @@ SYSTEMS = {
     "regression": ("ddpjob", "torchrun", "Accelerate", "Ray Train"),
     "crowded": ("ddpjob", "torchrun"),
     "transformer": ("ddpjob", "torchrun"),
+    "turns": ("ddpjob", "torchrun"),
     "idle": ("ddpjob", "torchrun"),
     "parity": (),  # nothing is timed
 }
@@ -69,7 +72,7 @@ def crowded(repeats: int, seconds: float) -> None:
 def transformer(repeats: int, seconds: float) -> None:
     results = in_turn(SYSTEMS["transformer"], repeats, lambda system: time_steps(system, "transformer", seconds))
     times = {system: [each.step * 1000 for each in timings] for system, timings in results.items()}
-    print_comparison("Transformer, ms per step", times, ".1f", {"torchrun": Target("at most", 1.02)})
+    print_comparison("Transformer, ms per step", times, ".1f", {"torchrun": step_profile.TARGET})
     if statistics.median(times["torchrun"]) < 100:
         print("\nThe target is meant for steps of 100 ms or more, and this machine's are shorter.")
 
@@ -98,7 +101,8 @@ def main() -> None:
     options = parser.parse_args()
     chosen = [options.only] if options.only else list(SYSTEMS)
     warm_up(*dict.fromkeys(system for word in chosen for system in SYSTEMS[word]))
-    timed = {"regression": regression, "crowded": crowded, "transformer": transformer, "idle": footprint.compare}
+    timed = {"regression": regression, "crowded": crowded, "transformer": transformer}
+    timed |= {"turns": step_profile.compare, "idle": footprint.compare}
     for word, measure in timed.items():
         if word in chosen:
             measure(options.repeats, options.seconds)
