@@ -34,12 +34,15 @@ SPEAKER_LINE = "==> {} <=="
 SPEAKER_EVERY_LINES = 100
 
 
-def python_program(module: str) -> str:
+def python_program(module: str, first: str = "pass") -> str:
     """For `python -c`, to run a module's `main`. With -m, a file in the working directory could shadow an import."""
-    return f"import sys; sys.path[:] = filter(None, sys.path); from {module} import main; main()"
+    return f"import sys; sys.path[:] = filter(None, sys.path); {first}; from {module} import main; main()"
 
 
-AGENT_PROGRAM = python_program("ddpjob.agent.main")
+# An agent's first statement. PID 1 gets no signal that it has no handler for, so a pod that is deleted during the
+# agent's imports would keep its GPUs for the whole grace period.
+EXIT_ON_SIGTERM = f"import os, signal; signal.signal(signal.SIGTERM, lambda *_: os._exit({STOPPED_EXIT_CODE}))"
+AGENT_PROGRAM = python_program("ddpjob.agent.main", first=EXIT_ON_SIGTERM)
 
 
 @dataclass(frozen=True)

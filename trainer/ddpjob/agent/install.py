@@ -12,8 +12,10 @@ from pathlib import Path
 import prometheus_client
 
 import ddpjob
+from ddpjob.protocol import EXIT_ON_SIGTERM
 
-_ENTRY_POINT = """\
+_ENTRY_POINT = f"""\
+{EXIT_ON_SIGTERM}
 import os, sys
 if sys.version_info < (3, 10):
     problem = "ddpjob needs Python 3.10 or later, and this image's python3 is " + sys.version.split()[0]
