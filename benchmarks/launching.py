@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ddpjob.agent import processes
+from ddpjob.agent.spawn import processes
 from ray_environment import ray_python, ray_variables
 
 TRAINEES = Path(__file__).resolve().with_name("trainees")

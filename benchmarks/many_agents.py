@@ -18,8 +18,8 @@ import time
 from datetime import datetime, timezone
 from pathlib import Path
 
-from ddpjob import protocol
-from ddpjob.protocol import AgentState, Answer, Call, Directive, Failure
+from ddpjob.wire import protocol
+from ddpjob.wire.protocol import AgentState, Answer, Call, Directive, Failure
 from ddpjob_operator.lifecycle.decide import decide
 from ddpjob_operator.lifecycle.situation import Job, Node
 from ddpjob_operator.rendezvous import server

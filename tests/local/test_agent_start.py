@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from ddpjob import protocol
 from ddpjob.agent.install import install
+from ddpjob.wire import protocol
 
 
 @pytest.mark.parametrize("image", ["ours", "a user's"])

@@ -144,7 +144,7 @@ def test_nothing_outlives_a_killed_agent(start, tmp_path):
 def test_an_agent_that_meets_an_error_of_its_own_is_replaced_and_leaves_no_job_waiting(start, tmp_path):
     script = """
         import os
-        from ddpjob.link.channel import SOCKET_VARIABLE, Channel
+        from ddpjob.wire.channel import SOCKET_VARIABLE, Channel
         if os.environ["DDPJOB_ATTEMPT"] == "1":
             channel = Channel.connect(os.environ[SOCKET_VARIABLE])
             channel.send({"event": "hello"})  # without its fields

@@ -20,7 +20,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import ddpjob
-from ddpjob.link import cgroup
+from ddpjob.linux import cgroup
 from ddpjob.state.capture import Cursor, capture
 from support.trainee import assert_same_bits
 from support.workers import on_one_worker, on_workers

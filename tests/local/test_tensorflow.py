@@ -12,7 +12,7 @@ import venv
 
 import pytest
 
-from ddpjob.agent import blame
+from ddpjob.agent.watch import blame
 from support.local import ROOT, write_script
 from support.waiting import wait_for
 

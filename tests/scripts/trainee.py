@@ -72,7 +72,7 @@ def reach(place):
 
 
 def watch_saving():
-    from ddpjob.checkpoint.slots import Slot
+    from ddpjob.snapshots.slots import Slot
 
     publish = Slot.publish
 

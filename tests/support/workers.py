@@ -15,7 +15,7 @@ import torch
 import torch._dynamo  # an optimizer's first use would import it in every worker
 
 import ddpjob
-import ddpjob.training.run
+import ddpjob.frontends.run
 
 
 class Killed(Exception):

@@ -3,7 +3,7 @@
 import dataclasses
 from datetime import datetime, timedelta, timezone
 
-from ddpjob.protocol import AgentState, Directive, Failure, Progress
+from ddpjob.wire.protocol import AgentState, Directive, Failure, Progress
 from ddpjob_operator.lifecycle.decide import decide
 from ddpjob_operator.lifecycle.situation import Cause, Job, Node
 from ddpjob_operator.spec.manifest import parse_spec

@@ -4,9 +4,9 @@ import math
 
 import pytest
 
-from ddpjob.group import Group
-from ddpjob.link.settings import JobSettings
-from ddpjob.training.cadence import Cadence, part_of
+from ddpjob.session.cadence import Cadence, part_of
+from ddpjob.session.group import Group
+from ddpjob.wire.settings import JobSettings
 from support.world import World
 
 

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from ddpjob.protocol import OwnTime, Progress, Timing
+from ddpjob.wire.protocol import OwnTime, Progress, Timing
 from support.world import World
 
 

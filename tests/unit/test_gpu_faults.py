@@ -1,6 +1,7 @@
 import pytest
 
-from ddpjob.agent import blame, network
+from ddpjob.agent.setup import network
+from ddpjob.agent.watch import blame
 from support.world import World
 
 FRAMES = "".join(f"frame #{number}: <unknown function> + 0x1234 (0x7f00 in {'/lib' * 30}.so)\n" for number in range(60))

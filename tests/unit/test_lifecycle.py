@@ -3,7 +3,7 @@ from datetime import timedelta
 
 import pytest
 
-from ddpjob.protocol import Checkpoint, Progress
+from ddpjob.wire.protocol import Checkpoint, Progress
 from ddpjob_operator.lifecycle.situation import Cause
 from support.world import World
 

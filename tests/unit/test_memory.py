@@ -1,7 +1,7 @@
 import os
 from pathlib import Path
 
-from ddpjob.checkpoint.slots import Slot
+from ddpjob.snapshots.slots import Slot
 
 
 def test_a_slot_is_in_memory_on_a_python_without_memfd_create(monkeypatch):

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddpjob import seeds
-from ddpjob.data.plan import Split
+from ddpjob.frontends.loop import seeds
+from ddpjob.frontends.loop.data.plan import Split
 
 lengths, batches, workers = st.integers(1, 300), st.integers(1, 12), st.integers(1, 9)
 

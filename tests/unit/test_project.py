@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ddpjob.agent import workplace
+from ddpjob.agent.setup import workplace
 from ddpjob_operator import Error
 from ddpjob_operator.client.project import Project, pack
 

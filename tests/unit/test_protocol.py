@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from ddpjob import protocol
-from ddpjob.protocol import AgentState, Assignment, Call, Directive, Failure, Progress
+from ddpjob.wire import protocol
+from ddpjob.wire.protocol import AgentState, Assignment, Call, Directive, Failure, Progress
 
 CALL = Call(
     "uid",

@@ -7,8 +7,8 @@ import time
 import pytest
 
 import ddpjob
-from ddpjob.checkpoint.manifest import verify
-from ddpjob.checkpoint.store import Stamp, Store
+from ddpjob.storage.manifest import verify
+from ddpjob.storage.store import Stamp, Store
 
 # The number of kills can be raised for a longer run.
 KILLS = int(os.environ.get("DDPJOB_TEST_KILLS", 40))

@@ -1,7 +1,7 @@
 import collections
 import dataclasses
 
-from ddpjob.data.transfer import map_leaves
+from ddpjob.frontends.loop.data.transfer import map_leaves
 
 Pair = collections.namedtuple("Pair", "left right")
 

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from ddpjob.errors import Error
 
 if TYPE_CHECKING:
+    from ddpjob.frontends.run import Run, init
     from ddpjob.state.weights import load_weights
-    from ddpjob.training.run import Run, init
 
 __all__ = ["Error", "Run", "init", "load_weights"]
 
 # Imported on first use: the agent and the operator import this package, and must not load torch.
-_HOMES = {"init": "ddpjob.training.run", "Run": "ddpjob.training.run", "load_weights": "ddpjob.state.weights"}
+_HOMES = {"init": "ddpjob.frontends.run", "Run": "ddpjob.frontends.run", "load_weights": "ddpjob.state.weights"}
 
 
 def __getattr__(name: str) -> Any:

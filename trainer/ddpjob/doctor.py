@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 
 from ddpjob.errors import Error
-from ddpjob.group import Group
-from ddpjob.link.settings import JobSettings
+from ddpjob.session.group import Group
+from ddpjob.wire.settings import JobSettings
 
 _MIB = 2**20
 _ENOUGH_SHARED_MEMORY = 1024 * _MIB

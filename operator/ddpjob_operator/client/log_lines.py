@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
 
-from ddpjob.protocol import SPEAKER_LINE
+from ddpjob.wire.protocol import SPEAKER_LINE
 
 _SPEAKER = re.compile(SPEAKER_LINE.format(r"((?:rank|node) \d+|torchrun)"))
 _READ_BYTES = 65536

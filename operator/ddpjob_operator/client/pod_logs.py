@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
 
-from ddpjob.protocol import SPEAKER_EVERY_LINES
+from ddpjob.wire.protocol import SPEAKER_EVERY_LINES
 from ddpjob_operator.client.connection import Connection, patiently
 from ddpjob_operator.client.fit_script import HISTORY_MARK
 from ddpjob_operator.client.job import Job

@@ -12,7 +12,7 @@ from typing import Any
 
 from prometheus_client import start_http_server
 
-from ddpjob.protocol import METRICS_PORT
+from ddpjob.wire.protocol import METRICS_PORT
 from ddpjob_operator.cluster import observe
 from ddpjob_operator.cluster.api import Api, ApiError
 from ddpjob_operator.cluster.cache import Cache, own_uid, owner_uid

@@ -3,7 +3,7 @@
 import posixpath
 from pathlib import Path
 
-from ddpjob import protocol
+from ddpjob.wire import protocol
 from ddpjob_operator.cluster import gangs
 from ddpjob_operator.cluster.outputs import OUTPUT_ANNOTATION, output_key
 from ddpjob_operator.cluster.settings import JobDefaults, Settings

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
-from ddpjob.protocol import Directive
+from ddpjob.wire.protocol import Directive
 from ddpjob_operator.lifecycle import (
     directives,
     ending,

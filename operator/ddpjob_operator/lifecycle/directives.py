@@ -4,7 +4,7 @@ import dataclasses
 import json
 from typing import Literal
 
-from ddpjob.protocol import STOPPED_EXIT_CODE, Assignment, Directive
+from ddpjob.wire.protocol import STOPPED_EXIT_CODE, Assignment, Directive
 from ddpjob_operator.lifecycle import history, roster
 from ddpjob_operator.lifecycle.situation import Situation
 from ddpjob_operator.spec.status import AttemptRecord

@@ -1,6 +1,6 @@
 """How an attempt ends. Any fault ends it for everyone, and it is closed only when no worker of it can be running."""
 
-from ddpjob.protocol import BLAME_SECONDS
+from ddpjob.wire.protocol import BLAME_SECONDS
 from ddpjob_operator.lifecycle import blame, history, opening, restarts, roster, timers
 from ddpjob_operator.lifecycle.situation import Cause, Event, Situation
 from ddpjob_operator.spec.status import AttemptRecord, Ending, FailureRecord, Member, PlannedStop

@@ -4,7 +4,7 @@ import math
 import posixpath
 from typing import Literal
 
-from ddpjob.protocol import MAX_REPORTED_NAMES
+from ddpjob.wire.protocol import MAX_REPORTED_NAMES
 from ddpjob_operator.lifecycle import roster, timers
 from ddpjob_operator.lifecycle.situation import Cause, Event, Situation
 from ddpjob_operator.spec.status import CheckpointRecord, Condition, ProgressRecord

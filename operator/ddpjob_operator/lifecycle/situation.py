@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
-from ddpjob.protocol import AgentState
+from ddpjob.wire.protocol import AgentState
 from ddpjob_operator.spec.job import JobSpec
 from ddpjob_operator.spec.status import JobStatus, Member, Phase
 

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from ddpjob import protocol
-from ddpjob.protocol import AgentConfig
+from ddpjob.wire import protocol
+from ddpjob.wire.protocol import AgentConfig
 from ddpjob_operator.lifecycle.situation import Cause, Node
 
 _OUTPUT_SECONDS = 5

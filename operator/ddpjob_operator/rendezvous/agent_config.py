@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ddpjob.protocol import AgentConfig
+from ddpjob.wire.protocol import AgentConfig
 from ddpjob_operator.lifecycle.situation import Job
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ddpjob.protocol import POLL_SECONDS, AgentState, Answer, Call, Directive
+from ddpjob.wire.protocol import POLL_SECONDS, AgentState, Answer, Call, Directive
 from ddpjob_operator.lifecycle.situation import Node
 
 _TICK_SECONDS = 0.5

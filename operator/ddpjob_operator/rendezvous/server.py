@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 from aiohttp import web
 
-from ddpjob import protocol
+from ddpjob.wire import protocol
 from ddpjob_operator.rendezvous.hub import Caller, Hub
 
 MAX_BODY_BYTES = 256 * 1024

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
-from ddpjob.protocol import MAX_REPORTED_NAMES
+from ddpjob.wire.protocol import MAX_REPORTED_NAMES
 
 MAX_BUCKETS = 500
 MAX_LINE_BYTES = 1 << 20

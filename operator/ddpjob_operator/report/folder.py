@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from ddpjob.files import replace_file
-from ddpjob.protocol import MAX_REPORTED_NAMES
+from ddpjob.wire.protocol import MAX_REPORTED_NAMES
 from ddpjob_operator.errors import Error
 from ddpjob_operator.report.curves import Curve, read_history
 from ddpjob_operator.report.page import render

@@ -8,12 +8,13 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from ddpjob.agent import blame, hang, launch, processes
-from ddpjob.agent.forker import Child, Forker
-from ddpjob.agent.trainee import Trainee, progress_of
-from ddpjob.link import cgroup
-from ddpjob.link.channel import Message
-from ddpjob.protocol import BLAME_SECONDS, AgentConfig, Assignment, Failure, Outcome, Progress
+from ddpjob.agent.spawn import launch, processes
+from ddpjob.agent.spawn.forker import Child, Forker
+from ddpjob.agent.watch import blame, hang
+from ddpjob.agent.watch.worker import Trainee, progress_of
+from ddpjob.linux import cgroup
+from ddpjob.wire.channel import Message
+from ddpjob.wire.protocol import BLAME_SECONDS, AgentConfig, Assignment, Failure, Outcome, Progress
 
 # How long the worker that failed may take over its `atexit` handlers.
 _EXIT_SECONDS = 5.0
@@ -77,7 +78,7 @@ class Attempt:
             return
         rank, arguments = int(environment["RANK"]), [self._config.entry, *self._arguments]
         if not self._config.warm_start:
-            arguments = [*processes.python_command("ddpjob.agent.script"), *arguments]
+            arguments = [*processes.python_command("ddpjob.agent.spawn.script"), *arguments]
         do = "script" if self._config.warm_start else "exec"
         self.workers[rank] = self._forker.fork(do, f"ddpjob-rank{rank}", f"rank {rank}", arguments, environment)
 

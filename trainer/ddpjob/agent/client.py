@@ -11,9 +11,9 @@ import time
 import urllib.parse
 from collections.abc import Callable
 
-from ddpjob import protocol
 from ddpjob.agent.output import say
-from ddpjob.protocol import AgentConfig, AgentState, Answer, Call, Directive
+from ddpjob.wire import protocol
+from ddpjob.wire.protocol import AgentConfig, AgentState, Answer, Call, Directive
 
 _TIMEOUT_SECONDS = protocol.POLL_SECONDS + 3
 _KILL_SECONDS = 1.0

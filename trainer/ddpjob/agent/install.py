@@ -12,7 +12,7 @@ from pathlib import Path
 import prometheus_client
 
 import ddpjob
-from ddpjob.protocol import EXIT_ON_SIGTERM
+from ddpjob.wire.protocol import EXIT_ON_SIGTERM
 
 _ENTRY_POINT = f"""\
 {EXIT_ON_SIGTERM}

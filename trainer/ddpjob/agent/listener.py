@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ddpjob.link.channel import Channel, Message, address_of
+from ddpjob.wire.channel import Channel, Message, address_of
 
 _CREDENTIALS = struct.Struct("iII")
 

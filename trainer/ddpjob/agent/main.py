@@ -11,12 +11,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from ddpjob import protocol
-from ddpjob.agent import metrics, processes, workplace
+from ddpjob.agent import metrics
 from ddpjob.agent.node import Agent
 from ddpjob.agent.output import say
+from ddpjob.agent.setup import workplace
+from ddpjob.agent.spawn import processes
 from ddpjob.errors import Error
-from ddpjob.protocol import AgentConfig
+from ddpjob.wire import protocol
+from ddpjob.wire.protocol import AgentConfig
 
 
 def main() -> None:

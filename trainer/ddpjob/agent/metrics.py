@@ -9,9 +9,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ddpjob.agent.attempt import Attempt
-from ddpjob.agent.trainee import Trainee
-from ddpjob.link.board import Part
-from ddpjob.protocol import AgentConfig, Checkpoint
+from ddpjob.agent.watch.worker import Trainee
+from ddpjob.wire.board import Part
+from ddpjob.wire.protocol import AgentConfig, Checkpoint
 
 
 @dataclass(frozen=True)

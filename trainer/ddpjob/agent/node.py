@@ -9,16 +9,17 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ddpjob.agent import launch, metrics, output
+from ddpjob.agent import metrics, output
 from ddpjob.agent.attempt import Attempt
 from ddpjob.agent.client import RendezvousClient
-from ddpjob.agent.forker import Forker
-from ddpjob.agent.hosting import Hosting
+from ddpjob.agent.keeping import Hosting
 from ddpjob.agent.listener import Caller, Listener
+from ddpjob.agent.spawn import launch
+from ddpjob.agent.spawn.forker import Forker
 from ddpjob.files import leave_file
-from ddpjob.link.channel import Message
-from ddpjob.protocol import STOPPED_EXIT_CODE, AgentConfig, AgentState, Directive
 from ddpjob.trackers.followers import FINISH_SECONDS
+from ddpjob.wire.channel import Message
+from ddpjob.wire.protocol import STOPPED_EXIT_CODE, AgentConfig, AgentState, Directive
 
 _OUTPUT_SECONDS = 60
 _TICK_SECONDS = 0.25

@@ -7,7 +7,7 @@ import select
 import threading
 import time
 
-from ddpjob.protocol import SPEAKER_EVERY_LINES, SPEAKER_LINE
+from ddpjob.wire.protocol import SPEAKER_EVERY_LINES, SPEAKER_LINE
 
 _READ_BYTES = 65536
 # A prompt or a progress bar never ends its line.

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ddpjob.checkpoint.manifest import MODEL_FILE, STATE_FILE
-from ddpjob.checkpoint.store import Contents
 from ddpjob.state import layout, trees, weights
+from ddpjob.storage.manifest import MODEL_FILE, STATE_FILE
+from ddpjob.storage.store import Contents
 
 OPTIMIZER_FILE = "optimizer.safetensors"
 REGISTERED_FILE = "registered.safetensors"

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from ddpjob.checkpoint.manifest import CHUNK_BYTES
+from ddpjob.storage.manifest import CHUNK_BYTES
 
 DTYPE_NAMES = {
     torch.float64: "F64",

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from ddpjob.checkpoint.manifest import MANIFEST, MODEL_FILE, STATE_FILE, Damaged, verify
-from ddpjob.checkpoint.store import Store
 from ddpjob.errors import Error
-from ddpjob.group import Group
 from ddpjob.state import layout, trees
+from ddpjob.storage.manifest import MANIFEST, MODEL_FILE, STATE_FILE, Damaged, verify
+from ddpjob.storage.store import Store
 
 _COMPILED = "_orig_mod."
 _KEYS_SHOWN = 5
@@ -73,14 +72,6 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise Error(f"{path} is damaged: {damage}. Use another checkpoint.") from None
     except OSError as error:
         raise Error(f"{path} cannot be read: {error.strerror}.") from None
-
-
-def start_from(source: str, model: torch.nn.Module, group: Group) -> None:
-    """`checkpoint.initFrom`. Collective."""
-    group.decide(0, lambda: load_into(model, load_weights(source), f"initFrom {source}"))
-    for tensor in model.state_dict().values():
-        if isinstance(tensor, torch.Tensor):
-            group.broadcast(tensor, 0)
 
 
 def _load_export(path: Path) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from ddpjob.errors import Error
-from ddpjob.protocol import python_program
 from ddpjob.trackers import metrics_file
+from ddpjob.wire.protocol import python_program
 
 # Each is the name of its library too.
 TRACKERS = ("tensorboard", "wandb")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from ddpjob.protocol import METRICS_PORT
+from ddpjob.wire.protocol import METRICS_PORT
 from ddpjob_operator.client.command import summary
 from ddpjob_operator.client.command.inputs import is_manifest, read_file
 from ddpjob_operator.client.command.terminal import say, say_error

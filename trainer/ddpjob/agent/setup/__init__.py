@@ -1,0 +1,1 @@
+"""Readies a node before any worker starts: its folders, packages and network."""

@@ -1,0 +1,1 @@
+"""Starts and ends an attempt's processes, and carries their output."""

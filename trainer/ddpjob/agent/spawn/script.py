@@ -1,0 +1,67 @@
+"""Runs the user's script or module as `python -u` would, and tells the agent why it failed."""
+
+import builtins
+import runpy
+import sys
+import types
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+
+from ddpjob import errors
+from ddpjob.wire.last_words import LastWords
+
+
+def main() -> None:
+    run(*sys.argv[1:])
+
+
+def run(entry: str, target: str, *arguments: str) -> None:
+    last_words = LastWords()
+    try:
+        (_run_module if entry == "module" else _run_file)(target, list(arguments))
+    except SystemExit as leaving:
+        if isinstance(leaving.code, int) and leaving.code % 256:
+            last_words.of_exit(leaving.code % 256)
+        elif not isinstance(leaving.code, int | None):
+            last_words.of_exit(1, str(leaving.code), str(leaving.code).strip().partition("\n")[0])
+        raise
+    except BaseException as error:
+        trace = error.__traceback__
+        while trace is not None and trace.tb_frame.f_code.co_filename == __file__:
+            trace = trace.tb_next
+        sys.last_type, sys.last_value, sys.last_traceback = type(error), error.with_traceback(trace), trace
+        last_words.of_exception(error)
+        if isinstance(error, errors.Error):
+            sys.stderr.write(errors.describe(error))
+        else:
+            sys.excepthook(type(error), error, trace)
+        sys.exit(1)
+
+
+def _fresh_main(path_entry: Path, command: list[str]) -> types.ModuleType:
+    main = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    sys.orig_argv = [sys.executable, "-u", *command]
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path.insert(0, str(path_entry))
+    return main
+
+
+def _run_file(target: str, arguments: list[str]) -> None:
+    path = Path(target).absolute()
+    main = _fresh_main(path.resolve().parent, [target, *arguments])
+    vars(main).update(__file__=str(path), __cached__=None, __loader__=SourceFileLoader("__main__", str(path)))
+    sys.argv = [target, *arguments]
+    exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(main))
+
+
+def _run_module(target: str, arguments: list[str]) -> None:
+    _fresh_main(Path.cwd(), ["-m", target, *arguments])
+    sys.argv = ["-m", *arguments]
+    try:
+        # What `python -m` itself calls. `run_module` would take `__main__` away again before `atexit` handlers run.
+        runpy._run_module_as_main(target)  # type: ignore[attr-defined]
+    except SystemExit as leaving:
+        if isinstance(leaving.__context__, runpy._Error):  # type: ignore[attr-defined]
+            raise errors.Error(f"{leaving.__context__}. Check the name, and that the module is installed.") from None
+        raise

@@ -1,0 +1,13 @@
+"""How a TensorFlow worker finds its peers. There is no store: each worker is a server, and knows all the others."""
+
+import json
+
+from ddpjob.wire.protocol import Assignment
+
+
+def environment(assignment: Assignment) -> dict[str, str]:
+    hosts = [f"[{address}]" if ":" in address else address for address in assignment.addresses]
+    workers = [f"{host}:{port}" for host, port in zip(hosts, assignment.ports, strict=True)]
+    # With no task of the type "chief", TensorFlow gives that part to worker 0.
+    config = {"cluster": {"worker": workers}, "task": {"type": "worker", "index": assignment.node_rank}}
+    return {"TF_CONFIG": json.dumps(config), "WORLD_SIZE": str(len(workers)), "RANK": str(assignment.node_rank)}

@@ -1,0 +1,86 @@
+"""Notices that a node's workers make no progress, and finds out which of them holds the others up."""
+
+import os
+import re
+import signal
+import time
+from collections.abc import Collection
+from pathlib import Path
+
+from ddpjob.agent.output import say
+from ddpjob.agent.spawn import processes
+from ddpjob.agent.watch import blame
+from ddpjob.agent.watch.worker import Trainee
+from ddpjob.wire.protocol import MAX_MESSAGE_CHARACTERS, Failure
+
+# Unlike SIGUSR1, no script uses them. The first dumps the main thread, and the second all threads.
+DUMP_SIGNALS = (signal.SIGRTMIN + 7, signal.SIGRTMIN + 8)
+
+_DUMP_SECONDS = 1.0
+_WAITING = re.compile(r"torch/(distributed|autograd|nn/parallel|cuda)/|ddpjob/session/group\.py")
+
+
+class HangWatch:
+    def __init__(self) -> None:
+        self._frozen_since: dict[int, float] = {}
+
+    def stalled(self, pids: Collection[int], trainees: Collection[Trainee], timeout: int) -> bool | None:
+        """None while there is no telling: the first step may take any time."""
+        if not timeout:
+            return None
+        now = time.monotonic()
+        self._frozen_since = {pid: self._frozen_since.get(pid, now) for pid in pids if processes.is_stopped(pid)}
+        if any(now - since > timeout for since in self._frozen_since.values()):
+            return True  # even in the first step, a save or `run.busy`
+        if not any(trainee.board.steps_done for trainee in trainees):
+            return None
+        return min(trainee.board.idle_seconds for trainee in trainees) > timeout
+
+
+def diagnose(pids: dict[int, int], trainees: dict[int, Trainee], timeout: int, folder: Path) -> Failure | None:
+    """Writes each rank's stack into `folder`, and names the likeliest culprit among `pids`, which are by rank."""
+    frozen = {rank for rank, pid in pids.items() if processes.is_stopped(pid)}
+    asked = [trainees[rank] for rank in pids if rank in trainees]
+    # The main thread alone comes first: reading the frames of a thread that runs can crash the process.
+    main_threads = _stacks(asked, frozen, DUMP_SIGNALS[0], {})
+    stacks = _stacks(asked, set(), DUMP_SIGNALS[1], main_threads)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for rank, stack in stacks.items():
+            (folder / f"rank-{rank}.txt").write_text(stack or "The process did not answer the request for its stack.\n")
+    except OSError as error:
+        say(f"cannot write the workers' stacks to {folder}: {error.strerror}")
+
+    def suspect(rank: int) -> Failure:
+        # Innermost first.
+        frames = [line for line in main_threads.get(rank, "").splitlines() if line.startswith("  File")]
+        how = "was stopped by a signal" if rank in frozen else "is stuck"
+        since = trainees[rank].board.last_progress / 1e9 if rank in trainees else 0.0
+        summary = f"no progress for {timeout} s: rank {rank} {how}. Every rank's stack is in stacks/{folder.name}"
+        return Failure(
+            reason="Hung",
+            summary=summary,
+            message="\n".join([*reversed(frames[:10]), summary])[-MAX_MESSAGE_CHARACTERS:],
+            # Among equals, the one that has been still for longest.
+            time=0.0 if rank in frozen else time.time() - (time.monotonic() - since),
+            rank=rank,
+            collateral=rank not in frozen and any(_WAITING.search(frame) for frame in frames[:1]),
+        )
+
+    return blame.first_of(map(suspect, pids))
+
+
+def _stacks(trainees: list[Trainee], frozen: set[int], number: int, before: dict[int, str]) -> dict[int, str]:
+    for trainee in trainees:
+        processes.signal_main_thread(trainee.pid, number)
+        if trainee.rank in frozen:
+            processes.send_signal(trainee.pid, signal.SIGCONT)
+    deadline = time.monotonic() + _DUMP_SECONDS
+    stacks: dict[int, str] = {}
+    while time.monotonic() < deadline:
+        time.sleep(0.02)
+        earlier = stacks
+        stacks = {each.rank: os.pread(each.stack_file, 2**20, 0).decode(errors="replace") for each in trainees}
+        if stacks == earlier and all(stack != before.get(rank, "") for rank, stack in stacks.items()):
+            break
+    return stacks

@@ -1,0 +1,39 @@
+"""What outlives one Hogwild process: its counters and its own state, in memory that it shares with its supervisor."""
+
+import os
+import time
+
+from ddpjob.snapshots.slots import HEADER_BYTES, Label, Slot, State, newest
+from ddpjob.storage.store import Stamp
+from ddpjob.wire.board import Board
+
+
+class Seat:
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.board = Board()
+        self._slots = [Slot.create(), Slot.create()]
+
+    def store(self, state: bytes | memoryview) -> None:
+        """The other slot stays whole meanwhile."""
+        last = newest(self._slots)
+        slot = self._slots[last is self._slots[0]]
+        slot.clear()
+        written = 0
+        while written < len(state):
+            written += os.pwrite(slot.file, state[written:], HEADER_BYTES + written)
+        stamp = Stamp(last.label.stamp.step + 1 if last else 0, 0, time.time())
+        slot.publish(Label(stamp, {"state": (HEADER_BYTES, len(state))}), State.WHOLE, commit_step=False)
+
+    def load(self) -> bytes:
+        """Empty if nothing was stored. The process may be storing, so a copy counts only if its label has stayed."""
+        while True:
+            try:
+                if (slot := newest(self._slots)) is None:
+                    return b""
+                label = slot.label
+                state = b"".join(bytes(chunk) for chunk in slot.contents()["state"])
+                if slot.state is State.WHOLE and slot.label == label:
+                    return state
+            except ValueError:  # a label was read while it was written
+                pass

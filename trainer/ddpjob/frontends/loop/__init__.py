@@ -1,0 +1,1 @@
+"""The loop behind `ddpjob.init`, where ddpjob owns the seeds, the order of the data and the wrapping."""

@@ -1,0 +1,79 @@
+"""Writes a model for use outside ddpjob."""
+
+import importlib.util
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ddpjob.errors import Error
+from ddpjob.frontends.loop.data.transfer import map_leaves
+from ddpjob.state import layout, weights
+
+SUFFIXES = (".pt", ".pth", ".safetensors", ".onnx")
+
+
+def check(path: Path, example: Any) -> None:
+    if path.suffix not in SUFFIXES:
+        raise Error(f"cannot tell the format of {path.name!r}. End the name with one of {', '.join(SUFFIXES)}.")
+    if path.suffix == ".onnx" and example is None:
+        raise Error("an ONNX export traces the model. Pass example= with one batch of its inputs.")
+    if path.suffix == ".onnx" and not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
+        raise Error("an ONNX export needs two more packages: pip install onnx onnxscript")
+
+
+def write(model: torch.nn.Module, path: Path, example: Any, device: torch.device) -> None:
+    """An earlier file at `path` stays until the new one is whole."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".tmp-", dir=path.parent) as unfinished:
+            _write_format(model, Path(unfinished, path.name), example, device)
+            for file in Path(unfinished).iterdir():  # a large ONNX model has its weights beside it
+                with file.open("rb") as written:
+                    os.fsync(written.fileno())
+                file.replace(path.parent / file.name)
+    except OSError as error:
+        raise Error(f"cannot export to {path}: {error.strerror}. Free some space there, or make it writable.") from None
+
+
+def _write_format(model: torch.nn.Module, path: Path, example: Any, device: torch.device) -> None:
+    if path.suffix == ".onnx":
+        _write_onnx(model, path, map_leaves(example, lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf))
+        return
+    state = weights.own_state(model)
+    with path.open("wb") as file:
+        if path.suffix == ".safetensors":
+            if odd := [key for key, item in state.items() if not (torch.is_tensor(item) and layout.can_hold(item))]:
+                raise Error(f"safetensors cannot hold {', '.join(odd)}. Export to a .pt file instead.")
+            file.writelines(layout.chunks(state))
+            return
+        try:
+            torch.save(map_leaves(state, lambda leaf: leaf.detach().cpu() if torch.is_tensor(leaf) else leaf), file)
+        except RuntimeError as error:  # how torch reports a full disk
+            raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+
+
+def _write_onnx(model: torch.nn.Module, path: Path, example: Any) -> None:
+    named = isinstance(example, dict)
+    inputs = () if named else tuple(example) if isinstance(example, tuple | list) else (example,)
+
+    def any_batch_size(leaf: Any) -> Any:
+        return {0: torch.export.Dim.AUTO} if torch.is_tensor(leaf) and leaf.dim() else None
+
+    modes = {module: module.training for module in model.modules()}
+    try:
+        program = torch.onnx.export(
+            model.eval(),
+            inputs,
+            kwargs=example if named else None,
+            dynamic_shapes=map_leaves(example if named else inputs, any_batch_size),
+            dynamo=True,
+            verbose=False,
+        )
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    assert program is not None
+    program.save(path)

@@ -1,0 +1,243 @@
+"""Makes a loop body that was written for one batch right under accumulation, uneven batches and loss scaling."""
+
+import contextlib
+import functools
+import logging
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ddpjob.errors import Error
+from ddpjob.frontends.loop.data.plan import Share
+from ddpjob.frontends.loop.models import Mode, Prepared, Replicated
+
+
+class Stepper:
+    def __init__(self, mode: Mode, log: logging.Logger) -> None:
+        self.models: list[Prepared] = []
+        self.scaler = torch.GradScaler(mode.device_type) if mode.half is torch.float16 else None
+        # The micro-batch that the loop's body is working on.
+        self.share: Share | None = None
+        self._mode = mode
+        self._log = log
+        self._optimizers: list[Optimizer] = []
+        self._undo = contextlib.ExitStack()
+        self._weight_hooks: list[Any] = []
+        self._why_accumulate: str | None = None
+        self._uses_backward = False
+        self._ran_backward = False
+        self._called: Optimizer | None = None
+        self._updated = False
+        self._inside_optimizer = False
+        self._scale_is_stale = False
+        self._unscaled: set[Optimizer] = set()
+        # A parameter, and its gradient's version after `backward`: a change shows that the script has touched it.
+        self._probe: tuple[torch.Tensor, int] | None = None
+        self._warned = False
+        register_optimizer_step_pre_hook(self._notice_optimizer)
+
+    @property
+    def stepped(self) -> bool:
+        return self.share is None or self.share.is_last
+
+    @property
+    def has_trained(self) -> bool:
+        """The body has done a whole step's work on the current batch."""
+        return self.stepped and (self._updated or self._ran_backward)
+
+    def begin(self, share: Share, why_accumulate: str | None) -> None:
+        """`why_accumulate` says why this job accumulates, or may have to later."""
+        self.share, self._why_accumulate, self._ran_backward = share, why_accumulate, False
+        self._mode.in_step, self._mode.evaluating = True, False
+        for model in self.models:
+            if isinstance(model, Replicated):
+                model.went_through_ddp = False
+        if share.micro_batch == 0:
+            self._called, self._updated = None, False
+        if not share.is_last:
+            for model in self.models:
+                self._undo.enter_context(model.no_sync())
+        if share.weight != 1 and not self._uses_backward:
+            # A bare `loss.backward()` cannot be weighted at the loss, so it is weighted at the gradients.
+            trained = {each for model in self.models for each in model.parameters() if each.requires_grad}
+            self._weight_hooks = [each.register_hook(lambda gradient: gradient * share.weight) for each in trained]
+
+    def end(self) -> None:
+        self._undo.close()
+        self._remove_weight_hooks()
+        if self.stepped:
+            self._mode.accumulating, self._probe = False, None
+            self._update_scale()
+        self.share, self._mode.in_step = None, False
+
+    def abandon(self) -> None:
+        """The loop was left in mid-step. What it had accumulated must not leak into the next."""
+        accumulating = self._mode.accumulating
+        self.end()
+        self._mode.accumulating, self._probe = False, None
+        for model in self.models if accumulating else ():
+            model.zero_grad()
+
+    def holds_unused_gradients(self) -> bool:
+        """As when a script accumulates by hand. Gradients are no part of the state, so this is no time to save."""
+        return not self._updated and any(
+            parameter.grad is not None and bool(parameter.grad.any())
+            for optimizer in self._optimizers
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+        )
+
+    def backward(self, loss: torch.Tensor, **options: Any) -> None:
+        self._uses_backward = self._ran_backward = True
+        self._remove_weight_hooks()
+        if self._mode.accumulating and self._gradients_were_touched():
+            raise Error(
+                "gradients were changed between two micro-batches of one step. Clip with run.clip_grad_norm_, call "
+                "zero_grad on what run.prepare returned, and put any other change under `if run.stepped`."
+            )
+        if self.share is not None and self.share.weight != 1:
+            loss = loss * self.share.weight
+        if self.scaler is not None:
+            self._update_scale()
+            loss = self.scaler.scale(loss)
+        loss.backward(**options)
+        self._mode.own_time.resume()
+        self._mode.accumulating, self._probe = not self.stepped, None
+        if self._mode.accumulating or self.scaler is not None:
+            parameters = (each for model in self.models for each in model.parameters())
+            self._probe = next(((each, each.grad._version) for each in parameters if each.grad is not None), None)
+
+    def clip_grad_norm_(
+        self, parameters: Iterable[torch.Tensor] | torch.Tensor, max_norm: float, norm_type: float
+    ) -> torch.Tensor:
+        if not self.stepped:
+            return torch.zeros(())
+        parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        if self.scaler is not None:
+            clipped, self._probe = set(parameters), None
+            for optimizer in self._optimizers:
+                owns = any(each in clipped for group in optimizer.param_groups for each in group["params"])
+                if owns and optimizer not in self._unscaled:
+                    self.scaler.unscale_(optimizer)
+                    self._unscaled.add(optimizer)
+                    self._scale_is_stale = True
+        return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+
+    def adopt_optimizer(self, optimizer: Optimizer) -> None:
+        """Changes it in place, so that a scheduler's reference to it stays right."""
+        if optimizer in self._optimizers:
+            raise Error("this optimizer is prepared already. Give it to run.prepare once.")
+        self._optimizers.append(optimizer)
+        real_step, real_zero_grad = optimizer.step, optimizer.zero_grad
+
+        @functools.wraps(real_step)  # which keeps the mark that a scheduler has put on it
+        def step(_: Optimizer, *arguments: Any, **options: Any) -> Any:
+            if self._inside_optimizer:  # the scaler calling back
+                return real_step(*arguments, **options)
+            self._mode.own_time.resume()  # after a bare `loss.backward()`
+            self._check_script(optimizer)
+            if not self.stepped:
+                return None
+            self._check_gradients(optimizer)
+            self._inside_optimizer, self._updated, self._probe = True, True, None
+            try:
+                if self.scaler is None:
+                    return real_step(*arguments, **options)
+                self._scale_is_stale = True
+                optimizer._opt_called = True  # type: ignore[attr-defined]  # or a skipped step makes a scheduler warn
+                return self.scaler.step(optimizer, *arguments, **options)
+            finally:
+                self._inside_optimizer = self._mode.accumulating = False
+
+        def zero_grad(*arguments: Any, **options: Any) -> None:
+            if not self._mode.accumulating:
+                real_zero_grad(*arguments, **options)
+
+        del step.__wrapped__  # `inspect.signature` would drop one parameter too many
+        vars(optimizer).update(step=types.MethodType(step, optimizer), zero_grad=zero_grad)
+
+    def move_optimizer_state(self) -> None:
+        """Some optimizers make their state when they are built, which may be before their model was moved."""
+        for optimizer in self._optimizers:
+            held = (
+                (key, value)
+                for key, state in optimizer.state.items()
+                if isinstance(state, dict)
+                for value in state.values()
+            )
+            if any(torch.is_tensor(value) and value.dim() and value.device != key.device for key, value in held):
+                optimizer.load_state_dict(optimizer.state_dict())
+
+    def adopt_scheduler(self, scheduler: Any) -> None:
+        """Through its class, since all that is set on a scheduler ends up in its state dict."""
+        base = type(scheduler)
+        if getattr(base, "ddpjob_prepared", False):
+            raise Error("this scheduler is prepared already. Give it to run.prepare once.")
+
+        def step(instance: Any, *arguments: Any, **options: Any) -> None:
+            if self.stepped:
+                base.step(instance, *arguments, **options)
+
+        scheduler.__class__ = type(base.__name__, (base,), {"step": step, "ddpjob_prepared": True})
+
+    def _check_script(self, optimizer: Optimizer) -> None:
+        if self.scaler is not None and not self._uses_backward:
+            raise Error("precision='fp16' must scale the loss. Call run.backward(loss) instead of loss.backward().")
+        if self.share is None or self._why_accumulate is None:
+            return
+        if not self._ran_backward:
+            raise self._cannot_accumulate("a bare loss.backward()", "Call run.backward(loss) instead")
+        if self._called not in (None, optimizer):
+            raise self._cannot_accumulate("a second optimizer", "Use one optimizer with several parameter groups")
+        self._called = optimizer
+
+    def _check_gradients(self, optimizer: Optimizer) -> None:
+        if self.scaler is not None and self._gradients_were_touched(cleared_counts=False):
+            raise Error("precision='fp16' scales gradients until the step, so clip them with run.clip_grad_norm_.")
+        for model in self.models:
+            if isinstance(model, Replicated) and not model.went_through_ddp:
+                owned = {each for group in optimizer.param_groups for each in group["params"]}
+                if any(each in owned and each.grad is not None and each.grad.any() for each in model.parameters()):
+                    raise Error(
+                        f"the gradients of {type(model.module).__name__} were not averaged over the workers. Compute "
+                        "the loss by calling the model that run.prepare returned, and not one of its methods or parts."
+                    )
+
+    def _gradients_were_touched(self, cleared_counts: bool = True) -> bool:
+        if self._probe is None:
+            return False
+        gradient, version = self._probe[0].grad, self._probe[1]
+        return cleared_counts if gradient is None else gradient._version != version
+
+    def _notice_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
+        if self.share is None or self._inside_optimizer or optimizer in self._optimizers:
+            return
+        name = f"the optimizer {type(optimizer).__name__}, which was not prepared,"
+        if self._why_accumulate is not None:
+            raise self._cannot_accumulate(name, "Give it to run.prepare")
+        if self.scaler is not None:
+            raise Error(f"{name} would step on gradients that precision='fp16' has scaled. Give it to run.prepare.")
+        if not self._warned:
+            self._warned = True
+            self._log.warning("%s loses its state on a resume. Give it to run.prepare", name)
+
+    def _cannot_accumulate(self, what: str, fix: str) -> Error:
+        return Error(
+            f"{self._why_accumulate}, and {what} cannot accumulate gradients. {fix}, or prepare the loader with "
+            "accumulate=False, which lets the global batch follow the job's size."
+        )
+
+    def _update_scale(self) -> None:
+        """Not right after an optimizer's step: a second optimizer may still hold gradients of the old scale."""
+        if self.scaler is not None and self._scale_is_stale:
+            self.scaler.update()
+            self._scale_is_stale = False
+            self._unscaled.clear()
+
+    def _remove_weight_hooks(self) -> None:
+        while self._weight_hooks:
+            self._weight_hooks.pop().remove()

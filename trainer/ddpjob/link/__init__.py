@@ -1,1 +1,0 @@
-"""How the processes of one node talk to their agent. No torch."""

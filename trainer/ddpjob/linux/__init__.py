@@ -1,0 +1,1 @@
+"""What we ask of the kernel and the C library. No torch."""

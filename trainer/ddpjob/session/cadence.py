@@ -1,0 +1,46 @@
+"""When a rank's next snapshot is due, from what one costs and how often the job has had faults lately."""
+
+import collections
+import math
+import statistics
+
+from ddpjob.session.group import Group
+from ddpjob.wire.settings import JobSettings
+
+# Of training time, for all ranks together: in a calm job, and at most.
+_CALM_SHARE, _MOST_SHARE = 0.009, 0.05
+# Any rank's snapshot stalls all ranks, so the two that take them split that time.
+_BACKUP_PART = 2 / 9
+_CHEAP_SECONDS = 0.01
+
+
+def part_of(group: Group) -> float:
+    """This rank's part of the time for snapshots. Rank 0 and the first rank of the second node take them."""
+    backup = _BACKUP_PART if group.size > group.local_size else 0.0
+    return {0: 1 - backup, group.local_size: backup}.get(group.rank, 0.0)
+
+
+class Cadence:
+    def __init__(self, part: float, settings: JobSettings, now: float) -> None:
+        self.due_at = now if part else math.inf
+        self._part = part
+        self._faults = settings.recent_faults
+        self._faults_since = now - settings.recent_seconds
+        self._costs: collections.deque[float] = collections.deque(maxlen=5)
+
+    def note_snapshot(self, seconds: float, now: float) -> None:
+        if not self._part:
+            return
+        self._costs.append(seconds)
+        cost = statistics.median_low(self._costs)
+        # A small state's first snapshot is mostly code that runs for the first time, so it is measured again.
+        is_known = len(self._costs) > 1 or cost > _CHEAP_SECONDS
+        self.due_at = now + is_known * cost / (self._share(cost, now) * self._part)
+
+    def stop(self) -> None:
+        self._part, self.due_at = 0.0, math.inf
+
+    def _share(self, cost: float, now: float) -> float:
+        """Young's rule: the least time is lost when snapshots take as much of it as repeated steps do."""
+        faults_per_second = self._faults / max(1.0, now - self._faults_since)
+        return min(_MOST_SHARE, max(_CALM_SHARE, math.sqrt(cost * faults_per_second / 2)))

@@ -1,0 +1,106 @@
+"""Finds the newest state there is, in a node's memory or on the volume, and brings it to every rank."""
+
+import logging
+import mmap
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ddpjob.errors import Error
+from ddpjob.session.group import Group
+from ddpjob.snapshots.slots import Slot, newest
+from ddpjob.state import layout, trees
+from ddpjob.state.capture import REGISTERED_FILE, Cursor
+from ddpjob.storage.manifest import STATE_FILE
+from ddpjob.storage.store import Store
+
+Files = dict[str, memoryview]
+
+
+class Stored:
+    """A stored state. Its tensors stay with the rank `source` until an object asks for them."""
+
+    def __init__(self, group: Group, source: int, files: Files, origin: str, is_shared: bool = False) -> None:
+        """`is_shared` says that every rank has `files`, so that none needs a broadcast."""
+        self.origin = origin
+        self._is_shared = is_shared
+        self._group = group
+        self._source = source
+        self._files = files
+        rest, self._entries = group.decide(source, self._describe)
+        contents = trees.load(rest, f"{STATE_FILE} of {origin}")
+        try:
+            self.cursor = Cursor(**contents["cursor"])
+            self.objects: dict[str, dict[str, Any]] = dict(contents["objects"])
+            self.lines = str(contents.get("lines", ""))
+            self._on_gpu = set(contents.get("on_gpu", ()))
+        except (KeyError, TypeError, ValueError):
+            raise Error(f"{STATE_FILE} of {origin} was not written by ddpjob. Use another output folder.") from None
+
+    def state_of(self, key: str, borrow: bool = False, part: str | None = None) -> Any:
+        """Collective. `borrow` skips a copy, for a caller that does not keep the tensors."""
+        file = self.objects[key]["file"]
+
+        def fetch(name: str) -> torch.Tensor:
+            entry: layout.Entry = self._entries[file][name]
+            if self._is_shared or self._group.rank == self._source:
+                tensor = entry.view(self._files[file])
+                tensor = tensor if borrow else tensor.clone()
+            else:
+                tensor = torch.empty(entry.shape, dtype=entry.dtype)
+            if entry.size and not self._is_shared:
+                self._group.broadcast(tensor.view(-1).view(torch.uint8), self._source)
+            return tensor.to(self._group.device) if file == REGISTERED_FILE and name in self._on_gpu else tensor
+
+        rest = self.objects[key]["state"]
+        return trees.join(rest if part is None else rest[part], fetch)
+
+    def release(self) -> None:
+        """Collective. No rank may write a snapshot into memory that another is still reading."""
+        if self._is_shared:
+            self._group.exchange(None)
+
+    def _describe(self) -> tuple[bytes, dict[str, dict[str, layout.Entry]]]:
+        try:
+            entries = {name: layout.read_entries(file) for name, file in self._files.items() if name != STATE_FILE}
+        except ValueError as error:
+            raise Error(f"a file of {self.origin} was not written by ddpjob: {error}.") from None
+        return bytes(self._files[STATE_FILE]), entries
+
+
+def find(group: Group, slots: Sequence[Slot], store: Store, log: logging.Logger) -> Stored | None:
+    """Collective."""
+    slot = newest(slots)
+    stamps = group.exchange(slot and slot.label.stamp)
+    steps = [-1 if stamp is None else stamp.step for stamp in stamps]
+    holder = steps.index(max(steps))  # rank 0 wins a tie
+    files: Files = {}
+
+    def open_volume() -> str | None:
+        if (step := store.newest_step()) is None or step <= steps[holder]:
+            return None
+        found = store.newest_whole(log.warning)
+        if found is None or found[1].step <= steps[holder]:
+            return None
+        files.update({name: layout.map_file(found[0] / name) for name in found[1].files})
+        return str(found[0])
+
+    def try_volume() -> str | None:
+        try:
+            return open_volume()
+        except Error as error:
+            if steps[holder] < 0:
+                raise
+            log.warning("%s", error)
+            return None
+
+    if (folder := group.decide(0, try_volume)) is not None:
+        return Stored(group, 0, files, f"the checkpoint {folder}")
+    if steps[holder] < 0:
+        return None
+    is_shared = group.size == group.local_size and len(set(stamps)) == 1
+    if slot is not None and (is_shared or group.rank == holder):
+        memory = memoryview(mmap.mmap(slot.file, 0))
+        files = {name: memory[offset : offset + size] for name, (offset, size) in slot.label.files.items()}
+    return Stored(group, holder, files, f"the snapshot of rank {holder}", is_shared)

@@ -1,0 +1,110 @@
+"""Measures where a worker's time goes, onto its board. It adds no collective to a step, and never waits for the GPU."""
+
+import collections
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ddpjob.wire.board import Board, Part
+
+# A script with a loop of its own never ends a step.
+_MAX_MARKS = 4096
+
+
+class OwnTime:
+    """A rank's time for a step, without its waits for the others. Whole steps take all ranks equally long."""
+
+    def __init__(self, board: Board, device: torch.device) -> None:
+        self._board = board
+        self._device = device
+        self._on_gpu = device.type == "cuda"
+        # Starts and stops in turn. On a GPU they are events, since the host runs ahead of the device.
+        self._marks: list[Any] = []
+        self._finished: collections.deque[list[Any]] = collections.deque(maxlen=64)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A prepared model holds this. Its copy, such as a moving average, measures nothing."""
+        return _unread, ()
+
+    def resume(self) -> None:
+        if not len(self._marks) % 2 and len(self._marks) < _MAX_MARKS:
+            self._marks.append(self._now())
+
+    def pause(self, *_: object) -> None:
+        if len(self._marks) % 2:
+            self._marks.append(self._now())
+
+    def start_over(self) -> None:
+        self._marks = [self._now()]
+
+    def end_step(self) -> None:
+        self.pause()
+        self._finished.append(self._marks)
+        self.start_over()
+        while self._finished and (not self._on_gpu or all(mark.query() for mark in self._finished[0])):
+            marks = self._finished.popleft()
+            if self._on_gpu:
+                spans = zip(marks[::2], marks[1::2], strict=True)
+                self._board.add_own_time(int(1e6 * sum(start.elapsed_time(stop) for start, stop in spans)))
+            else:
+                self._board.add_own_time(sum(marks[1::2]) - sum(marks[::2]))
+
+    def _now(self) -> Any:
+        if self._on_gpu:
+            return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
+        return time.monotonic_ns()
+
+
+def _unread() -> OwnTime:
+    return OwnTime(Board(), torch.device("cpu"))
+
+
+class Stopwatch:
+    """From the start of the first loop, every moment goes to one part."""
+
+    def __init__(self, board: Board, device: torch.device, furthest_step: int) -> None:
+        self.own_time = OwnTime(board, device)
+        self._board = board
+        self._furthest_step = furthest_step
+        self._part = Part.USEFUL
+        self._since = 0
+
+    def begin_loop(self, step: int) -> None:
+        if not self._since:
+            self._board.first_step = step
+            self._since = self._board.began_at = time.monotonic_ns()
+        self.work()
+        self.own_time.start_over()
+
+    def work(self) -> None:
+        self.switch(Part.REPEATED if self._board.step < self._furthest_step else Part.USEFUL)
+
+    def switch(self, part: Part) -> int:
+        """Returns how long the last part ran."""
+        if not self._since:
+            return 0
+        now = time.monotonic_ns()
+        spent = now - self._since
+        self._board.cells[self._part] += spent
+        self._part, self._since = part, now
+        return spent
+
+    def end_step(self) -> None:
+        self.work()
+        self._board.stepped_at = self._since
+        self.own_time.end_step()
+
+    @contextlib.contextmanager
+    def snapshot(self, counts_as_stall: bool = True) -> Iterator[None]:
+        self.own_time.pause()
+        self.switch(Part.SNAPSHOT)
+        try:
+            yield
+        finally:
+            spent = self.switch(Part.USEFUL)
+            self._board.last_stall = spent if counts_as_stall else self._board.last_stall
+            self.work()
+            self.own_time.resume()

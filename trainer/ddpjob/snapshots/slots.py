@@ -1,0 +1,122 @@
+"""Two pieces of shared memory that hold snapshots, each laid out as a checkpoint's files.
+
+One worker writes, and the owner of the memory commits. They agree through single bytes at the start of a slot, so a
+snapshot waits for no other process, and a writer that is killed leaves a slot that says it is empty.
+"""
+
+import enum
+import json
+import os
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ddpjob.linux.memory import memory_file
+from ddpjob.storage.manifest import CHUNK_BYTES
+from ddpjob.storage.store import Contents, Stamp
+
+HEADER_BYTES = 16384
+
+_STATE, _PIN_FOR_STEP, _PIN_FOR_NAMES, _LABEL = 0, 1, 2, 8
+_LENGTH = struct.Struct("<I")
+
+
+class State(enum.IntEnum):
+    EMPTY = 0
+    # Fully copied, but not yet known to lie between two steps on rank 0. No run resumes from it.
+    PROVISIONAL = 1
+    WHOLE = 2
+
+
+@dataclass(frozen=True)
+class Label:
+    stamp: Stamp
+    # Each file's offset and size.
+    files: dict[str, tuple[int, int]]
+    names: tuple[str, ...] = ()
+
+
+class Slot:
+    def __init__(self, file: int) -> None:
+        self.file = file
+
+    @classmethod
+    def create(cls) -> "Slot":
+        file = memory_file("ddpjob-snapshot")
+        os.ftruncate(file, HEADER_BYTES)
+        return cls(file)
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self.file).st_size
+
+    @property
+    def state(self) -> State:
+        return State(self._byte(_STATE))
+
+    @property
+    def pinned_for_step(self) -> bool:
+        return bool(self._byte(_PIN_FOR_STEP))
+
+    @property
+    def pinned_for_names(self) -> bool:
+        return bool(self._byte(_PIN_FOR_NAMES))
+
+    @property
+    def pinned(self) -> bool:
+        return any(os.pread(self.file, 2, _PIN_FOR_STEP))
+
+    @property
+    def label(self) -> Label:
+        (length,) = _LENGTH.unpack(os.pread(self.file, _LENGTH.size, _LABEL))
+        stamp, files, names = json.loads(os.pread(self.file, length, _LABEL + _LENGTH.size))
+        return Label(Stamp(*stamp), {name: (span[0], span[1]) for name, span in files.items()}, tuple(names))
+
+    def reserve(self, size: int) -> None:
+        """Allocates now: shared memory is lazy, and answers a later shortage with SIGBUS."""
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(self.file, 0, size)
+        else:
+            os.ftruncate(self.file, max(size, self.size))
+
+    def clear(self) -> None:
+        self._set(_STATE, State.EMPTY)
+
+    def publish(self, label: Label, state: State, commit_step: bool) -> None:
+        stamp = label.stamp
+        text = json.dumps([(stamp.step, stamp.attempt, stamp.time), label.files, label.names]).encode()
+        os.pwrite(self.file, _LENGTH.pack(len(text)) + text, _LABEL)
+        os.pwrite(self.file, bytes([state, commit_step, bool(label.names)]), _STATE)
+
+    def confirm(self) -> None:
+        if self.state is State.PROVISIONAL:
+            self._set(_STATE, State.WHOLE)
+
+    def pin_for_step(self, pinned: bool) -> None:
+        self._set(_PIN_FOR_STEP, pinned)
+
+    def unpin_names(self) -> None:
+        self._set(_PIN_FOR_NAMES, False)
+
+    def contents(self) -> Contents:
+        return {name: self._chunks(offset, size) for name, (offset, size) in self.label.files.items()}
+
+    def _chunks(self, offset: int, size: int) -> Iterator[bytes]:
+        for start in range(0, size, CHUNK_BYTES):
+            yield os.pread(self.file, min(CHUNK_BYTES, size - start), offset + start)
+
+    def _byte(self, offset: int) -> int:
+        return os.pread(self.file, 1, offset)[0]
+
+    def _set(self, offset: int, value: int) -> None:
+        os.pwrite(self.file, bytes([value]), offset)
+
+
+def any_pinned(slots: Sequence[Slot]) -> bool:
+    """A commit is under way."""
+    return any(slot.pinned for slot in slots)
+
+
+def newest(slots: Sequence[Slot]) -> Slot | None:
+    stamps = {slot: slot.label.stamp for slot in slots if slot.state is State.WHOLE}
+    return max(stamps, key=lambda slot: (stamps[slot].step, stamps[slot].time), default=None)

@@ -1,0 +1,199 @@
+"""The `checkpoints/` folder of a job.
+
+Several agents may write here at once, and any may be killed at any moment. So a folder appears and disappears only
+by a rename, and is never rewritten.
+"""
+
+import contextlib
+import hashlib
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ddpjob.errors import Error
+from ddpjob.storage.manifest import MANIFEST, Damaged, FileRecord, Manifest, read_manifest, verify
+
+Contents = Mapping[str, Iterable[bytes | memoryview]]
+
+_COMMITTED = re.compile(r"step-(\d+)-a(\d+)")
+_UNFINISHED = re.compile(r"\.tmp-(\d+)-\w+")
+_NAME = re.compile(r"(?!step-|named$)[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """Which state a snapshot or checkpoint holds."""
+
+    step: int
+    attempt: int
+    time: float
+
+    @property
+    def folder_name(self) -> str:
+        return f"step-{self.step}-a{self.attempt}"
+
+
+def check_name(name: str) -> None:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise Error(
+            f"{name!r} cannot name a checkpoint. Use up to 64 letters, digits, '.', '_' and '-', "
+            "other than 'named' and 'step-...'."
+        )
+
+
+class Store:
+    def __init__(self, output_dir: Path, keep: int = 1) -> None:
+        self.folder = output_dir / "checkpoints"
+        self._keep = keep
+
+    def newest_whole(self, warn: Callable[[str], None]) -> tuple[Path, Manifest] | None:
+        """None only if there is no checkpoint at all: a run never starts over because of damage."""
+        listed = _newest_first(self.folder)
+        problems = []
+        for step, folder in listed:
+            try:
+                return folder, _verify_at(step, folder)
+            except Damaged as damage:
+                if not folder.exists():  # pruned under us, so a newer one is there
+                    return self.newest_whole(warn)
+                problems.append(f"{folder.name}: {damage}")
+                warn(f"skipping the damaged checkpoint {folder}: {damage}")
+        if listed:
+            raise Error(
+                f"every checkpoint in {self.folder} is damaged ({'; '.join(problems[:3])}). "
+                "Restore one from a backup, or move the folder away to start from step 0."
+            )
+        return None
+
+    def newest_step(self) -> int | None:
+        """By name alone: that checkpoint may be damaged."""
+        return next((step for step, _ in _newest_first(self.folder)), None)
+
+    def commit(self, stamp: Stamp, contents: Contents) -> tuple[int, Path]:
+        """Returns the newest checkpoint's step and folder, and writes nothing if the volume is that far already.
+
+        Raises OSError if the volume refuses, with every earlier checkpoint left in place.
+        """
+        if later := self._whole_from(stamp.step):
+            return later
+        target = self.folder / stamp.folder_name
+        try:
+            _write(target, stamp, contents)
+        except OSError:
+            # Another node may have committed the same or a later step, and swept our unfinished folder away.
+            if later := self._whole_from(stamp.step):
+                return later
+            raise
+        # Later steps do not count toward `keep`: they may be damaged ones that the resume skipped.
+        older = [folder for step, folder in _newest_first(self.folder) if step <= stamp.step and folder != target]
+        _sweep(self.folder, stamp.step, older[self._keep - 1 :])
+        return stamp.step, target
+
+    def commit_named(self, name: str, stamp: Stamp, contents: Contents) -> None:
+        """`checkpoints/<name>` is a link, since a link can be replaced in one move and a folder cannot."""
+        link, versions = self.folder / name, self.folder / "named" / name
+        target = versions / f"{stamp.folder_name}-{uuid.uuid4().hex[:8]}"
+        _write(target, stamp, contents)
+        if _time_of(link) > stamp.time:  # a late commit from an old attempt
+            _discard(target)
+            return
+        fresh = versions / f".link-{uuid.uuid4().hex}"
+        fresh.symlink_to(target.relative_to(self.folder))
+        if link.is_dir() and not link.is_symlink():  # a copy of the output folder that followed links
+            link.rename(versions / f"step-copied-{uuid.uuid4().hex[:8]}")
+        fresh.replace(link)
+        _sync(self.folder)
+        _sweep(versions, stamp.step, [old for old in versions.glob("step-*") if _time_of(old) < stamp.time])
+
+    def _whole_from(self, step: int) -> tuple[int, Path] | None:
+        """A whole checkpoint of `step` or later."""
+        for found, folder in _newest_first(self.folder):
+            if found >= step and _is_whole(found, folder):
+                return found, folder
+        return None
+
+
+def _newest_first(folder: Path) -> list[tuple[int, Path]]:
+    try:
+        matches = [match for entry in folder.iterdir() if (match := _COMMITTED.fullmatch(entry.name))]
+    except FileNotFoundError:
+        return []
+    matches.sort(key=lambda match: (int(match[1]), int(match[2])), reverse=True)
+    return [(int(match[1]), folder / match[0]) for match in matches]
+
+
+def _verify_at(step: int, folder: Path) -> Manifest:
+    manifest = verify(folder)
+    if manifest.step != step:
+        raise Damaged(f"{MANIFEST} says step {manifest.step}")
+    return manifest
+
+
+def _is_whole(step: int, folder: Path) -> bool:
+    try:
+        _verify_at(step, folder)
+    except Damaged:
+        return False
+    return True
+
+
+def _time_of(folder: Path) -> float:
+    try:
+        return read_manifest(folder).time
+    except Damaged:
+        return 0.0
+
+
+def _write(target: Path, stamp: Stamp, contents: Contents) -> None:
+    if target.exists():
+        if _is_whole(stamp.step, target):
+            return
+        target.rename(target.with_name(f"damaged-{target.name}-{uuid.uuid4().hex[:8]}"))
+    unfinished = target.with_name(f".tmp-{stamp.step}-{uuid.uuid4().hex}")
+    unfinished.mkdir(parents=True)
+    try:
+        files = {name: _write_file(unfinished / name, chunks) for name, chunks in contents.items()}
+        manifest = Manifest(stamp.step, stamp.attempt, stamp.time, files)
+        _write_file(unfinished / MANIFEST, [manifest.as_json().encode()])
+        _sync(unfinished)
+        unfinished.rename(target)
+    except BaseException:
+        shutil.rmtree(unfinished, ignore_errors=True)
+        raise
+    _sync(target.parent)
+
+
+def _write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> FileRecord:
+    digest = hashlib.sha256()
+    with path.open("xb") as file:
+        for chunk in chunks:
+            digest.update(chunk)
+            file.write(chunk)
+        file.flush()
+        os.fsync(file.fileno())
+        return FileRecord(file.tell(), digest.hexdigest())
+
+
+def _sync(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # some network file systems cannot sync a folder
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
+
+
+def _sweep(parent: Path, step: int, outdated: list[Path]) -> None:
+    """Removes `outdated`, and what killed commits and sweeps of steps up to `step` left behind."""
+    matches = (_UNFINISHED.fullmatch(entry.name) for entry in parent.iterdir())
+    for folder in outdated + [parent / match[0] for match in matches if match and int(match[1]) <= step]:
+        _discard(folder)
+
+
+def _discard(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # another agent was first
+        shutil.rmtree(folder.rename(folder.with_name(f".tmp-0-{uuid.uuid4().hex}")))

@@ -1,1 +1,0 @@
-"""What a training script calls. `Run` is a thin front for the modules beside it."""

@@ -1,0 +1,1 @@
+"""What processes say to each other: agent and operator, and worker and agent. No torch."""

@@ -1,0 +1,49 @@
+"""Lets a worker tell its agent why it is about to exit. An exit code says little, and its peers' errors mislead."""
+
+import contextlib
+import os
+import sys
+import time
+import traceback
+from types import TracebackType
+
+from ddpjob import errors
+from ddpjob.wire.channel import SOCKET_VARIABLE, Channel
+from ddpjob.wire.protocol import MAX_MESSAGE_CHARACTERS
+
+
+class LastWords:
+    def __init__(self) -> None:
+        # Read now, since the script may change its environment, or fork and fail in the child.
+        self._pid = os.getpid()
+        self._agent = os.environ.get(SOCKET_VARIABLE)
+        self._rank = int(os.environ.get("RANK", 0))
+
+    def of_exception(self, error: BaseException) -> None:
+        if isinstance(error, errors.Error):
+            self.of_exit(1, errors.describe(error), str(error), fatal=True)
+            return
+        self.of_exit(1, "".join(traceback.format_exception(error)), errors.headline_of(error))
+
+    def of_exit(self, code: int, message: str = "", headline: str | None = None, fatal: bool = False) -> None:
+        if self._agent is None or os.getpid() != self._pid:
+            return
+        texts = {"message": message[-MAX_MESSAGE_CHARACTERS:], "exception": headline and headline[:1000]}
+        with contextlib.suppress(OSError, EOFError), contextlib.closing(Channel.connect(self._agent)) as channel:
+            channel.send(
+                {"event": "failing", "rank": self._rank, "code": code, "fatal": fatal, "time": time.time(), **texts}
+            )
+            channel.receive()  # so that the agent hears of this before it hears of our exit
+
+    def speak_when_uncaught(self) -> None:
+        """Also shows our own Error without our frames."""
+        previous = sys.excepthook
+
+        def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+            self.of_exception(error)
+            if isinstance(error, errors.Error):
+                sys.stderr.write(errors.describe(error))
+            else:
+                previous(kind, error, trace)
+
+        sys.excepthook = hook
