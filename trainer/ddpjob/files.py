@@ -4,6 +4,8 @@ import contextlib
 import os
 from pathlib import Path
 
+STATUS_FILE = "status.json"
+
 
 def replace_file(path: Path, text: str) -> None:
     """Raises OSError, with an earlier file left as it was."""
@@ -22,3 +24,8 @@ def leave_file(path: Path, text: str) -> None:
     """In a job's output folder, where the checkpoints report a full volume."""
     with contextlib.suppress(OSError):
         replace_file(path, text)
+
+
+def leave_status(output_dir: Path, status: str) -> None:
+    """`status` is the job's status as JSON."""
+    leave_file(output_dir / STATUS_FILE, f"{status}\n")

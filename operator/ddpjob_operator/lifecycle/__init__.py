@@ -1,1 +1,1 @@
-"""Pure decisions: (spec, status, observed nodes, now) -> (status, actions). No I/O and no clock."""
+"""Pure decisions: (spec, status, observed nodes, time) -> (status, actions). No I/O and no clock."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ddpjob.wire import protocol
 from ddpjob_operator.lifecycle.situation import Situation
 from ddpjob_operator.spec.status import Ending, FailureRecord
 
@@ -21,25 +22,25 @@ class Fault:
         return self.record.reason in OWN_FAULTS
 
 
-def first_cause(now: Situation, ending: Ending) -> Fault | None:
+def first_cause(situation: Situation, ending: Ending) -> Fault | None:
     """None if the attempt ended as planned, or if a hang went away by itself."""
-    fault = _lost_member(now) or (None if ending.planned else _first_failure(now))
+    fault = _lost_member(situation) or (None if ending.planned else _first_failure(situation))
     if fault is not None:
-        fault.record.attempt, fault.record.time = now.status.attempt, now.now
+        fault.record.attempt, fault.record.time = situation.status.attempt, situation.time
     return fault
 
 
-def _lost_member(now: Situation) -> Fault | None:
-    losses = [member.loss for member in now.members if member.loss]
+def _lost_member(situation: Situation) -> Fault | None:
+    losses = [member.loss for member in situation.members if member.loss]
     return Fault(min(losses, key=lambda loss: loss.reason not in OWN_FAULTS).model_copy()) if losses else None
 
 
-def _first_failure(now: Situation) -> Fault | None:
-    reports = [(member, report) for member in now.members if (report := now.report_of(member))]
-    failures = [(member, report.failure) for member, report in reports if report.failure]
-    if not failures:
+def _first_failure(situation: Situation) -> Fault | None:
+    reports = [(member, report) for member in situation.members if (report := situation.report_of(member))]
+    failure = protocol.first_of(report.failure for _, report in reports if report.failure)
+    if failure is None:
         return None
-    member, failure = min(failures, key=lambda each: each[1].precedence)
+    member = next(member for member, report in reports if report.failure is failure)
     rank, exit_code, summary = failure.rank, failure.exit_code, failure.summary
     early = next(((member, report) for member, report in reports if report.finished_rank is not None), None)
     if failure.collateral and early is not None:

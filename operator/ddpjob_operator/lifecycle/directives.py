@@ -1,7 +1,6 @@
 """What each agent should be doing. It follows from the stored status alone, so every operator says the same."""
 
 import dataclasses
-import json
 from typing import Literal
 
 from ddpjob.wire.protocol import STOPPED_EXIT_CODE, Assignment, Directive
@@ -12,45 +11,47 @@ from ddpjob_operator.spec.status import AttemptRecord
 _DISMISSED = Directive("exit", exit_code=STOPPED_EXIT_CODE)
 
 
-def for_all(now: Situation) -> dict[str, Directive]:
-    status = now.status
+def for_all(situation: Situation) -> dict[str, Directive]:
+    status = situation.status
     if status.is_final:
-        return _farewells(now)
+        return _farewells(situation)
     listed = {record.name for record in status.pods}
-    directives = {name: Directive("wait") if name in listed else _DISMISSED for name in now.nodes}
+    directives = {name: Directive("wait") if name in listed else _DISMISSED for name in situation.nodes}
     if (attempt := status.current_attempt) is not None:
-        first = _first_assignment(now, attempt)
+        first = _first_assignment(situation, attempt)
         for rank, member in enumerate(attempt.members):
             if not member.gone:
-                directives[member.pod] = _for_member(now, attempt, dataclasses.replace(first, node_rank=rank))
+                directives[member.pod] = _for_member(situation, attempt, dataclasses.replace(first, node_rank=rank))
     return directives
 
 
-def _farewells(now: Situation) -> dict[str, Directive]:
-    farewell = Directive("exit", exit_code=int(now.status.phase == "Failed"))
-    directives = dict.fromkeys(now.nodes, farewell)
-    if scribe := next((record.name for record in now.status.pods if roster.is_ready(now.nodes.get(record.name))), None):
-        directives[scribe] = dataclasses.replace(farewell, final_status=json.dumps(now.status.as_json(), indent=2))
+def _farewells(situation: Situation) -> dict[str, Directive]:
+    farewell = Directive("exit", exit_code=int(situation.status.phase == "Failed"))
+    directives = dict.fromkeys(situation.nodes, farewell)
+    if scribe := next(
+        (record.name for record in situation.status.pods if roster.is_ready(situation.nodes.get(record.name))), None
+    ):
+        directives[scribe] = dataclasses.replace(farewell, final_status=situation.status.as_text())
     return directives
 
 
-def _first_assignment(now: Situation, attempt: AttemptRecord) -> Assignment:
-    faults, seconds = history.recent_faults(now)
+def _first_assignment(situation: Situation, attempt: AttemptRecord) -> Assignment:
+    faults, seconds = history.recent_faults(situation)
     return Assignment(
         node_rank=0,
         addresses=tuple(member.address for member in attempt.members),
         master_port=attempt.master_port,
-        full_nodes=now.status.initial_nodes or now.spec.nodes,
-        min_nodes=now.spec.fewest_nodes,
-        furthest_step=now.status.recovery.furthest_step,
+        full_nodes=situation.status.initial_nodes or situation.spec.nodes,
+        min_nodes=situation.spec.fewest_nodes,
+        furthest_step=situation.status.recovery.furthest_step,
         ports=tuple(member.port for member in attempt.members if member.port is not None),
         recent_faults=faults,
         recent_seconds=seconds,
     )
 
 
-def _for_member(now: Situation, attempt: AttemptRecord, assignment: Assignment) -> Directive:
-    status, timeout, ending = now.status, now.spec.failure_policy.hang_timeout_seconds, attempt.ending
+def _for_member(situation: Situation, attempt: AttemptRecord, assignment: Assignment) -> Directive:
+    status, timeout, ending = situation.status, situation.spec.failure_policy.hang_timeout_seconds, attempt.ending
     if ending is None or ending.step == "blame":
         return Directive("run", status.attempt, assignment, timeout)
     saves = ending.step == "stop" and ending.saver == attempt.members[assignment.node_rank].pod

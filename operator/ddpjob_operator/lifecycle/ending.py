@@ -13,33 +13,33 @@ _EXPLANATIONS = {
 }
 
 
-def advance(now: Situation, attempt: AttemptRecord) -> None:
+def advance(situation: Situation, attempt: AttemptRecord) -> None:
     for member in attempt.members:
-        _observe(now, member)
+        _observe(situation, member)
     if all(member.finished for member in attempt.members):
-        history.close_attempt(now, "Succeeded")
-        now.finish("Succeeded", "Succeeded", f"all workers of attempt {now.status.attempt} finished")
+        history.close_attempt(situation, "Succeeded")
+        situation.finish("Succeeded", "Succeeded", f"all workers of attempt {situation.status.attempt} finished")
         return
-    ending = attempt.ending = attempt.ending or _begin(now)
+    ending = attempt.ending = attempt.ending or _begin(situation)
     if ending is None:
         return
-    if ending.step != "kill" and _may_kill(now, ending):
-        ending.step, ending.since = "kill", now.now
-    if ending.step == "kill" and all(_is_settled(now, member) for member in attempt.members):
-        if (fault := blame.first_cause(now, ending)) is not None:
-            history.close_attempt(now, fault.record.reason, fault.record.summary)
+    if ending.step != "kill" and _may_kill(situation, ending):
+        ending.step, ending.since = "kill", situation.time
+    if ending.step == "kill" and all(_is_settled(situation, member) for member in attempt.members):
+        if (fault := blame.first_cause(situation, ending)) is not None:
+            history.close_attempt(situation, fault.record.reason, fault.record.summary)
         else:
-            history.close_attempt(now, ending.planned or "Hung")
-        restarts.judge(now, attempt, fault)
-        now.status.current_attempt, now.status.nodes = None, 0
-        if fault is not None and fault.record.reason == "ECCError" and not now.status.is_final:
-            roster.move_away(now, fault.record)
+            history.close_attempt(situation, ending.planned or "Hung")
+        restarts.judge(situation, attempt, fault)
+        situation.status.current_attempt, situation.status.nodes = None, 0
+        if fault is not None and fault.record.reason == "ECCError" and not situation.status.is_final:
+            roster.move_away(situation, fault.record)
 
 
-def _observe(now: Situation, member: Member) -> None:
+def _observe(situation: Situation, member: Member) -> None:
     if member.gone:
         return
-    node, report = now.nodes.get(member.pod), now.report_of(member)
+    node, report = situation.nodes.get(member.pod), situation.report_of(member)
     member.finished |= report is not None and report.outcome == "succeeded" and not report.committing
     member.gone = node is None or node.ended or roster.is_silent(node)
     cause = roster.loss_of(node, was_heard=True)
@@ -57,72 +57,72 @@ def _observe(now: Situation, member: Member) -> None:
         )
 
 
-def _begin(now: Situation) -> Ending | None:
-    reports = now.reports()
+def _begin(situation: Situation) -> Ending | None:
+    reports = situation.reports()
     stalled = {report.stalled for report in reports}
-    if _has_lost_member(now) or any(report.failure for report in reports):
-        now.enter("Restarting", "Fault", f"attempt {now.status.attempt} had a fault, and is being ended")
-        return Ending(step="blame", since=now.now)
-    if True in stalled and False not in stalled and len(reports) == len(now.members):
-        now.enter("Restarting", "Hung", "no worker makes progress, so their stacks are being taken")
-        return Ending(step="dump", since=now.now)
-    if any(member.loss for member in now.members):
-        return _planned_stop(now, "PodLeaving")
-    if timers.is_past_deadline(now):
-        return _planned_stop(now, "DeadlineExceeded")
-    if now.spec.suspend:
-        return _planned_stop(now, "Suspending")
-    return _planned_stop(now, "Resizing") if opening.should_resize(now) else None
+    if _has_lost_member(situation) or any(report.failure for report in reports):
+        situation.enter("Restarting", "Fault", f"attempt {situation.status.attempt} had a fault, and is being ended")
+        return Ending(step="blame", since=situation.time)
+    if True in stalled and False not in stalled and len(reports) == len(situation.members):
+        situation.enter("Restarting", "Hung", "no worker makes progress, so their stacks are being taken")
+        return Ending(step="dump", since=situation.time)
+    if any(member.loss for member in situation.members):
+        return _planned_stop(situation, "PodLeaving")
+    if timers.is_past_deadline(situation):
+        return _planned_stop(situation, "DeadlineExceeded")
+    if situation.spec.suspend:
+        return _planned_stop(situation, "Suspending")
+    return _planned_stop(situation, "Resizing") if opening.should_resize(situation) else None
 
 
-def _planned_stop(now: Situation, reason: PlannedStop) -> Ending:
+def _planned_stop(situation: Situation, reason: PlannedStop) -> Ending:
     """A node that stays is asked to save, so that the next attempt finds the state in memory."""
-    now.enter("Restarting" if reason in ("Resizing", "PodLeaving") else "Running", reason, _EXPLANATIONS[reason])
-    now.events.append(Event(reason, _EXPLANATIONS[reason]))
-    saver = next((member for member in now.members if _stays(now, member)), now.members[0])
-    return Ending(step="stop", since=now.now, planned=reason, saver=saver.pod)
+    situation.enter("Restarting" if reason in ("Resizing", "PodLeaving") else "Running", reason, _EXPLANATIONS[reason])
+    situation.events.append(Event(reason, _EXPLANATIONS[reason]))
+    saver = next((member for member in situation.members if _stays(situation, member)), situation.members[0])
+    return Ending(step="stop", since=situation.time, planned=reason, saver=saver.pod)
 
 
-def _may_kill(now: Situation, ending: Ending) -> bool:
-    reports, waited = now.reports(), now.seconds_since(ending.since)
-    if _has_lost_member(now) or sum(report.outcome is not None for report in reports) == len(now.members):
+def _may_kill(situation: Situation, ending: Ending) -> bool:
+    reports, waited = situation.reports(), situation.seconds_since(ending.since)
+    if _has_lost_member(situation) or sum(report.outcome is not None for report in reports) == len(situation.members):
         return True
     if ending.step == "dump":
         return waited > BLAME_SECONDS
     if ending.step == "blame":
         return waited > BLAME_SECONDS or any(report.failure and not report.failure.collateral for report in reports)
-    if waited > now.spec.checkpoint.save_timeout_seconds:
+    if waited > situation.spec.checkpoint.save_timeout_seconds:
         return True
     if any(report.can_pause for report in reports) and any(r.outcome in ("failed", "stopped") for r in reports):
         return True  # no step can finish any more
     # Rank 0 may still be busy with code that belongs to the saved step, such as writing a best checkpoint.
     saved = [report.progress.step for report in reports if report.outcome == "saved" and report.progress]
-    first = now.report_of(now.members[0])
+    first = situation.report_of(situation.members[0])
     return bool(saved and first and first.progress and first.progress.passed_step >= max(saved))
 
 
-def _is_settled(now: Situation, member: Member) -> bool:
+def _is_settled(situation: Situation, member: Member) -> bool:
     if member.gone:
         return True
-    report = now.report_of(member)
+    report = situation.report_of(member)
     if report is None or report.busy:
         return False
-    if report.leaving and not now.nodes[member.pod].deleted:
+    if report.leaving and not situation.nodes[member.pod].deleted:
         return False  # only the pod's end will tell whether it went over a limit of its own
     if not report.committing:
         return True
     if report.outcome == "succeeded":
         return False
     # A commit is awaited if nothing else holds that state, or if this may be the job's last word.
-    others_hold_it = report.outcome != "saved" and any(_stays(now, other) for other in now.members)
-    return (_stays(now, member) or others_hold_it) and not restarts.is_fatal(now)
+    others_hold_it = report.outcome != "saved" and any(_stays(situation, other) for other in situation.members)
+    return (_stays(situation, member) or others_hold_it) and not restarts.is_fatal(situation)
 
 
-def _stays(now: Situation, member: Member) -> bool:
-    listed = any(record.name == member.pod for record in now.status.pods[: now.spec.nodes])
-    all_go = now.spec.suspend or timers.is_past_deadline(now) or roster.needs_new_group(now)
+def _stays(situation: Situation, member: Member) -> bool:
+    listed = any(record.name == member.pod for record in situation.status.pods[: situation.spec.nodes])
+    all_go = situation.spec.suspend or timers.is_past_deadline(situation) or roster.needs_new_group(situation)
     return listed and member.loss is None and not member.gone and not all_go
 
 
-def _has_lost_member(now: Situation) -> bool:
-    return any(member.gone and not member.finished for member in now.members)
+def _has_lost_member(situation: Situation) -> bool:
+    return any(member.gone and not member.finished for member in situation.members)

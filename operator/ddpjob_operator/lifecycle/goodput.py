@@ -8,15 +8,15 @@ from ddpjob_operator.lifecycle.situation import Situation
 from ddpjob_operator.spec.status import AttemptRecord, Goodput
 
 
-def open_attempt(now: Situation, attempt: AttemptRecord) -> None:
-    note_gap(now)
-    attempt.goodput_before = now.status.goodput or _plus(Goodput(), startup=timers.active_seconds(now))
-    attempt.recovers = _is_recovering(now)
+def open_attempt(situation: Situation, attempt: AttemptRecord) -> None:
+    note_gap(situation)
+    attempt.goodput_before = situation.status.goodput or _plus(Goodput(), startup=timers.active_seconds(situation))
+    attempt.recovers = _is_recovering(situation)
 
 
-def note_report(now: Situation) -> None:
-    status, attempt = now.status, now.status.current_attempt
-    report = now.report_of(attempt.members[0]) if attempt else None
+def note_report(situation: Situation) -> None:
+    status, attempt = situation.status, situation.status.current_attempt
+    report = situation.report_of(attempt.members[0]) if attempt else None
     timing = report.progress.timing if report and report.progress else None
     if attempt is None or timing is None or (before := attempt.goodput_before) is None:
         return
@@ -29,13 +29,13 @@ def note_report(now: Situation) -> None:
         status.recovery.seconds_before = None
 
 
-def note_gap(now: Situation) -> None:
+def note_gap(situation: Situation) -> None:
     """Between attempts, and at the end."""
-    status, total = now.status, now.status.goodput
+    status, total = situation.status, situation.status.goodput
     if total is None:
         return
-    gap = max(0.0, timers.active_seconds(now) - total.wall_seconds)
-    if not _is_recovering(now):
+    gap = max(0.0, timers.active_seconds(situation) - total.wall_seconds)
+    if not _is_recovering(situation):
         status.goodput, status.recovery.seconds_before = _plus(total, startup=gap), None
         return
     if status.recovery.seconds_before is None:
@@ -43,10 +43,10 @@ def note_gap(now: Situation) -> None:
     status.goodput = _plus(total, recovery=gap)
 
 
-def _is_recovering(now: Situation) -> bool:
-    ended = [attempt for attempt in now.status.attempts if attempt.reason is not None]
+def _is_recovering(situation: Situation) -> bool:
+    ended = [attempt for attempt in situation.status.attempts if attempt.reason is not None]
     is_as_planned = not ended or ended[-1].reason in ("Succeeded", "Suspending", "DeadlineExceeded")
-    return not is_as_planned and now.status.phase not in ("Pending", "Suspended")
+    return not is_as_planned and situation.status.phase not in ("Pending", "Suspended")
 
 
 def _plus(total: Goodput, **seconds: float) -> Goodput:

@@ -10,38 +10,40 @@ _MAX_SUMMARY = 200
 _RECENT_FAULTS = 4
 
 
-def open_attempt(now: Situation) -> None:
-    status = now.status
+def open_attempt(situation: Situation) -> None:
+    status = situation.status
     if status.attempts and (reason := status.attempts[-1].reason):
         status.restarts_by_reason[reason] = status.restarts_by_reason.get(reason, 0) + 1
-    status.attempts.append(AttemptSummary(attempt=status.attempt, nodes=status.nodes, start_time=now.now))
+    status.attempts.append(AttemptSummary(attempt=status.attempt, nodes=status.nodes, start_time=situation.time))
     del status.attempts[:-MAX_ATTEMPTS]
 
 
-def note_first_step(now: Situation) -> None:
-    timing = next((each.progress.timing for each in now.reports() if each.progress), None)
-    if timing is not None and (summary := _current(now)) and summary.first_step is None:
+def note_first_step(situation: Situation) -> None:
+    timing = next((each.progress.timing for each in situation.reports() if each.progress), None)
+    if timing is not None and (summary := _current(situation)) and summary.first_step is None:
         summary.first_step = timing.first_step
 
 
-def close_attempt(now: Situation, reason: str, fault: str | None = None) -> None:
-    now.status.stragglers = []
-    if summary := _current(now):
-        summary.end_time, summary.reason, summary.summary = now.now, reason, fault and fault[:_MAX_SUMMARY]
-        if summary.first_step is not None and now.status.progress is not None:
-            summary.last_step = now.status.progress.step
+def close_attempt(situation: Situation, reason: str, fault: str | None = None) -> None:
+    situation.status.stragglers = []
+    if summary := _current(situation):
+        summary.end_time, summary.reason, summary.summary = situation.time, reason, fault and fault[:_MAX_SUMMARY]
+        if summary.first_step is not None and situation.status.progress is not None:
+            summary.last_step = situation.status.progress.step
 
 
-def recent_faults(now: Situation) -> tuple[int, int]:
+def recent_faults(situation: Situation) -> tuple[int, int]:
     """The last few faults, and the seconds of running in which they came."""
     faults, seconds = 0, 0.0
-    for summary in reversed(now.status.attempts):
+    for summary in reversed(situation.status.attempts):
         if summary.end_time is not None and faults < _RECENT_FAULTS:
             faults += summary.reason in FAULTS
             seconds += (summary.end_time - summary.start_time).total_seconds()
     return faults, max(0, round(seconds))
 
 
-def _current(now: Situation) -> AttemptSummary | None:
+def _current(situation: Situation) -> AttemptSummary | None:
     """None for an attempt that an older operator opened."""
-    return next((summary for summary in now.status.attempts[-1:] if summary.attempt == now.status.attempt), None)
+    return next(
+        (summary for summary in situation.status.attempts[-1:] if summary.attempt == situation.status.attempt), None
+    )

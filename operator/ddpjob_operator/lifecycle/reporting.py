@@ -12,17 +12,17 @@ from ddpjob_operator.spec.status import CheckpointRecord, Condition, ProgressRec
 _CHECKPOINTS = "CheckpointsWritten"
 
 
-def note_progress(now: Situation) -> None:
-    reported = [report.progress for report in now.reports() if report.progress]
+def note_progress(situation: Situation) -> None:
+    reported = [report.progress for report in situation.reports() if report.progress]
     if not reported:
         return
-    metrics = dict(now.status.progress.metrics) if now.status.progress else {}
+    metrics = dict(situation.status.progress.metrics) if situation.status.progress else {}
     for progress in reversed(reported):
         for name, value in progress.metrics.items():
             if name in metrics or len(metrics) < MAX_REPORTED_NAMES:
                 metrics[name] = value if math.isfinite(value) else str(value)
     first = reported[0]
-    now.status.progress = ProgressRecord(
+    situation.status.progress = ProgressRecord(
         step=first.step,
         epoch=first.epoch,
         metrics=metrics,
@@ -31,26 +31,26 @@ def note_progress(now: Situation) -> None:
     )
 
 
-def note_checkpoints(now: Situation) -> None:
-    status = now.status
-    agents = [node.agent for node in now.nodes.values() if node.agent]
+def note_checkpoints(situation: Situation) -> None:
+    status = situation.status
+    agents = [node.agent for node in situation.nodes.values() if node.agent]
     for checkpoint in (agent.checkpoint for agent in agents if agent.checkpoint):
         if status.last_checkpoint is None or checkpoint.step > status.last_checkpoint.step:
             path = posixpath.join(status.output_path, checkpoint.path)
             status.last_checkpoint = CheckpointRecord(step=checkpoint.step, path=path)
-            status.last_checkpoint_time = now.now
+            status.last_checkpoint_time = situation.time
     # Rank 0's node does the regular commits. Another's old refusal would never be cleared.
-    first = now.report_of(now.members[0]) if now.members else None
+    first = situation.report_of(situation.members[0]) if situation.members else None
     if first is not None and first.checkpoint_problem is not None:
-        if _set(now, _CHECKPOINTS, False, "CheckpointFailed", first.checkpoint_problem):
-            now.events.append(Event("CheckpointFailed", first.checkpoint_problem, warning=True))
+        if _set(situation, _CHECKPOINTS, False, "CheckpointFailed", first.checkpoint_problem):
+            situation.events.append(Event("CheckpointFailed", first.checkpoint_problem, warning=True))
     elif first is not None and first.checkpoint is not None:
-        _set(now, _CHECKPOINTS, True, "Committed", "the last commit succeeded")
+        _set(situation, _CHECKPOINTS, True, "Committed", "the last commit succeeded")
 
 
-def explain_wait(now: Situation, obstacle: Cause | None) -> None:
-    status = now.status
-    nodes = [now.nodes.get(record.name) for record in status.pods]
+def explain_wait(situation: Situation, obstacle: Cause | None) -> None:
+    status = situation.status
+    nodes = [situation.nodes.get(record.name) for record in status.pods]
     ready = sum(map(roster.is_ready, nodes))
     stuck = [
         Cause(node.cause.reason, f"{node.name}: {node.cause.message}")
@@ -58,38 +58,38 @@ def explain_wait(now: Situation, obstacle: Cause | None) -> None:
         if node and node.cause and (node.agent is None or node.ended)
     ]
     phase: Literal["Restarting", "Pending"] = "Restarting" if status.phase == "Restarting" else "Pending"
-    if obstacle is None and timers.is_queued(now):
-        scheduling = now.spec.scheduling
+    if obstacle is None and timers.is_queued(situation):
+        scheduling = situation.spec.scheduling
         where = f"the queue {scheduling.queue}" if scheduling.queue else scheduling.gang or "a scheduling gate"
-        now.enter(phase, "Queued", f"the pods are waiting for {where}")
+        situation.enter(phase, "Queued", f"the pods are waiting for {where}")
     elif cause := obstacle or next(iter(stuck), None):
         if (status.reason, status.message) != cause[:2]:
-            now.events.append(Event(cause.reason, cause.message, warning=True))
-        now.enter(phase, cause.reason, cause.message)
-    elif ready >= now.spec.fewest_nodes and status.last_failure and status.recovery.not_before:
-        now.enter(phase, "BackOff", f"waiting a moment, after faults in a row: {status.last_failure.summary}")
+            situation.events.append(Event(cause.reason, cause.message, warning=True))
+        situation.enter(phase, cause.reason, cause.message)
+    elif ready >= situation.spec.fewest_nodes and status.last_failure and status.recovery.not_before:
+        situation.enter(phase, "BackOff", f"waiting a moment, after faults in a row: {status.last_failure.summary}")
     elif not any(record.failed_starts and not record.ready_since for record in status.pods):
         # Otherwise the reason for the failed start stays up, while the next pod tries.
-        file = now.spec.code and now.spec.code.requirements
+        file = situation.spec.code and situation.spec.code.requirements
         installing = f", and pip installs {file}" if file and any(node and node.agent for node in nodes) else ""
-        now.enter(phase, "WaitingForPods", f"{ready} of {now.spec.nodes} pod(s) are ready{installing}")
+        situation.enter(phase, "WaitingForPods", f"{ready} of {situation.spec.nodes} pod(s) are ready{installing}")
 
 
-def note_conditions(now: Situation) -> None:
-    status = now.status
+def note_conditions(situation: Situation) -> None:
+    status = situation.status
     for phase in ("Running", "Suspended", "Succeeded", "Failed"):
         known = any(condition.type == phase for condition in status.conditions)
         if known or phase in ("Running", status.phase):
-            _set(now, phase, status.phase == phase, status.reason, status.message)
+            _set(situation, phase, status.phase == phase, status.reason, status.message)
 
 
-def _set(now: Situation, kind: str, holds: bool, reason: str, message: str) -> bool:
+def _set(situation: Situation, kind: str, holds: bool, reason: str, message: str) -> bool:
     """True if the condition's status has changed."""
-    conditions = now.status.conditions
+    conditions = situation.status.conditions
     value: Literal["True", "False"] = "True" if holds else "False"
     index = next((index for index, known in enumerate(conditions) if known.type == kind), len(conditions))
     changed = index == len(conditions) or conditions[index].status != value
-    since = now.now.replace(microsecond=0) if changed else conditions[index].last_transition_time
+    since = situation.time.replace(microsecond=0) if changed else conditions[index].last_transition_time
     conditions[index : index + 1] = [
         Condition(type=kind, status=value, reason=reason, message=message, last_transition_time=since)
     ]

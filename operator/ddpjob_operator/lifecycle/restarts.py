@@ -30,18 +30,18 @@ def machines_to_avoid(status: JobStatus) -> list[str]:
     return sorted(machine for machine, faults in status.recovery.node_faults.items() if faults >= 2)
 
 
-def is_fatal(now: Situation) -> bool:
+def is_fatal(situation: Situation) -> bool:
     """Whether closing the current attempt now would fail the job."""
-    attempt = now.status.current_attempt
+    attempt = situation.status.current_attempt
     assert attempt is not None and attempt.ending is not None
-    fault = blame.first_cause(now, attempt.ending)
-    return fault is not None and _reason_to_give_up(now, attempt, fault) is not None
+    fault = blame.first_cause(situation, attempt.ending)
+    return fault is not None and _reason_to_give_up(situation, attempt, fault) is not None
 
 
-def judge(now: Situation, attempt: AttemptRecord, fault: Fault | None) -> None:
-    status, recovery = now.status, now.status.recovery
-    give_up = fault and _reason_to_give_up(now, attempt, fault)
-    crashes, progressed = _crashes_in_a_row(now, attempt, fault), _made_progress(now, attempt)
+def judge(situation: Situation, attempt: AttemptRecord, fault: Fault | None) -> None:
+    status, recovery = situation.status, situation.status.recovery
+    give_up = fault and _reason_to_give_up(situation, attempt, fault)
+    crashes, progressed = _crashes_in_a_row(situation, attempt, fault), _made_progress(situation, attempt)
     recovery.furthest_step = max(recovery.furthest_step, status.progress.step if status.progress else 0)
     recovery.setbacks = (0 if progressed else recovery.setbacks) + (fault is not None)
     recovery.first_crash = (recovery.first_crash or (fault.record if fault else None)) if crashes else None
@@ -52,40 +52,42 @@ def judge(now: Situation, attempt: AttemptRecord, fault: Fault | None) -> None:
     if give_up:
         if give_up[0] == "CrashLoop":
             status.last_failure = recovery.first_crash or fault.record
-        now.finish("Failed", give_up[0], f"{status.last_failure.summary} ({give_up[1]})")
+        situation.finish("Failed", give_up[0], f"{status.last_failure.summary} ({give_up[1]})")
         return
     status.restarts += fault.counts
     if fault.record.reason != "NodeLost":  # which the roster has counted, when it replaced the pod
         blame_machine(recovery, fault.record.node, faults=1)
-    recovery.not_before = now.now + timedelta(seconds=back_off(recovery.setbacks))
-    now.enter("Restarting", fault.record.reason, fault.record.summary)
-    count = f"restart {status.restarts} of {now.spec.failure_policy.max_restarts}" if fault.counts else "not counted"
-    now.events.append(Event(fault.record.reason, f"{status.message} ({count})", warning=True))
+    recovery.not_before = situation.time + timedelta(seconds=back_off(recovery.setbacks))
+    situation.enter("Restarting", fault.record.reason, fault.record.summary)
+    count = (
+        f"restart {status.restarts} of {situation.spec.failure_policy.max_restarts}" if fault.counts else "not counted"
+    )
+    situation.events.append(Event(fault.record.reason, f"{status.message} ({count})", warning=True))
 
 
-def _reason_to_give_up(now: Situation, attempt: AttemptRecord, fault: Fault) -> tuple[str, str] | None:
-    policy = now.spec.failure_policy
+def _reason_to_give_up(situation: Situation, attempt: AttemptRecord, fault: Fault) -> tuple[str, str] | None:
+    policy = situation.spec.failure_policy
     if not fault.counts:
         return None
     if fault.fatal:
         return "FatalError", "a restart cannot cure this"
     if fault.record.exit_code in policy.fatal_exit_codes:
         return "FatalExitCode", f"exit code {fault.record.exit_code} is in fatalExitCodes"
-    if _crashes_in_a_row(now, attempt, fault) >= CRASHES_WITHOUT_PROGRESS:
+    if _crashes_in_a_row(situation, attempt, fault) >= CRASHES_WITHOUT_PROGRESS:
         return "CrashLoop", f"{CRASHES_WITHOUT_PROGRESS} crashes in a row without a new step"
-    if now.status.restarts >= policy.max_restarts:
+    if situation.status.restarts >= policy.max_restarts:
         return "RestartLimitExceeded", f"maxRestarts is {policy.max_restarts}"
     return None
 
 
-def _crashes_in_a_row(now: Situation, attempt: AttemptRecord, fault: Fault | None) -> int:
-    if _made_progress(now, attempt):
+def _crashes_in_a_row(situation: Situation, attempt: AttemptRecord, fault: Fault | None) -> int:
+    if _made_progress(situation, attempt):
         return 0
     crashed = fault is not None and fault.counts and fault.record.reason != "Hung"
-    return now.status.recovery.crashes + (crashed and any(report.uses_library for report in now.reports()))
+    return situation.status.recovery.crashes + (crashed and any(report.uses_library for report in situation.reports()))
 
 
-def _made_progress(now: Situation, attempt: AttemptRecord) -> bool:
-    if now.status.progress is None:
-        return now.seconds_since(attempt.start_time) > HEALTHY_SECONDS
-    return now.status.progress.step > now.status.recovery.furthest_step
+def _made_progress(situation: Situation, attempt: AttemptRecord) -> bool:
+    if situation.status.progress is None:
+        return situation.seconds_since(attempt.start_time) > HEALTHY_SECONDS
+    return situation.status.progress.step > situation.status.recovery.furthest_step

@@ -57,7 +57,7 @@ class Situation:
     job: Job
     status: JobStatus
     nodes: Mapping[str, Node]
-    now: datetime
+    time: datetime
     events: list[Event] = field(default_factory=list)
 
     @property
@@ -69,7 +69,7 @@ class Situation:
         return self.status.current_attempt.members if self.status.current_attempt else []
 
     def seconds_since(self, moment: datetime) -> float:
-        return (self.now - moment).total_seconds()
+        return (self.time - moment).total_seconds()
 
     def report_of(self, member: Member) -> AgentState | None:
         """What the member's agent has said about the current attempt."""
@@ -85,5 +85,5 @@ class Situation:
 
     def finish(self, phase: Phase, reason: str, message: str) -> None:
         self.enter(phase, reason, message)
-        self.status.completion_time, self.status.current_attempt, self.status.nodes = self.now, None, 0
+        self.status.completion_time, self.status.current_attempt, self.status.nodes = self.time, None, 0
         self.events.append(Event(reason, message, warning=phase == "Failed"))

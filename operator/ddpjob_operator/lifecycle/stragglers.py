@@ -13,11 +13,15 @@ _SHARE_OF_STEP = 0.05
 _LEAST_SECONDS = 0.001
 
 
-def note(now: Situation) -> None:
-    status = now.status
-    reports = [(member, each.progress) for member in now.members if (each := now.report_of(member)) and each.progress]
+def note(situation: Situation) -> None:
+    status = situation.status
+    reports = [
+        (member, each.progress)
+        for member in situation.members
+        if (each := situation.report_of(member)) and each.progress
+    ]
     ranks = [(member, own) for member, progress in reports for own in progress.own_times]
-    if len(ranks) < 2 or len(reports) < len(now.members):
+    if len(ranks) < 2 or len(reports) < len(situation.members):
         return
     usual = statistics.median_low(own.usual for _, own in ranks)
     floor = max(_LEAST_SECONDS, _SHARE_OF_STEP * (reports[0][1].step_seconds or 0))
@@ -35,4 +39,4 @@ def note(now: Situation) -> None:
         slower = (
             f"takes {straggler.slowdown - 1:.0%} longer for a step than the median rank, and all others wait for it"
         )
-        now.events.append(Event("Straggler", f"rank {straggler.rank} on {where} {slower}", warning=True))
+        situation.events.append(Event("Straggler", f"rank {straggler.rank} on {where} {slower}", warning=True))

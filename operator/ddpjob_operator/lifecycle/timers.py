@@ -3,39 +3,43 @@
 from ddpjob_operator.lifecycle.situation import Situation
 
 
-def is_queued(now: Situation) -> bool:
-    nodes = [node for record in now.status.pods if (node := now.nodes.get(record.name))]
+def is_queued(situation: Situation) -> bool:
+    nodes = [node for record in situation.status.pods if (node := situation.nodes.get(record.name))]
     # Once a gang is partly placed, its pods hold resources, and the wait is the job's own again.
-    awaits_gang = bool(now.spec.scheduling.gang and nodes) and all(node.machine is None for node in nodes)
-    return now.status.current_attempt is None and (awaits_gang or any(node.gated for node in nodes))
+    awaits_gang = bool(situation.spec.scheduling.gang and nodes) and all(node.machine is None for node in nodes)
+    return situation.status.current_attempt is None and (awaits_gang or any(node.gated for node in nodes))
 
 
-def keep(now: Situation) -> None:
-    status, clock = now.status, now.status.clock
-    counts = not (status.is_final or status.phase == "Suspended" or is_queued(now))
+def keep(situation: Situation) -> None:
+    status, clock = situation.status, situation.status.clock
+    counts = not (status.is_final or status.phase == "Suspended" or is_queued(situation))
     if not counts:
-        clock.active_seconds = active_seconds(now)
-    clock.active_since = (clock.active_since or now.now) if counts else None
-    clock.waiting_since = (clock.waiting_since or now.now) if counts and status.current_attempt is None else None
+        clock.active_seconds = active_seconds(situation)
+    clock.active_since = (clock.active_since or situation.time) if counts else None
+    clock.waiting_since = (clock.waiting_since or situation.time) if counts and status.current_attempt is None else None
 
 
-def active_seconds(now: Situation) -> float:
-    clock = now.status.clock
-    return clock.active_seconds + (now.seconds_since(clock.active_since) if clock.active_since else 0)
+def active_seconds(situation: Situation) -> float:
+    clock = situation.status.clock
+    return clock.active_seconds + (situation.seconds_since(clock.active_since) if clock.active_since else 0)
 
 
-def is_past_deadline(now: Situation) -> bool:
-    return 0 < now.spec.active_deadline_seconds <= active_seconds(now)
+def is_past_deadline(situation: Situation) -> bool:
+    return 0 < situation.spec.active_deadline_seconds <= active_seconds(situation)
 
 
-def has_waited_too_long(now: Situation) -> bool:
-    since, back_off_ends = now.status.clock.waiting_since, now.status.recovery.not_before
-    if since is None or is_queued(now):
+def has_waited_too_long(situation: Situation) -> bool:
+    since, back_off_ends = situation.status.clock.waiting_since, situation.status.recovery.not_before
+    if since is None or is_queued(situation):
         return False
-    return 0 < now.spec.failure_policy.start_timeout_seconds <= now.seconds_since(max(since, back_off_ends or since))
+    return (
+        0
+        < situation.spec.failure_policy.start_timeout_seconds
+        <= situation.seconds_since(max(since, back_off_ends or since))
+    )
 
 
-def seconds_to_live(now: Situation) -> float | None:
+def seconds_to_live(situation: Situation) -> float | None:
     """Until a finished job is to be deleted. None: never."""
-    limit, finished = now.spec.ttl_seconds_after_finished, now.status.completion_time
-    return None if limit is None or finished is None else max(0.0, limit - now.seconds_since(finished))
+    limit, finished = situation.spec.ttl_seconds_after_finished, situation.status.completion_time
+    return None if limit is None or finished is None else max(0.0, limit - situation.seconds_since(finished))

@@ -3,14 +3,13 @@
 import asyncio
 import contextlib
 import dataclasses
-import json
 import socket
 import uuid
 from collections.abc import Callable, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 
-from ddpjob.files import leave_file
+from ddpjob.files import leave_status
 from ddpjob_operator.errors import Error
 from ddpjob_operator.lifecycle import roster
 from ddpjob_operator.lifecycle.decide import Decision, decide
@@ -102,7 +101,7 @@ class LocalJob:
         decision = decide(self._job, self.status, nodes, datetime.now(timezone.utc))
         if decision.status != self.status:
             self.status = decision.status
-            leave_file(self._output_dir / "status.json", json.dumps(self.status.as_json(), indent=2) + "\n")
+            leave_status(self._output_dir, self.status.as_text())
         if any(record.failed_starts >= _FAILED_STARTS for record in self.status.pods):
             raise Error(f"the agent does not start: {self.status.message}")
         for event in decision.events:

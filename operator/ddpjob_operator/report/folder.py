@@ -5,14 +5,14 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from ddpjob.files import replace_file
+from ddpjob.files import STATUS_FILE, replace_file
 from ddpjob.wire.protocol import MAX_REPORTED_NAMES
 from ddpjob_operator.errors import Error
 from ddpjob_operator.report.curves import Curve, read_history
 from ddpjob_operator.report.page import render
 from ddpjob_operator.spec.status import JobStatus
 
-STATUS, METRICS, PAGE = "status.json", "metrics.jsonl", "report.html"
+STATUS, METRICS, PAGE = STATUS_FILE, "metrics.jsonl", "report.html"
 
 
 class Metadata(BaseModel):

@@ -1,5 +1,6 @@
 """What the operator writes under `status`. It is all that a new operator needs to carry a job on."""
 
+import json
 from datetime import datetime
 from typing import Any, Literal
 
@@ -281,3 +282,7 @@ class JobStatus(Record):
     @property
     def is_final(self) -> bool:
         return self.phase in ("Succeeded", "Failed")
+
+    def as_text(self) -> str:
+        """What status.json holds."""
+        return json.dumps(self.as_json(), indent=2)

@@ -16,7 +16,7 @@ from ddpjob.agent.keeping import Hosting
 from ddpjob.agent.listener import Caller, Listener
 from ddpjob.agent.spawn import launch
 from ddpjob.agent.spawn.forker import Forker
-from ddpjob.files import leave_file
+from ddpjob.files import leave_status
 from ddpjob.trackers.followers import FINISH_SECONDS
 from ddpjob.wire.channel import Message
 from ddpjob.wire.protocol import STOPPED_EXIT_CODE, AgentConfig, AgentState, Directive
@@ -79,7 +79,7 @@ class Agent:
                 if not state.busy and not state.committing:
                     if directive.action == "exit":
                         if directive.final_status is not None:
-                            leave_file(Path(self._config.output_dir, "status.json"), f"{directive.final_status}\n")
+                            leave_status(Path(self._config.output_dir), directive.final_status)
                         return directive.exit_code
                     if state.leaving:
                         done_at = done_at or time.monotonic()

@@ -12,7 +12,7 @@ import functools
 import json
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -99,10 +99,10 @@ class Failure:
     # A restart cannot cure it.
     fatal: bool = False
 
-    @property
-    def precedence(self) -> tuple[bool, float]:
-        """The least is the cause: a rank's own error before a broken connection, and then the earliest."""
-        return self.collateral, self.time
+
+def first_of(failures: Iterable[Failure]) -> Failure | None:
+    """The first cause of a fault. A rank's own error comes before a broken connection, and then the earliest."""
+    return min(failures, key=lambda failure: (failure.collateral, failure.time), default=None)
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from rich.text import Text
 
 from ddpjob_operator.client.command import summary
 from ddpjob_operator.client.command.folding import Folder
+from ddpjob_operator.client.command.plain_view import PlainView
 from ddpjob_operator.client.command.terminal import inert
-from ddpjob_operator.client.command.view import PlainView
 from ddpjob_operator.client.log_lines import LogLine
 from ddpjob_operator.spec.job import JobSpec
 from ddpjob_operator.spec.status import JobStatus

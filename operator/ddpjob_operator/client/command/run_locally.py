@@ -12,8 +12,9 @@ from typing import IO, Any
 from ddpjob.wire.protocol import METRICS_PORT
 from ddpjob_operator.client.command import summary
 from ddpjob_operator.client.command.inputs import is_manifest, read_file
+from ddpjob_operator.client.command.plain_view import PlainView
 from ddpjob_operator.client.command.terminal import say, say_error
-from ddpjob_operator.client.command.view import PlainView, has_terminal, open_view
+from ddpjob_operator.client.command.view import has_terminal, open_view
 from ddpjob_operator.client.log_lines import lines_of
 from ddpjob_operator.client.request import name_from, stem_of
 from ddpjob_operator.errors import Error

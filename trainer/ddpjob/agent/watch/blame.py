@@ -2,9 +2,9 @@
 
 import re
 import signal
-from collections.abc import Iterable
 
 from ddpjob.wire.protocol import MAX_MESSAGE_CHARACTERS, Failure
+from ddpjob.wire.protocol import first_of as first_of
 
 _SUMMARY_CHARACTERS = 600
 # How gloo, NCCL, the store and TensorFlow report that a peer has gone.
@@ -62,10 +62,6 @@ def failure_of(
         collateral=not fatal and reason in (None, "NCCLError") and bool(_BROKEN_CONNECTION.search(text)),
         fatal=fatal,
     )
-
-
-def first_of(failures: Iterable[Failure]) -> Failure | None:
-    return min(failures, key=lambda failure: failure.precedence, default=None)
 
 
 def out_of_memory(rank: int | None, time: float) -> Failure:
