@@ -68,7 +68,7 @@ def test_each_process_has_its_own_seed_rows_threads_and_optimizer_and_is_not_run
 
 
 def test_a_restarted_process_has_its_optimizer_and_its_place_again(tmp_path, monkeypatch):
-    monkeypatch.setattr("ddpjob.frontends.hogwild.process._SNAPSHOT_SHARE", math.inf)  # before every step
+    monkeypatch.setattr("ddpjob.frontends.hogwild.seat_session._SNAPSHOT_SHARE", math.inf)  # before every step
 
     def job():
         run, model = ddpjob.init(output_dir=tmp_path), nn.Linear(1, 1)

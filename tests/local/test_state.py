@@ -21,7 +21,8 @@ from torch.utils.data import DataLoader
 
 import ddpjob
 from ddpjob.linux import cgroup
-from ddpjob.state.capture import Cursor, capture
+from ddpjob.state.cursor import Cursor
+from support.stored_names import capture
 from support.trainee import assert_same_bits
 from support.workers import on_one_worker, on_workers
 

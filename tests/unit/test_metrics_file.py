@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpjob.trackers.metrics_file import MetricsFile, line_for
-from ddpjob.trackers.recorder import Recorder, Recording
+from ddpjob.trackers.recorder import Recorder
+from ddpjob.wire.messages import Recording
 from support.waiting import wait_for
 
 

@@ -7,12 +7,12 @@ from ddpjob.errors import Error
 
 if TYPE_CHECKING:
     from ddpjob.frontends.run import Run, init
-    from ddpjob.state.weights import load_weights
+    from ddpjob.session.loading import load_weights
 
 __all__ = ["Error", "Run", "init", "load_weights"]
 
 # Imported on first use: the agent and the operator import this package, and must not load torch.
-_HOMES = {"init": "ddpjob.frontends.run", "Run": "ddpjob.frontends.run", "load_weights": "ddpjob.state.weights"}
+_HOMES = {"init": "ddpjob.frontends.run", "Run": "ddpjob.frontends.run", "load_weights": "ddpjob.session.loading"}
 
 
 def __getattr__(name: str) -> Any:

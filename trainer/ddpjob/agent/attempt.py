@@ -1,6 +1,7 @@
 """One attempt on one node: its processes, from their start until none is left."""
 
 import dataclasses
+import enum
 import os
 import shutil
 import signal
@@ -9,16 +10,31 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ddpjob.agent.spawn import launch, processes
-from ddpjob.agent.spawn.forker import Child, Forker
+from ddpjob.agent.spawn.forker import Child, Forker, Phase
+from ddpjob.agent.spawn.orders import Address, Fork
 from ddpjob.agent.watch import blame, hang
-from ddpjob.agent.watch.worker import Trainee, progress_of
+from ddpjob.agent.watch.worker import JoinedWorker, progress_of
 from ddpjob.linux import cgroup
-from ddpjob.wire.channel import Message
+from ddpjob.wire.messages import Failing
 from ddpjob.wire.protocol import BLAME_SECONDS, AgentConfig, Assignment, Failure, Outcome, Progress
 
 # How long the worker that failed may take over its `atexit` handlers.
 _EXIT_SECONDS = 5.0
 _KILL_SECONDS = 30.0
+
+
+class _Stage(enum.Enum):
+    UNSTARTED = enum.auto()
+    RUNNING = enum.auto()
+    KILLING = enum.auto()
+    OVER = enum.auto()
+
+
+class _Stop(enum.Enum):
+    """How a planned stop has reached the workers."""
+
+    PAUSED = enum.auto()
+    TERMINATED = enum.auto()
 
 
 class Attempt:
@@ -27,12 +43,11 @@ class Attempt:
     ) -> None:
         self.number = number
         self.workers: dict[int, Child] = {}
-        self.trainees: dict[int, Trainee] = {}
+        self.joined: dict[int, JoinedWorker] = {}
         # Of a command's earlier programs.
-        self.former_trainees: list[Trainee] = []
-        self.paused = False
-        # Processes of this attempt may exist.
-        self.busy = False
+        self.formerly_joined: list[JoinedWorker] = []
+        self._stage = _Stage.UNSTARTED
+        self._stop: _Stop | None = None
         self._started_at = time.monotonic()
         self._config = config
         self._arguments = [config.target, *arguments]
@@ -46,52 +61,63 @@ class Attempt:
         self._oom_kills = cgroup.oom_kills()
         self._watch = hang.HangWatch()
         self._judged: set[Child] = set()
-        self._terminated = False
-        self._ending_since: float | None = None
+        self._killing_since = 0.0
         self._spared: tuple[Child, float] | None = None
 
     def start(self, assignment: Assignment, socket_name: str) -> None:
-        self.busy = True
+        self._stage = _Stage.RUNNING
         environment = launch.attempt_environment(self._config, self.number, assignment)
         if self._config.entry == "command":
             speaker = f"{'rank' if self._config.workers_per_node == 1 else 'node'} {assignment.node_rank}"
-            command = self._forker.fork("exec", "command", speaker, self._arguments, environment)
+            command = self._forker.fork(Fork("exec", "command", self._arguments, environment), speaker)
             self.workers[assignment.node_rank] = command
             return
         if not self._config.uses_torchrun:
             self.start_worker(environment)
             return
         arguments = launch.torchrun_arguments(self._config, assignment, socket_name, self._log_dir)
-        master = (assignment.addresses[0], assignment.master_port) if assignment.node_rank else None
+        master = Address(assignment.addresses[0], assignment.master_port) if assignment.node_rank else None
         self._torchrun = self._forker.fork(
-            "torchrun", "ddpjob-torchrun", "torchrun", arguments, environment, master=master
+            Fork("torchrun", "ddpjob-torchrun", arguments, environment, master), "torchrun"
         )
 
-    def welcome(self, trainee: Trainee) -> None:
-        if (earlier := self.trainees.pop(trainee.rank, None)) is not None:
+    def welcome(self, worker: JoinedWorker) -> None:
+        if (earlier := self.joined.pop(worker.rank, None)) is not None:
             os.close(earlier.stack_file)
-            self.former_trainees.append(earlier)
-        self.trainees[trainee.rank] = trainee
+            self.formerly_joined.append(earlier)
+        self.joined[worker.rank] = worker
 
     def start_worker(self, environment: dict[str, str]) -> None:
-        if self._ending:
+        if self._stage is not _Stage.RUNNING:
             return
         rank, arguments = int(environment["RANK"]), [self._config.entry, *self._arguments]
         if not self._config.warm_start:
             arguments = [*processes.python_command("ddpjob.agent.spawn.script"), *arguments]
-        do = "script" if self._config.warm_start else "exec"
-        self.workers[rank] = self._forker.fork(do, f"ddpjob-rank{rank}", f"rank {rank}", arguments, environment)
+        request = Fork("script" if self._config.warm_start else "exec", f"ddpjob-rank{rank}", arguments, environment)
+        self.workers[rank] = self._forker.fork(request, f"rank {rank}")
 
-    def note_failing(self, report: Message) -> None:
+    def note_paused(self) -> None:
+        self._stop = self._stop or _Stop.PAUSED
+
+    def note_failing(self, report: Failing) -> None:
         """A worker says why it is about to exit."""
-        rank, text = report["rank"], report["message"]
+        rank, text = report.rank, report.message
         if not text and rank in self.workers:
             text = self._last_words(self.workers[rank])
-        failure = blame.failure_of(rank, report["code"], text, report["time"], report["exception"], report["fatal"])
+        failure = blame.failure_of(rank, report.code, text, report.time, report.exception, report.fatal)
         if self._config.entry == "command":
             self._explanations = [blame.first_of([*self._explanations, failure]) or failure]
         elif rank in self.workers:
             self._record(failure)
+
+    @property
+    def busy(self) -> bool:
+        """Processes of this attempt may exist."""
+        return self._stage in (_Stage.RUNNING, _Stage.KILLING)
+
+    @property
+    def resumes(self) -> bool:
+        return any(worker.capabilities.resumes for worker in self.joined.values())
 
     @property
     def failure(self) -> Failure | None:
@@ -104,30 +130,30 @@ class Attempt:
 
     @property
     def can_pause(self) -> bool:
-        return any(trainee.board.can_pause for trainee in self._connected().values())
+        return any(worker.can_pause for worker in self._connected().values())
 
     @property
     def outcome(self) -> Outcome | None:
         codes = [worker.exit_code for worker in self.workers.values()]
-        if self._terminated:  # exit code 0 then means "saved", not "done"
+        if self._stop is _Stop.TERMINATED:  # exit code 0 then means "saved", not "done"
             # A shell ends at once, while the program that it started may still be saving.
             groups = [worker.pid for worker in self.workers.values() if self._config.entry == "command" and worker.pid]
             return None if None in codes or any(map(processes.group_exists, groups)) else "stopped"
-        if self.paused:
+        if self._stop is _Stop.PAUSED:
             return "saved"
         if self._failures:
             return "failed"
         if codes == [0] * self._size:
             return "succeeded"
-        return None if self.busy and not self._ending else "stopped"
+        return None if self._stage is _Stage.RUNNING else "stopped"
 
     @property
     def progress(self) -> Progress | None:
-        return progress_of(self.trainees.copy().values(), self.former_trainees, self._started_at)
+        return progress_of(self.joined.copy().values(), self.formerly_joined, self._started_at)
 
     def stalled(self, timeout: int) -> bool | None:
         # Finishing is progress too: ranks that had long been waiting for this one need a moment to say so.
-        if any(each.left_at and time.monotonic() < each.left_at + timeout for each in self.trainees.values()):
+        if any(each.left_at and time.monotonic() < each.left_at + timeout for each in self.joined.values()):
             return False
         if self.outcome is not None:
             return None
@@ -135,15 +161,15 @@ class Attempt:
 
     def stop(self, save: bool) -> None:
         """The planned stop. One rank that pauses between two steps holds all others back."""
-        if self._ending or self._terminated or self.outcome is not None:
+        if self._stage is not _Stage.RUNNING or self._stop or self.outcome is not None:
             return
         if self.can_pause:
             if save:
-                self.trainees[min(self._connected())].board.pause_wanted = 1
+                self.joined[min(self._connected())].counters.pause_wanted = 1
         elif sum(worker.pid is not None for worker in self.workers.values()) < self._size:
             self.kill()
         else:
-            self._terminated = True
+            self._stop = _Stop.TERMINATED
             for worker in self.workers.values():
                 if worker.alive and worker.pid is not None:
                     # A command may be a shell, which passes no signal on. A worker's group holds its loader processes.
@@ -158,9 +184,9 @@ class Attempt:
                 self._failures[failure.rank] = failure
 
     def kill(self) -> None:
-        if self._ending or not self.busy:
+        if self._stage is not _Stage.RUNNING:
             return
-        self._ending_since = time.monotonic()
+        self._stage, self._killing_since = _Stage.KILLING, time.monotonic()
         cause = self.failure
         failing = self.workers.get(cause.rank) if cause and cause.rank is not None and cause.exit_code else None
         if failing is not None and failing.pid is not None and failing.alive and cause and not cause.collateral:
@@ -173,23 +199,25 @@ class Attempt:
         if not self.busy:
             return
         self._collect_exits()
-        for trainee in self.trainees.values():
-            trainee.pace.sample()
+        for worker in self.joined.values():
+            worker.pace.sample()
         cause = self.failure
         # After a hang the operator says when: other nodes may still be taking their stacks.
-        acts = cause is not None and cause.reason != "Hung" and not self._terminated
+        acts = cause is not None and cause.reason != "Hung" and self._stop is not _Stop.TERMINATED
         if cause and acts and (not cause.collateral or time.time() > cause.time + BLAME_SECONDS):
             self.kill()
         if self._spared and (not self._spared[0].alive or time.monotonic() > self._spared[1]):
             self._spared = None
             self._forker.kill()
-        if self._ending_since is not None and time.monotonic() > self._ending_since + _KILL_SECONDS:
+        if self._stage is not _Stage.KILLING:
+            return
+        if time.monotonic() > self._killing_since + _KILL_SECONDS:
             self._forker.close()
-        if self._ending and self._forker.clear:
+        if self._forker.phase in (Phase.CLEAR, Phase.DEAD):
             self._release()
 
     def _collect_exits(self) -> None:
-        if self._forker.dead and not self._ending:
+        if self._forker.phase is Phase.DEAD and self._stage is _Stage.RUNNING:
             now = time.time()
             self._record(
                 blame.out_of_memory(None, now) if self._ran_out_of_memory() else blame.warm_process_killed(now)
@@ -213,34 +241,30 @@ class Attempt:
             return dataclasses.replace(self._explanations[0], exit_code=code)
         return blame.failure_of(rank, code, self._last_words(child), child.ended_at, launcher=launcher)
 
-    @property
-    def _ending(self) -> bool:
-        return self._ending_since is not None
-
-    def _connected(self) -> dict[int, Trainee]:
+    def _connected(self) -> dict[int, JoinedWorker]:
         """A command may go on after its training program has ended."""
-        return {rank: trainee for rank, trainee in self.trainees.items() if trainee.left_at is None}
+        return {rank: worker for rank, worker in self.joined.items() if worker.left_at is None}
 
     def _record(self, failure: Failure) -> None:
-        if not self._terminated and not any(known.reason == "Hung" for known in self._failures.values()):
+        if self._stop is not _Stop.TERMINATED and not any(known.reason == "Hung" for known in self._failures.values()):
             self._failures.setdefault(failure.rank, failure)
 
     def _ran_out_of_memory(self) -> bool:
         return cgroup.oom_kills() > self._oom_kills
 
     def _live_pids(self) -> dict[int, int]:
-        trainees = {rank: trainee.pid for rank, trainee in self._connected().items()}
-        if self._config.entry == "command" and trainees:
-            return trainees
+        joined = {rank: worker.pid for rank, worker in self._connected().items()}
+        if self._config.entry == "command" and joined:
+            return joined
         return {rank: worker.pid for rank, worker in self.workers.items() if worker.alive and worker.pid is not None}
 
     def _release(self) -> None:
-        self.busy = False
+        self._stage = _Stage.OVER
         for worker in self.workers.values():
             worker.stdout.drain(0.5)
             worker.stderr.drain(0.5)
-        for trainee in self.trainees.values():
-            os.close(trainee.stack_file)
+        for joined in self.joined.values():
+            os.close(joined.stack_file)
         shutil.rmtree(self._log_dir, ignore_errors=True)
 
     @staticmethod

@@ -7,9 +7,10 @@ import struct
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
+from ddpjob.agent.watch.worker import JoinedWorker
 from ddpjob.wire.channel import Channel, Message, address_of
+from ddpjob.wire.messages import Gone
 
 _CREDENTIALS = struct.Struct("iII")
 
@@ -19,12 +20,12 @@ class Caller:
     channel: Channel
     pid: int
     # Set by the handler, to know the caller again.
-    known_as: Any = None
+    known_as: JoinedWorker | None = None
 
 
 class Listener:
     def __init__(self, handle: Callable[[Caller, Message], None]) -> None:
-        """`handle` gets the event "gone" when a caller hangs up."""
+        """`handle` gets `Gone` when a caller hangs up."""
         self.name = f"ddpjob-{uuid.uuid4().hex}"
         self._handle = handle
         self._loop = asyncio.get_running_loop()
@@ -51,4 +52,4 @@ class Listener:
         except (EOFError, OSError):
             self._loop.remove_reader(caller.channel.socket)
             caller.channel.close()
-            self._handle(caller, {"event": "gone"})
+            self._handle(caller, Gone())

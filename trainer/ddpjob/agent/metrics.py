@@ -9,8 +9,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ddpjob.agent.attempt import Attempt
-from ddpjob.agent.watch.worker import Trainee
-from ddpjob.wire.board import Part
+from ddpjob.agent.watch.worker import JoinedWorker
+from ddpjob.wire.counters import Part
 from ddpjob.wire.protocol import AgentConfig, Checkpoint
 
 
@@ -21,11 +21,11 @@ class Totals:
     samples: int = 0
     data_seconds: Mapping[int, float] = field(default_factory=dict)
 
-    def plus(self, trainees: Iterable[Trainee]) -> "Totals":
+    def plus(self, joined: Iterable[JoinedWorker]) -> "Totals":
         samples, data_seconds = self.samples, collections.defaultdict(float, self.data_seconds)
-        for trainee in trainees:
-            samples += trainee.board.samples_done
-            data_seconds[trainee.rank] += trainee.board.seconds(Part.DATA)
+        for worker in joined:
+            samples += worker.counters.samples_done
+            data_seconds[worker.rank] += worker.counters.seconds(Part.DATA)
         return Totals(samples, data_seconds)
 
 
@@ -43,8 +43,8 @@ class _NodeCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         now = self._read()
-        workers, trainees = now.attempt.workers.copy(), now.attempt.trainees.copy()
-        totals = now.earlier.plus([*now.attempt.former_trainees, *trainees.values()])
+        workers, joined = now.attempt.workers.copy(), now.attempt.joined.copy()
+        totals = now.earlier.plus([*now.attempt.formerly_joined, *joined.values()])
         up = {rank: float(worker.alive) for rank, worker in workers.items()}
         yield self._family("ddpjob_worker_up", "1 while the rank's process runs.", up, "rank")
         yield self._family("ddpjob_samples_total", "Samples that this node has trained on.", totals.samples)
@@ -56,20 +56,20 @@ class _NodeCollector(Collector):
             yield self._family("ddpjob_reported", "The last value given to run.report.", progress.metrics, "name")
         if now.checkpoint is not None:
             yield self._family("ddpjob_checkpoint_step", "The step that this node last committed.", now.checkpoint.step)
-        yield from self._of_trainees(trainees)
+        yield from self._of_workers(joined)
 
-    def _of_trainees(self, trainees: dict[int, Trainee]) -> Iterator[Metric]:
-        steps = {rank: seconds for rank, each in trainees.items() if (seconds := each.pace.step_seconds)}
+    def _of_workers(self, joined: dict[int, JoinedWorker]) -> Iterator[Metric]:
+        steps = {rank: seconds for rank, each in joined.items() if (seconds := each.pace.step_seconds)}
         yield self._family("ddpjob_step_duration_seconds", "The mean time of the recent steps.", steps, "rank")
-        own = {rank: own_time.usual for rank, each in trainees.items() if (own_time := each.pace.own_time)}
+        own = {rank: own_time.usual for rank, each in joined.items() if (own_time := each.pace.own_time)}
         yield self._family("ddpjob_own_time_seconds", "A step's time without waiting for other ranks.", own, "rank")
-        memory = {rank: each.board.gpu_memory for rank, each in trainees.items() if each.board.gpu_memory}
+        memory = {rank: each.counters.gpu_memory for rank, each in joined.items() if each.counters.gpu_memory}
         yield self._family("ddpjob_gpu_memory_bytes", "GPU memory that PyTorch holds.", memory, "rank")
-        boards = [each.board for each in trainees.values()]
-        if stall := max((board.last_stall for board in boards), default=0):
+        all_counters = [each.counters for each in joined.values()]
+        if stall := max((counters.last_stall for counters in all_counters), default=0):
             yield self._family("ddpjob_snapshot_stall_seconds", "The pause for the last snapshot.", stall / 1e9)
-        if any(board.steps_done for board in boards):
-            idle = min(board.idle_seconds for board in boards)
+        if any(counters.steps_done for counters in all_counters):
+            idle = min(counters.idle_seconds for counters in all_counters)
             yield self._family("ddpjob_idle_seconds", "Time since a worker of this node made progress.", idle)
 
     def _family(

@@ -12,13 +12,14 @@ from pathlib import Path
 from ddpjob.agent import metrics, output
 from ddpjob.agent.attempt import Attempt
 from ddpjob.agent.client import RendezvousClient
-from ddpjob.agent.keeping import Hosting
 from ddpjob.agent.listener import Caller, Listener
 from ddpjob.agent.spawn import launch
-from ddpjob.agent.spawn.forker import Forker
+from ddpjob.agent.spawn.forker import Forker, Phase
+from ddpjob.agent.worker_service import WorkerService
 from ddpjob.files import leave_status
 from ddpjob.trackers.followers import FINISH_SECONDS
 from ddpjob.wire.channel import Message
+from ddpjob.wire.messages import Reported
 from ddpjob.wire.protocol import STOPPED_EXIT_CODE, AgentConfig, AgentState, Directive
 
 _OUTPUT_SECONDS = 60
@@ -42,7 +43,7 @@ class Agent:
         self._listener = Listener(self._hear)
         self._console = output.Console(config.names_speakers, config.workers_per_node > 1)
         self._forker = self._new_forker()
-        self._hosting = Hosting(config, self._wake_from_thread)
+        self._service = WorkerService(config, self._wake_from_thread)
         self._reserved_port = self._reserve_port()
         self._attempt = self._new_attempt(0)
         self._wrapped_up = True
@@ -58,7 +59,7 @@ class Agent:
 
     def readings(self) -> metrics.Readings:
         with self._switching:
-            return metrics.Readings(self._attempt, self._earlier, self._hosting.volume.last)
+            return metrics.Readings(self._attempt, self._earlier, self._service.volume.last)
 
     async def run(self, token: Callable[[], str]) -> int:
         """Returns the exit code."""
@@ -91,7 +92,7 @@ class Agent:
                 await self._changed.wait()
                 timer.cancel()
         finally:
-            self._hosting.recorder.end(wait_seconds=FINISH_SECONDS + 2)
+            self._service.recorder.end(wait_seconds=FINISH_SECONDS + 2)
             self._forker.close()
             output.finish(_OUTPUT_SECONDS)
 
@@ -102,14 +103,14 @@ class Agent:
             if self._attempt.busy or not self._wrapped_up or (starts and not self._forker.ready):
                 return
             with self._switching:  # a scrape must count each attempt once
-                self._earlier = self._earlier.plus([*self._attempt.former_trainees, *self._attempt.trainees.values()])
+                self._earlier = self._earlier.plus([*self._attempt.formerly_joined, *self._attempt.joined.values()])
                 self._attempt = self._new_attempt(directive.attempt)
             used, self._reserved_port = self._reserved_port, self._reserve_port()
             used.close()
             if starts and directive.assignment is not None:
                 self._wrapped_up = False
                 if directive.assignment.node_rank:
-                    self._hosting.recorder.end()
+                    self._service.recorder.end()
                 self._attempt.start(directive.assignment, self._listener.name)
         elif directive.action in ("save", "stop"):
             self._attempt.stop(save=directive.action == "save")
@@ -132,15 +133,15 @@ class Agent:
         succeeded = attempt.outcome == "succeeded"
         if not self._wrapped_up and (succeeded or not attempt.busy):
             self._wrapped_up = True
-            self._hosting.recorder.flush()
-            if not succeeded or 0 in attempt.trainees:
-                self._hosting.committer.commit_newest(confirm=succeeded)
-        if self._forker.dead and self._forker.problem is None and not attempt.busy:
+            self._service.recorder.flush()
+            if not succeeded or 0 in attempt.joined:
+                self._service.committer.commit_newest(confirm=succeeded)
+        if self._forker.phase is Phase.DEAD and self._forker.problem is None and not attempt.busy:
             self._forker = self._new_forker()
 
     def _state(self, directive: Directive) -> AgentState:
         attempt = self._attempt
-        committing = self._hosting.committer.busy  # read first, so that a finished commit's result is not missed
+        committing = self._service.committer.busy  # read first, so that a finished commit's result is not missed
         return AgentState(
             address=self._address,
             port=self._reserved_port.getsockname()[1],
@@ -151,19 +152,19 @@ class Agent:
             outcome=attempt.outcome,
             failure=attempt.failure,
             finished_rank=attempt.finished_rank,
-            uses_library=bool(attempt.trainees),
+            uses_library=attempt.resumes,
             can_pause=attempt.can_pause,
             stalled=attempt.stalled(directive.hang_timeout_seconds),
             progress=attempt.progress,
             committing=committing,
-            checkpoint=self._hosting.last_checkpoint,
-            checkpoint_problem=self._hosting.volume.problem,
+            checkpoint=self._service.last_checkpoint,
+            checkpoint_problem=self._service.volume.problem,
             setup_problem=self._setup_problem or self._forker.problem,
         )
 
     def _hear(self, caller: Caller, message: Message) -> None:
-        self._hosting.hear(self._attempt, caller, message)
-        if message["event"] != "metrics":  # they are no news, and the next tick picks them up
+        self._service.hear(self._attempt, caller, message)
+        if not isinstance(message, Reported):  # they are no news, and the next tick picks them up
             self._changed.set()
 
     def _new_attempt(self, number: int) -> Attempt:

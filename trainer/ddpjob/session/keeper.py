@@ -1,88 +1,54 @@
-"""What a worker leans on to keep its state: its agent, or under plain `python` and `torchrun` a thread of its own."""
+"""Who holds a worker's slots, commits them and writes its metrics.jsonl: its agent, or threads of its own."""
 
+import abc
 import contextlib
-import faulthandler
 import os
 import select
 import threading
 import time
 
-from ddpjob.snapshots.committer import Committer, Volume
+from ddpjob.session.agent_link import AgentLink, has_agent
+from ddpjob.snapshots.committer import Committer
 from ddpjob.snapshots.slots import Slot, any_pinned
+from ddpjob.storage.volume import Volume
 from ddpjob.trackers.followers import FINISH_SECONDS
-from ddpjob.trackers.recorder import Recorder, Recording
-from ddpjob.wire.board import Board
-from ddpjob.wire.channel import SOCKET_VARIABLE, Channel, Message
+from ddpjob.trackers.recorder import Recorder
+from ddpjob.wire.channel import Message
+from ddpjob.wire.counters import Counters
+from ddpjob.wire.messages import Capabilities, Done, FlushLines, Hello, Recording, StartCommit
 
 _LINES_SECONDS = 10
 
 
-class Host:
-    def __init__(self, rank: int, volume: Volume) -> None:
-        self._channel: Channel | None = None
-        self._committer: Committer | None = None
-        if name := os.environ.get(SOCKET_VARIABLE):
-            self._channel = Channel.connect(name)
-            self._channel.send({"event": "hello", "rank": rank, "output_dir": str(volume.store.folder.parent)})
-            welcome, (board_file, stack_file, *slot_files) = self._channel.receive()
-            for file in (board_file, stack_file, *slot_files):
-                os.set_inheritable(file, False)
-            for number, all_threads in zip(welcome["dump_signals"], (False, True), strict=True):
-                faulthandler.register(number, stack_file, all_threads=all_threads)
-            self.board, self.slots = Board(board_file), [Slot(file) for file in slot_files]
-        else:
-            self.board, self.slots = Board(), [Slot.create(), Slot.create()]
-            self._committer = Committer(self.slots, volume)
-        self._warn = volume.warn
-        self._recorder: Recorder | None = None
-        self.board.note_progress()
+class Keeper(abc.ABC):
+    # Its slots are still there after the worker has died. Otherwise only a commit is worth a snapshot.
+    outlives_worker: bool
 
-    @property
-    def has_agent(self) -> bool:
-        return self._channel is not None
+    def __init__(self, volume: Volume, counters: Counters, slots: list[Slot]) -> None:
+        self.volume = volume
+        self.counters = counters
+        self.slots = slots
+        counters.note_progress()
 
+    @abc.abstractmethod
     def tell(self, message: Message) -> None:
-        if self._channel is not None:
-            with contextlib.suppress(OSError):  # without its agent, a worker is about to be killed
-                self._channel.send(message)
+        """For the job's status, where there is a job."""
 
+    @abc.abstractmethod
     def record(self, recording: Recording) -> int:
         """Returns the pipe for the lines of metrics.jsonl."""
-        if self._channel is None:
-            self._recorder = Recorder(self._warn)
-            return self._recorder.begin(recording)
-        self._channel.send({"event": "record", "recording": vars(recording)})
-        (pipe,) = self._channel.receive()[1]
-        os.set_inheritable(pipe, False)
-        return pipe
 
+    @abc.abstractmethod
     def wait_for_lines(self) -> bool:
         """Until what the pipe holds is in metrics.jsonl. False if the volume takes too long."""
-        if self._recorder is not None:
-            written = threading.Event()
-            self._recorder.flush(then=written.set)
-            return written.wait(_LINES_SECONDS)
-        assert self._channel is not None
-        self.tell({"event": "flush"})
-        answer = select.poll()
-        answer.register(self._channel.socket, select.POLLIN)
-        with contextlib.suppress(EOFError):
-            return bool(answer.poll(_LINES_SECONDS * 1000) and self._channel.receive())
-        return False
 
-    def close(self) -> None:
-        if self._recorder is not None:
-            self._recorder.end(wait_seconds=FINISH_SECONDS + 2)
-
+    @abc.abstractmethod
     def start_commit(self) -> None:
-        if self._committer is not None:
-            self._committer.wake()
-        self.tell({"event": "commit"})
+        """Of the slots that are pinned."""
 
-    def commit_provisional(self) -> None:
-        """An agent does this by itself, once its workers have succeeded."""
-        if self._committer is not None:
-            self._committer.commit_newest(confirm=True)
+    @abc.abstractmethod
+    def close(self, commits_provisional: bool) -> None:
+        """The worker is about to exit."""
 
     @property
     def committing(self) -> bool:
@@ -90,5 +56,71 @@ class Host:
 
     def wait_for_commits(self) -> None:
         while self.committing:
-            self.board.note_progress()
+            self.counters.note_progress()
             time.sleep(0.001)
+
+
+def keeper_for(rank: int, volume: Volume) -> Keeper:
+    return AgentKeeper(rank, volume) if has_agent() else OwnKeeper(volume)
+
+
+class AgentKeeper(Keeper):
+    outlives_worker = True
+
+    def __init__(self, rank: int, volume: Volume) -> None:
+        self._link = AgentLink(Hello(str(volume.store.folder.parent), rank, Capabilities(resumes=True, pauses=True)))
+        super().__init__(volume, self._link.counters, [Slot(file) for file in self._link.slot_files])
+
+    def tell(self, message: Message) -> None:
+        self._link.tell(message)
+
+    def record(self, recording: Recording) -> int:
+        (pipe,) = self._link.channel.ask(recording, Done)[1]
+        os.set_inheritable(pipe, False)
+        return pipe
+
+    def wait_for_lines(self) -> bool:
+        self.tell(FlushLines())
+        answer = select.poll()
+        answer.register(self._link.channel.socket, select.POLLIN)
+        with contextlib.suppress(EOFError):
+            return bool(answer.poll(_LINES_SECONDS * 1000) and self._link.channel.receive())
+        return False
+
+    def start_commit(self) -> None:
+        self.tell(StartCommit())
+
+    def close(self, commits_provisional: bool) -> None:
+        """The agent finishes the commits, and confirms a provisional snapshot once all its workers have succeeded."""
+
+
+class OwnKeeper(Keeper):
+    """Under plain `python` and `torchrun`."""
+
+    outlives_worker = False
+
+    def __init__(self, volume: Volume) -> None:
+        super().__init__(volume, Counters(), [Slot.create(), Slot.create()])
+        self._committer = Committer(self.slots, volume)
+        self._recorder = Recorder(volume.warn)
+
+    def tell(self, message: Message) -> None:
+        """Nobody listens."""
+
+    def record(self, recording: Recording) -> int:
+        return self._recorder.begin(recording)
+
+    def wait_for_lines(self) -> bool:
+        written = threading.Event()
+        self._recorder.flush(then=written.set)
+        return written.wait(_LINES_SECONDS)
+
+    def start_commit(self) -> None:
+        self._committer.wake()
+
+    def close(self, commits_provisional: bool) -> None:
+        self.wait_for_commits()
+        if commits_provisional:
+            self._committer.commit_newest(confirm=True)
+            self.wait_for_commits()
+        self._recorder.end(wait_seconds=FINISH_SECONDS + 2)

@@ -10,14 +10,15 @@ import torch
 from ddpjob.errors import Error
 from ddpjob.session.resume import Stored
 from ddpjob.state import trees, weights
-from ddpjob.state.capture import Cursor
+from ddpjob.state.cursor import Cursor
+from ddpjob.state.keys import Key, Kind
 
 
 class Registry:
-    """Objects are matched with a checkpoint's by their kind and their order, or by their registered name."""
+    """Objects are matched with a checkpoint's by their kind and their order, or by their name."""
 
     def __init__(self, cursor: Cursor, stored: Stored | None, log: logging.Logger) -> None:
-        self.objects: dict[str, Any] = {}
+        self.objects: dict[Key, Any] = {}
         self._cursor = cursor
         self._stored = stored
         self._log = log
@@ -31,59 +32,59 @@ class Registry:
         """With several loops, the code between them may still change an object's shape."""
         return self.is_resuming and self._cursor.loop == 0
 
-    def count(self, kind: str) -> int:
-        return sum(key.startswith(f"{kind} ") for key in self.objects)
+    def count(self, kind: Kind) -> int:
+        return sum(key.kind is kind for key in self.objects)
 
-    def add(self, kind: str, item: Any, name: str | None = None) -> None:
+    def add(self, kind: Kind, item: Any, name: str | None = None) -> None:
         """Collective while a resume is under way."""
-        key = f"{kind} {self.count(kind) if name is None else name}"
-        if kind != "model":
+        key = Key(kind, str(self.count(kind) if name is None else name))
+        if kind is not Kind.MODEL:
             check_new(key, item, self.objects)
         self.objects[key] = item
         if self._stored is not None and self.restores_at_once:
             self._restore(self._stored, key)
-        elif self._stored is not None and kind == "model":
+        elif self._stored is not None and kind is Kind.MODEL:
             with contextlib.suppress(Error):
                 self._restore(self._stored, key)
 
     def finish_resume(self) -> None:
-        """Called as the interrupted loop begins. Code since `prepare` may have changed what that restored."""
+        """Code since `add` may have changed what that restored."""
         stored, self._stored = self._stored, None
         if stored is None:
             return
-        if missing := [key for key in stored.objects if key not in self.objects and not key.startswith("scaler ")]:
+        if missing := [str(key) for key in stored.objects if key not in self.objects and key.kind is not Kind.SCALER]:
             raise Error(
                 f"{stored.origin} holds {', '.join(missing)}, which the script has not prepared or registered. "
                 "Do that before the loop, or use another output folder."
             )
         for key, item in self.objects.items():
-            if self._cursor.loop == 0 and key.startswith("optimizer "):
+            if self._cursor.loop == 0 and key.kind is Kind.OPTIMIZER:
                 # A new scheduler resets the learning rate, and preparing the model may have moved it.
                 groups = stored.state_of(key, part="param_groups")
                 _load_optimizer(item, {"state": item.state_dict()["state"], "param_groups": groups})
-            elif self._cursor.loop > 0 or (key in stored.objects and not key.startswith("loader ")):
+            elif self._cursor.loop > 0 or (key in stored.objects and key.kind is not Kind.LOADER):
                 self._restore(stored, key)
         stored.release()
 
-    def _restore(self, stored: Stored, key: str) -> None:
-        item, kind = self.objects[key], key.partition(" ")[0]
+    def _restore(self, stored: Stored, key: Key) -> None:
+        item, kind = self.objects[key], key.kind
         if key not in stored.objects:
-            if kind in ("registered", "scaler"):
+            if kind in (Kind.REGISTERED, Kind.SCALER):
                 self._log.warning("%s holds no %s, which starts afresh", stored.origin, key)
-            elif kind != "loader":
+            elif kind is not Kind.LOADER:
                 raise Error(
                     f"{stored.origin} holds no {key}, so it is of another script. Use another output folder, "
                     "with checkpoint.initFrom if you want to start from its weights."
                 )
             return
-        if kind == "model":
+        if kind is Kind.MODEL:
             weights.load_into(item, stored.state_of(key, borrow=True), stored.origin)
             return
-        was, now = stored.objects[key]["class"], type(item).__name__
+        was, now = stored.objects[key].class_name, type(item).__name__
         try:
-            if kind in ("optimizer", "scheduler") and was != now:
+            if kind in (Kind.OPTIMIZER, Kind.SCHEDULER) and was != now:
                 raise ValueError(f"it was {was} and is now {now}")
-            if kind == "optimizer":
+            if kind is Kind.OPTIMIZER:
                 _load_optimizer(item, stored.state_of(key))
             else:
                 item.load_state_dict(stored.state_of(key))
@@ -94,14 +95,14 @@ class Registry:
             ) from None
 
 
-def check_new(key: str, item: Any, known: Container[str]) -> None:
+def check_new(key: Key, item: Any, known: Container[Key]) -> None:
     """Refuses now what could not be saved later."""
-    name = key.removeprefix("registered ")
+    name = key.name if key.kind is Kind.REGISTERED else str(key)
     if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
         raise Error(f"{name!r} cannot be registered: a {type(item).__name__} needs state_dict and load_state_dict.")
     if key in known:
         raise Error(f"the name {name!r} is registered already. Register each object once, before the loop.")
-    trees.split(item.state_dict(), "", {}, key)
+    trees.split(item.state_dict(), "", {}, str(key))
 
 
 def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:

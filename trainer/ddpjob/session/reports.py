@@ -12,9 +12,10 @@ from typing import Any
 import torch
 
 from ddpjob.errors import Error
-from ddpjob.session.keeper import Host
+from ddpjob.session.keeper import Keeper
 from ddpjob.trackers import metrics_file
 from ddpjob.trackers.recorder import UNWRITTEN_SECONDS
+from ddpjob.wire.messages import Reported
 from ddpjob.wire.protocol import MAX_REPORTED_NAMES
 
 MAX_NAME_LENGTH = 128
@@ -39,11 +40,11 @@ Row = dict[str, float | _OnItsWay]
 
 
 class Reports:
-    def __init__(self, host: Host, device: torch.device, keeps_lines: bool, log: logging.Logger) -> None:
+    def __init__(self, keeper: Keeper, device: torch.device, keeps_lines: bool, log: logging.Logger) -> None:
         """`keeps_lines` is for the ranks that take snapshots."""
         # Rank 0's way to metrics.jsonl.
         self.pipe: int | None = None
-        self._host = host
+        self._keeper = keeper
         self._device = device
         self._keeps_lines = keeps_lines
         self._log = log
@@ -81,10 +82,10 @@ class Reports:
 
     def flush(self) -> None:
         with self._sending:
-            if self._changed and self._host.has_agent:
+            if self._changed:
                 self._changed = False
                 values = {name: float(value) for name, value in self._latest.copy().items()}
-                self._host.tell({"event": "metrics", "values": values})
+                self._keeper.tell(Reported(values))
 
     def close(self, clean_exit: bool) -> None:
         self._closing.set()
@@ -93,7 +94,7 @@ class Reports:
         self._thread.join()
         self.flush()
         self._write_rows(wait=True)
-        while clean_exit and self.pipe is not None and self._host.wait_for_lines() and self._backlog:
+        while clean_exit and self.pipe is not None and self._keeper.wait_for_lines() and self._backlog:
             size = len(self._backlog)
             self._write_backlog(self.pipe)
             if len(self._backlog) == size:  # the volume takes nothing
@@ -136,7 +137,7 @@ class Reports:
             while not self._closing.wait(_SEND_SECONDS):
                 self.flush()
                 if self._device.type == "cuda":
-                    self._host.board.gpu_memory = torch.cuda.memory_reserved(self._device)
+                    self._keeper.counters.gpu_memory = torch.cuda.memory_reserved(self._device)
 
 
 def _has_arrived(row: Row) -> bool:

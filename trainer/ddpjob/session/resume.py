@@ -3,7 +3,7 @@
 import logging
 import mmap
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,11 +11,20 @@ from ddpjob.errors import Error
 from ddpjob.session.group import Group
 from ddpjob.snapshots.slots import Slot, newest
 from ddpjob.state import layout, trees
-from ddpjob.state.capture import REGISTERED_FILE, Cursor
+from ddpjob.state.capture import REGISTERED_FILE
+from ddpjob.state.cursor import Cursor
+from ddpjob.state.keys import Key
 from ddpjob.storage.manifest import STATE_FILE
 from ddpjob.storage.store import Store
 
 Files = dict[str, memoryview]
+
+
+class StoredObject(NamedTuple):
+    class_name: str
+    # Where its tensors are, and the rest of its state.
+    file: str
+    rest: Any
 
 
 class Stored:
@@ -32,15 +41,18 @@ class Stored:
         contents = trees.load(rest, f"{STATE_FILE} of {origin}")
         try:
             self.cursor = Cursor(**contents["cursor"])
-            self.objects: dict[str, dict[str, Any]] = dict(contents["objects"])
+            self.objects = {
+                Key.parse(key): StoredObject(each["class"], each["file"], each["state"])
+                for key, each in contents["objects"].items()
+            }
             self.lines = str(contents.get("lines", ""))
             self._on_gpu = set(contents.get("on_gpu", ()))
-        except (KeyError, TypeError, ValueError):
+        except (KeyError, TypeError, ValueError, AttributeError):
             raise Error(f"{STATE_FILE} of {origin} was not written by ddpjob. Use another output folder.") from None
 
-    def state_of(self, key: str, borrow: bool = False, part: str | None = None) -> Any:
+    def state_of(self, key: Key, borrow: bool = False, part: str | None = None) -> Any:
         """Collective. `borrow` skips a copy, for a caller that does not keep the tensors."""
-        file = self.objects[key]["file"]
+        _, file, rest = self.objects[key]
 
         def fetch(name: str) -> torch.Tensor:
             entry: layout.Entry = self._entries[file][name]
@@ -53,7 +65,6 @@ class Stored:
                 self._group.broadcast(tensor.view(-1).view(torch.uint8), self._source)
             return tensor.to(self._group.device) if file == REGISTERED_FILE and name in self._on_gpu else tensor
 
-        rest = self.objects[key]["state"]
         return trees.join(rest if part is None else rest[part], fetch)
 
     def release(self) -> None:

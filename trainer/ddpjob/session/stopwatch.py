@@ -1,4 +1,4 @@
-"""Measures where a worker's time goes, onto its board. It adds no collective to a step, and never waits for the GPU."""
+"""Measures where a worker's time goes. It adds no collective to a step, and never waits for the GPU."""
 
 import collections
 import contextlib
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ddpjob.wire.board import Board, Part
+from ddpjob.wire.counters import Counters, Part
 
 # A script with a loop of its own never ends a step.
 _MAX_MARKS = 4096
@@ -17,8 +17,8 @@ _MAX_MARKS = 4096
 class OwnTime:
     """A rank's time for a step, without its waits for the others. Whole steps take all ranks equally long."""
 
-    def __init__(self, board: Board, device: torch.device) -> None:
-        self._board = board
+    def __init__(self, counters: Counters, device: torch.device) -> None:
+        self._counters = counters
         self._device = device
         self._on_gpu = device.type == "cuda"
         # Starts and stops in turn. On a GPU they are events, since the host runs ahead of the device.
@@ -48,9 +48,9 @@ class OwnTime:
             marks = self._finished.popleft()
             if self._on_gpu:
                 spans = zip(marks[::2], marks[1::2], strict=True)
-                self._board.add_own_time(int(1e6 * sum(start.elapsed_time(stop) for start, stop in spans)))
+                self._counters.add_own_time(int(1e6 * sum(start.elapsed_time(stop) for start, stop in spans)))
             else:
-                self._board.add_own_time(sum(marks[1::2]) - sum(marks[::2]))
+                self._counters.add_own_time(sum(marks[1::2]) - sum(marks[::2]))
 
     def _now(self) -> Any:
         if self._on_gpu:
@@ -59,28 +59,28 @@ class OwnTime:
 
 
 def _unread() -> OwnTime:
-    return OwnTime(Board(), torch.device("cpu"))
+    return OwnTime(Counters(), torch.device("cpu"))
 
 
 class Stopwatch:
     """From the start of the first loop, every moment goes to one part."""
 
-    def __init__(self, board: Board, device: torch.device, furthest_step: int) -> None:
-        self.own_time = OwnTime(board, device)
-        self._board = board
+    def __init__(self, counters: Counters, device: torch.device, furthest_step: int) -> None:
+        self.own_time = OwnTime(counters, device)
+        self._counters = counters
         self._furthest_step = furthest_step
         self._part = Part.USEFUL
         self._since = 0
 
     def begin_loop(self, step: int) -> None:
         if not self._since:
-            self._board.first_step = step
-            self._since = self._board.began_at = time.monotonic_ns()
+            self._counters.first_step = step
+            self._since = self._counters.began_at = time.monotonic_ns()
         self.work()
         self.own_time.start_over()
 
     def work(self) -> None:
-        self.switch(Part.REPEATED if self._board.step < self._furthest_step else Part.USEFUL)
+        self.switch(Part.REPEATED if self._counters.step < self._furthest_step else Part.USEFUL)
 
     def switch(self, part: Part) -> int:
         """Returns how long the last part ran."""
@@ -88,13 +88,13 @@ class Stopwatch:
             return 0
         now = time.monotonic_ns()
         spent = now - self._since
-        self._board.cells[self._part] += spent
+        self._counters.cells[self._part] += spent
         self._part, self._since = part, now
         return spent
 
     def end_step(self) -> None:
         self.work()
-        self._board.stepped_at = self._since
+        self._counters.stepped_at = self._since
         self.own_time.end_step()
 
     @contextlib.contextmanager
@@ -105,6 +105,6 @@ class Stopwatch:
             yield
         finally:
             spent = self.switch(Part.USEFUL)
-            self._board.last_stall = spent if counts_as_stall else self._board.last_stall
+            self._counters.last_stall = spent if counts_as_stall else self._counters.last_stall
             self.work()
             self.own_time.resume()

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 
 from ddpjob.linux.memory import memory_file
 from ddpjob.storage.manifest import CHUNK_BYTES
-from ddpjob.storage.store import Contents, Stamp
+from ddpjob.storage.store import Contents
+from ddpjob.storage.store import Stamp as Stamp
 
 HEADER_BYTES = 16384
 

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +10,24 @@ import torch
 
 from ddpjob.errors import Error
 from ddpjob.state import layout, trees
+from ddpjob.state.keys import FIRST_MODEL
 from ddpjob.storage.manifest import MANIFEST, MODEL_FILE, STATE_FILE, Damaged, verify
 from ddpjob.storage.store import Store
 
 _COMPILED = "_orig_mod."
 _KEYS_SHOWN = 5
 
-# What a rank must wait for before it reads weights: a commit that rank 0 is finishing.
-before_loading: list[Callable[[], None]] = []
+
+def unwrap(model: torch.nn.Module, *more_wrappers: type[torch.nn.Module]) -> torch.nn.Module:
+    """The model as it was before DDP and `torch.compile`."""
+    wrappers = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel, *more_wrappers)
+    while True:
+        if "_orig_mod" in model._modules:
+            model = model.get_submodule("_orig_mod")
+        elif isinstance(model, wrappers):
+            model = model.get_submodule("module")
+        else:
+            return model
 
 
 def own_state(model: torch.nn.Module) -> dict[str, Any]:
@@ -46,14 +56,8 @@ def load_into(model: torch.nn.Module, weights: Mapping[str, Any], origin: object
     model.load_state_dict(state)
 
 
-def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The state dict of a checkpoint's first model, on the CPU, for `model.load_state_dict`. Needs no job.
-
-    `path` is a checkpoint's folder, an output folder (for its newest whole checkpoint), or an exported `.pt` or
-    `.safetensors` file. Not collective.
-    """
-    while before_loading:
-        before_loading.pop()()
+def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The first model's state dict, from a checkpoint's folder, an output folder or an export."""
     path = Path(path)
     try:
         if path.is_file():
@@ -65,9 +69,9 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
         else:
             raise Error(f"there is no checkpoint at {path}. Give a checkpoint's folder, an output folder or an export.")
         stored = trees.load((path / STATE_FILE).read_bytes(), path / STATE_FILE)["objects"]
-        if "model 0" not in stored:
+        if str(FIRST_MODEL) not in stored:
             raise Error(f"the checkpoint {path} holds no model. Pass the model to run.prepare when training.")
-        return dict(trees.join(stored["model 0"]["state"], _load_export(path / MODEL_FILE).__getitem__))
+        return dict(trees.join(stored[str(FIRST_MODEL)]["state"], _load_export(path / MODEL_FILE).__getitem__))
     except (Damaged, ValueError) as damage:
         raise Error(f"{path} is damaged: {damage}. Use another checkpoint.") from None
     except OSError as error:

@@ -10,11 +10,11 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 from ddpjob.trackers.followers import Followers
 from ddpjob.trackers.metrics_file import NAME, MetricsFile, step_of
+from ddpjob.wire.messages import Recording
 
 # A line is on the volume within this time. A snapshot carries the younger ones along.
 UNWRITTEN_SECONDS = 2.0
@@ -22,18 +22,6 @@ _READ_SECONDS = 0.25
 _SYNC_SECONDS = 1.0
 _PIPE_BYTES = 2**20
 _MAX_BACKLOG_BYTES = 64 * 2**20
-
-
-@dataclass(frozen=True)
-class Recording:
-    folder: str
-    # Where the attempt resumes, and the lines that its snapshot carried.
-    step: int
-    carried: str
-    trackers: list[str]
-    # Rank 0's own, in which the trackers run.
-    python: str
-    environment: dict[str, str]
 
 
 class Recorder:

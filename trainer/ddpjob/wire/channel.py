@@ -1,23 +1,38 @@
-"""JSON messages, with open files attached, over a Unix socket."""
+"""Typed messages, with open files attached, over a Unix socket."""
 
 import json
 import socket
 import struct
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
+
+from ddpjob.wire import codec
 
 SOCKET_VARIABLE = "DDPJOB_AGENT_SOCKET"
 
 _LENGTH = struct.Struct("<I")
 _MAX_FILES = 8
+_KINDS: dict[str, type["Message"]] = {}
 
-Message = dict[str, Any]
+
+class Message:
+    """The base of the dataclasses that travel. Each is sent as JSON, with its name under "event"."""
+
+    def __init_subclass__(cls) -> None:
+        _KINDS[cls.__name__.lower()] = cls
+
+
+Expected = TypeVar("Expected", bound=Message)
 
 
 def frame(message: Message) -> bytes:
-    body = json.dumps(message).encode()
+    body = json.dumps(message, default=_fields_of).encode()
     return _LENGTH.pack(len(body)) + body
+
+
+def _fields_of(record: object) -> dict[str, object]:
+    return {"event": type(record).__name__.lower(), **vars(record)} if isinstance(record, Message) else vars(record)
 
 
 def address_of(name: str) -> str:
@@ -49,9 +64,18 @@ class Channel:
         try:
             head, files, _, _ = socket.recv_fds(self.socket, _LENGTH.size, _MAX_FILES)
             (length,) = _LENGTH.unpack(head + self._read(_LENGTH.size - len(head)))
-            return json.loads(self._read(length)), files
+            body = self._read(length)
         except OSError as error:
             raise EOFError from error
+        return codec.decode(_KINDS[json.loads(body)["event"]], body), files
+
+    def ask(self, question: Message, kind: type[Expected]) -> tuple[Expected, list[int]]:
+        """Waits for an answer of that kind. One to an earlier question, which came too late, is passed over."""
+        self.send(question)
+        while True:
+            answer, files = self.receive()
+            if isinstance(answer, kind):
+                return answer, files
 
     def close(self) -> None:
         self.socket.close()

@@ -9,6 +9,7 @@ from types import TracebackType
 
 from ddpjob import errors
 from ddpjob.wire.channel import SOCKET_VARIABLE, Channel
+from ddpjob.wire.messages import Done, Failing
 from ddpjob.wire.protocol import MAX_MESSAGE_CHARACTERS
 
 
@@ -28,12 +29,11 @@ class LastWords:
     def of_exit(self, code: int, message: str = "", headline: str | None = None, fatal: bool = False) -> None:
         if self._agent is None or os.getpid() != self._pid:
             return
-        texts = {"message": message[-MAX_MESSAGE_CHARACTERS:], "exception": headline and headline[:1000]}
+        report = Failing(
+            self._rank, code, time.time(), message[-MAX_MESSAGE_CHARACTERS:], headline and headline[:1000], fatal
+        )
         with contextlib.suppress(OSError, EOFError), contextlib.closing(Channel.connect(self._agent)) as channel:
-            channel.send(
-                {"event": "failing", "rank": self._rank, "code": code, "fatal": fatal, "time": time.time(), **texts}
-            )
-            channel.receive()  # so that the agent hears of this before it hears of our exit
+            channel.ask(report, Done)  # so that the agent hears of this before it hears of our exit
 
     def speak_when_uncaught(self) -> None:
         """Also shows our own Error without our frames."""

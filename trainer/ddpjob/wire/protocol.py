@@ -7,14 +7,13 @@ Running jobs keep their agents through an operator upgrade. So within one VERSIO
 unknown fields are ignored.
 """
 
-import dataclasses
-import functools
-import json
-import types
-import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import Literal
+
+from ddpjob.wire.codec import MalformedMessage as MalformedMessage
+from ddpjob.wire.codec import decode as decode
+from ddpjob.wire.codec import encode as encode
 
 VERSION = 1
 SYNC_PATH = f"/v{VERSION}/sync"
@@ -168,8 +167,9 @@ class AgentState:
     failure: Failure | None = None
     # The first of its ranks to exit with code 0.
     finished_rank: int | None = None
+    # Its workers resume where an earlier attempt has saved. The name is what released agents send.
     uses_library: bool = False
-    # Its workers have entered a loop of the library, so they can stop between two steps.
+    # Its workers can stop between two steps.
     can_pause: bool = False
     # None until the hang rule is armed.
     stalled: bool | None = None
@@ -229,48 +229,3 @@ class Call:
 class Answer:
     # None: nothing new.
     directive: Directive | None = None
-
-
-class MalformedMessage(ValueError):
-    pass
-
-
-Message = TypeVar("Message")
-
-
-def encode(message: Any) -> str:
-    return json.dumps(message, default=vars, separators=(",", ":"))
-
-
-def decode(kind: type[Message], text: str | bytes) -> Message:
-    try:
-        parse: Callable[[Any], Message] = _parser(typing.cast(Any, kind))
-        return parse(json.loads(text))
-    except (TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise MalformedMessage(f"not a {kind.__name__} of protocol version {VERSION}: {error}") from None
-
-
-@functools.cache
-def _parser(kind: Any) -> Callable[[Any], Any]:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
-        present = _parser(arguments[0])
-        return lambda value: None if value is None else present(value)
-    if origin is Literal:
-        return lambda value: arguments[arguments.index(value)]
-    if origin is tuple:
-        return lambda value: tuple(map(_parser(arguments[0]), _checked(value, list)))
-    if origin is dict:
-        return lambda value: {key: _parser(arguments[1])(item) for key, item in _checked(value, dict).items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        fields = {name: _parser(of) for name, of in typing.get_type_hints(kind).items()}
-        return lambda value: kind(
-            **{key: fields[key](item) for key, item in _checked(value, dict).items() if key in fields}
-        )
-    return lambda value: float(value) if kind is float and type(value) is int else _checked(value, kind)
-
-
-def _checked(value: Any, kind: type) -> Any:
-    if type(value) is not kind:
-        raise TypeError(f"expected {kind.__name__}, got {type(value).__name__}")
-    return value

@@ -1,7 +1,7 @@
 """The agent's end of the warm process."""
 
 import asyncio
-import itertools
+import enum
 import os
 import socket
 import subprocess
@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ddpjob.agent.output import Console, Pipe, say
 from ddpjob.agent.setup import requirements
 from ddpjob.agent.spawn import processes
+from ddpjob.agent.spawn.orders import Exited, Fork, Kill, Killed, Killing, Ready, Started
 from ddpjob.wire.channel import Channel, Message
 from ddpjob.wire.protocol import AgentConfig
 
@@ -33,6 +33,15 @@ class Child:
         return self.pid is not None and self.exit_code is None
 
 
+class Phase(enum.Enum):
+    IMPORTING = enum.auto()
+    # Nothing is left below the warm process.
+    CLEAR = enum.auto()
+    FORKED = enum.auto()
+    KILLING = enum.auto()
+    DEAD = enum.auto()
+
+
 class Forker:
     def __init__(
         self,
@@ -42,16 +51,11 @@ class Forker:
         console: Console,
         on_change: Callable[[], None],
     ) -> None:
-        self.ready = False
+        self.phase = Phase.IMPORTING
         self.problem: str | None = None
-        self.dead = False
-        # Nothing is left below the warm process.
-        self.clear = True
         self._console = console
         self._on_change = on_change
-        self._tags = itertools.count()
-        self._children: dict[int, Child] = {}
-        self._killing = False
+        self._children: list[Child] = []
         ours, theirs = socket.socketpair()
         with theirs:
             command = processes.python_command("ddpjob.agent.spawn.warm")
@@ -67,13 +71,15 @@ class Forker:
         self._channel = Channel(ours)
         asyncio.get_running_loop().add_reader(ours, self._read)
 
-    def fork(
-        self, do: str, name: str, speaker: str, arguments: list[str], environment: Mapping[str, str], **more: Any
-    ) -> Child:
-        tag, child = next(self._tags), Child(Pipe(self._console, 1, speaker), Pipe(self._console, 2, speaker))
-        self._children[tag] = child
-        self.clear = False
-        request = {"do": do, "tag": tag, "name": name, "arguments": arguments, "environment": environment, **more}
+    @property
+    def ready(self) -> bool:
+        return self.phase not in (Phase.IMPORTING, Phase.DEAD)
+
+    def fork(self, request: Fork, speaker: str) -> Child:
+        child = Child(Pipe(self._console, 1, speaker), Pipe(self._console, 2, speaker))
+        self._children.append(child)
+        if self.phase is Phase.CLEAR:
+            self.phase = Phase.FORKED
         inlets = [child.stdout.inlet, child.stderr.inlet]
         self._send(request, inlets)
         for inlet in inlets:
@@ -81,11 +87,11 @@ class Forker:
         return child
 
     def kill(self, spare: Collection[int] = ()) -> None:
-        self._send({"do": "kill", "spare": list(spare)}, [])
+        self._send(Kill(list(spare)), [])
 
     def close(self) -> None:
         """Ends the warm process and all below it."""
-        if self.dead:
+        if self.phase is Phase.DEAD:
             return
         asyncio.get_running_loop().remove_reader(self._channel.socket)
         self._channel.close()
@@ -95,9 +101,9 @@ class Forker:
             # They still hold their GPUs. The operator replaces this pod, and prefers another node.
             say("a worker cannot be killed, so this node gives up")
             os._exit(1)
-        for child in self._children.values():
+        for child in self._children:
             child.exit_code, child.killed = -9, True
-        self.ready, self.dead, self.clear = False, True, True
+        self.phase = Phase.DEAD
 
     def _send(self, request: Message, files: list[int]) -> None:
         try:
@@ -118,20 +124,18 @@ class Forker:
         self._on_change()
 
     def _handle(self, message: Message) -> None:
-        match message["event"]:
-            case "ready":
-                self.problem = message["problem"]
-                self.ready = self.problem is None
-            case "started":
-                self._children[message["tag"]].pid = message["pid"]
-            case "exited":
-                for tag, child in list(self._children.items()):
-                    if child.pid == message["pid"]:
-                        child.exit_code, child.ended_at = message["code"], time.time()
-                        child.killed = self._killing and child.exit_code == -9
-                        del self._children[tag]
-            case "killing":
-                self._killing = True
-            case "killed":
-                self._killing = False
-                self.clear = message["all"]
+        match message:
+            case Ready(problem):
+                self.problem = problem
+                self.phase = Phase.IMPORTING if problem else Phase.CLEAR
+            case Started(pid):
+                next(child for child in self._children if child.pid is None).pid = pid
+            case Exited(pid, code):
+                for child in [child for child in self._children if child.pid == pid]:
+                    child.exit_code, child.ended_at = code, time.time()
+                    child.killed = self.phase is Phase.KILLING and code == -9
+                    self._children.remove(child)
+            case Killing():
+                self.phase = Phase.KILLING
+            case Killed(none_is_left):
+                self.phase = Phase.CLEAR if none_is_left else Phase.FORKED

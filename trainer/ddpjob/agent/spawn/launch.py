@@ -13,6 +13,7 @@ from pathlib import Path
 from ddpjob.agent.setup import network
 from ddpjob.agent.spawn import tf_config
 from ddpjob.wire.channel import SOCKET_VARIABLE, address_of, frame
+from ddpjob.wire.messages import Placeholder
 from ddpjob.wire.protocol import AgentConfig, Assignment
 from ddpjob.wire.settings import JobSettings
 
@@ -64,7 +65,7 @@ def _command_environment(config: AgentConfig, assignment: Assignment) -> dict[st
 def torchrun_arguments(config: AgentConfig, assignment: Assignment, socket_name: str, log_dir: Path) -> list[str]:
     placeholder = (
         "import _socket; s = _socket.socket(_socket.AF_UNIX); "
-        f"s.connect({address_of(socket_name)!r}); s.send({frame({'event': 'placeholder'})!r}); s.recv(1)"
+        f"s.connect({address_of(socket_name)!r}); s.send({frame(Placeholder())!r}); s.recv(1)"
     )
     master = assignment.addresses[0]
     return [

@@ -21,9 +21,10 @@ from typing import NoReturn
 
 from ddpjob.agent.setup import requirements
 from ddpjob.agent.spawn import processes, script
+from ddpjob.agent.spawn.orders import Address, Exited, Fork, Kill, Killed, Killing, Ready, Started
 from ddpjob.errors import Error
 from ddpjob.linux.names import without_dns
-from ddpjob.wire.channel import Channel, Message
+from ddpjob.wire.channel import Channel
 
 # What each attempt would import again. An optimizer's first use imports dynamo.
 _FOR_WORKERS = ("torch._dynamo", "torch.distributed.run", "ddpjob.frontends.run")
@@ -37,7 +38,7 @@ def main() -> None:
     try:
         problem = _install(Path(scratch_dir), *sys.argv[4:]) if sys.argv[4:] else None
         problem = problem or (_import_torch() if needs_torch else None)
-        channel.send({"event": "ready", "problem": problem})
+        channel.send(Ready(problem))
         request = _serve(channel)
     except (EOFError, ConnectionError):
         processes.end_descendants(seconds=60)
@@ -83,7 +84,7 @@ def _import_torch() -> str | None:
     return None
 
 
-def _serve(channel: Channel) -> Message:
+def _serve(channel: Channel) -> Fork:
     """Returns only in a fork, with the request that it was made for."""
     woken, wake = socket.socketpair()
     wake.setblocking(False)
@@ -97,9 +98,10 @@ def _serve(channel: Channel) -> Message:
         if channel.socket not in readable:
             continue
         request, outputs = channel.receive()
-        if request["do"] == "kill":
-            _kill(channel, request["spare"])
+        if isinstance(request, Kill):
+            _kill(channel, request.spare)
             continue
+        assert isinstance(request, Fork)
         if (pid := os.fork()) == 0:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -111,44 +113,44 @@ def _serve(channel: Channel) -> Message:
             os.close(output)
         if pid == 0:
             return request
-        channel.send({"event": "started", "tag": request["tag"], "pid": pid})
+        channel.send(Started(pid))
 
 
 def _report_exits(channel: Channel) -> None:
     for pid, code in processes.reap():
-        channel.send({"event": "exited", "pid": pid, "code": code})
+        channel.send(Exited(pid, code))
 
 
 def _kill(channel: Channel, spare: Collection[int]) -> None:
     _report_exits(channel)
-    channel.send({"event": "killing"})
+    channel.send(Killing())
     while processes.kill_descendants(spare):
         if select.select([channel.socket], [], [], 0.01)[0] and not channel.socket.recv(1, socket.MSG_PEEK):
             raise EOFError
         _report_exits(channel)
-    channel.send({"event": "killed", "all": not spare})
+    channel.send(Killed(none_is_left=not spare))
 
 
-def _become(request: Message) -> None:
+def _become(request: Fork) -> None:
     os.setsid()  # as under torchrun
     processes.die_with_parent()
-    processes.set_name(request["name"])
-    os.environ.update(request["environment"])
-    if request["do"] == "torchrun":
-        _run_torchrun(request["arguments"], request["master"])
-    elif request["do"] == "exec":
-        _execute(request["arguments"])
+    processes.set_name(request.name)
+    os.environ.update(request.environment)
+    if request.becomes == "torchrun":
+        _run_torchrun(request.arguments, request.master)
+    elif request.becomes == "exec":
+        _execute(request.arguments)
     else:
         _forget_random_state()
-        script.run(*request["arguments"])
+        script.run(*request.arguments)
 
 
-def _run_torchrun(arguments: list[str], master: tuple[str, int] | None) -> None:
+def _run_torchrun(arguments: list[str], master: Address | None) -> None:
     from torch.distributed import run
 
     # A store's client that comes before its server backs off for up to 0.75 s.
     while master is not None:
-        with contextlib.suppress(OSError), socket.create_connection((master[0], master[1]), timeout=1):
+        with contextlib.suppress(OSError), socket.create_connection((master.host, master.port), timeout=1):
             break
         time.sleep(0.005)
     with without_dns():

@@ -10,7 +10,7 @@ from pathlib import Path
 from ddpjob.agent.output import say
 from ddpjob.agent.spawn import processes
 from ddpjob.agent.watch import blame
-from ddpjob.agent.watch.worker import Trainee
+from ddpjob.agent.watch.worker import JoinedWorker
 from ddpjob.wire.protocol import MAX_MESSAGE_CHARACTERS, Failure
 
 # Unlike SIGUSR1, no script uses them. The first dumps the main thread, and the second all threads.
@@ -24,7 +24,7 @@ class HangWatch:
     def __init__(self) -> None:
         self._frozen_since: dict[int, float] = {}
 
-    def stalled(self, pids: Collection[int], trainees: Collection[Trainee], timeout: int) -> bool | None:
+    def stalled(self, pids: Collection[int], joined: Collection[JoinedWorker], timeout: int) -> bool | None:
         """None while there is no telling: the first step may take any time."""
         if not timeout:
             return None
@@ -32,15 +32,15 @@ class HangWatch:
         self._frozen_since = {pid: self._frozen_since.get(pid, now) for pid in pids if processes.is_stopped(pid)}
         if any(now - since > timeout for since in self._frozen_since.values()):
             return True  # even in the first step, a save or `run.busy`
-        if not any(trainee.board.steps_done for trainee in trainees):
+        if not any(worker.counters.steps_done for worker in joined):
             return None
-        return min(trainee.board.idle_seconds for trainee in trainees) > timeout
+        return min(worker.counters.idle_seconds for worker in joined) > timeout
 
 
-def diagnose(pids: dict[int, int], trainees: dict[int, Trainee], timeout: int, folder: Path) -> Failure | None:
+def diagnose(pids: dict[int, int], joined: dict[int, JoinedWorker], timeout: int, folder: Path) -> Failure | None:
     """Writes each rank's stack into `folder`, and names the likeliest culprit among `pids`, which are by rank."""
     frozen = {rank for rank, pid in pids.items() if processes.is_stopped(pid)}
-    asked = [trainees[rank] for rank in pids if rank in trainees]
+    asked = [joined[rank] for rank in pids if rank in joined]
     # The main thread alone comes first: reading the frames of a thread that runs can crash the process.
     main_threads = _stacks(asked, frozen, DUMP_SIGNALS[0], {})
     stacks = _stacks(asked, set(), DUMP_SIGNALS[1], main_threads)
@@ -55,7 +55,7 @@ def diagnose(pids: dict[int, int], trainees: dict[int, Trainee], timeout: int, f
         # Innermost first.
         frames = [line for line in main_threads.get(rank, "").splitlines() if line.startswith("  File")]
         how = "was stopped by a signal" if rank in frozen else "is stuck"
-        since = trainees[rank].board.last_progress / 1e9 if rank in trainees else 0.0
+        since = joined[rank].counters.last_progress / 1e9 if rank in joined else 0.0
         summary = f"no progress for {timeout} s: rank {rank} {how}. Every rank's stack is in stacks/{folder.name}"
         return Failure(
             reason="Hung",
@@ -70,17 +70,17 @@ def diagnose(pids: dict[int, int], trainees: dict[int, Trainee], timeout: int, f
     return blame.first_of(map(suspect, pids))
 
 
-def _stacks(trainees: list[Trainee], frozen: set[int], number: int, before: dict[int, str]) -> dict[int, str]:
-    for trainee in trainees:
-        processes.signal_main_thread(trainee.pid, number)
-        if trainee.rank in frozen:
-            processes.send_signal(trainee.pid, signal.SIGCONT)
+def _stacks(joined: list[JoinedWorker], frozen: set[int], number: int, before: dict[int, str]) -> dict[int, str]:
+    for worker in joined:
+        processes.signal_main_thread(worker.pid, number)
+        if worker.rank in frozen:
+            processes.send_signal(worker.pid, signal.SIGCONT)
     deadline = time.monotonic() + _DUMP_SECONDS
     stacks: dict[int, str] = {}
     while time.monotonic() < deadline:
         time.sleep(0.02)
         earlier = stacks
-        stacks = {each.rank: os.pread(each.stack_file, 2**20, 0).decode(errors="replace") for each in trainees}
+        stacks = {each.rank: os.pread(each.stack_file, 2**20, 0).decode(errors="replace") for each in joined}
         if stacks == earlier and all(stack != before.get(rank, "") for rank, stack in stacks.items()):
             break
     return stacks

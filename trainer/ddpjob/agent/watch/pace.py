@@ -1,10 +1,10 @@
-"""How fast a worker has been lately, from samples of its board."""
+"""How fast a worker has been lately, from samples of its counters."""
 
 import collections
 import statistics
 from typing import NamedTuple
 
-from ddpjob.wire.board import Board
+from ddpjob.wire.counters import Counters
 from ddpjob.wire.protocol import OwnTime
 
 _SAMPLE_NANOSECONDS = 10**9
@@ -19,21 +19,21 @@ class _Sample(NamedTuple):
 
 
 class Pace:
-    def __init__(self, rank: int, board: Board) -> None:
+    def __init__(self, rank: int, counters: Counters) -> None:
         self._rank = rank
-        self._board = board
+        self._counters = counters
         self._samples: collections.deque[_Sample] = collections.deque(maxlen=_SAMPLES)
 
     def sample(self) -> None:
-        board = self._board
-        is_due = not self._samples or board.stepped_at > self._samples[-1].stepped_at + _SAMPLE_NANOSECONDS
-        if is_due and (own_times := board.own_times()):
-            self._samples.append(_Sample(board.stepped_at, board.steps_done, statistics.median(own_times) / 1e9))
+        counters = self._counters
+        is_due = not self._samples or counters.stepped_at > self._samples[-1].stepped_at + _SAMPLE_NANOSECONDS
+        if is_due and (own_times := counters.own_times()):
+            self._samples.append(_Sample(counters.stepped_at, counters.steps_done, statistics.median(own_times) / 1e9))
 
     @property
     def step_seconds(self) -> float | None:
-        board = self._board
-        stepped_at, steps = board.stepped_at, board.steps_done
+        counters = self._counters
+        stepped_at, steps = counters.stepped_at, counters.steps_done
         first = next(iter(self._samples.copy()), None)
         if first is None or steps <= first.steps or stepped_at <= first.stepped_at:
             return None

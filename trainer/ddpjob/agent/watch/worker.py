@@ -1,20 +1,22 @@
-"""A worker that has called `ddpjob.init`, and what its node can tell the operator from that."""
+"""A worker that has said hello to its agent, and what its node can tell the operator from that."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ddpjob.agent.watch.pace import Pace
-from ddpjob.wire.board import Board, Part
+from ddpjob.wire.counters import Counters, Part
+from ddpjob.wire.messages import Capabilities
 from ddpjob.wire.protocol import Progress, Timing
 
 
 @dataclass(eq=False)
-class Trainee:
+class JoinedWorker:
     """Under a `command` it is no direct child of ours."""
 
     rank: int
     pid: int
-    board: Board
+    capabilities: Capabilities
+    counters: Counters
     # Where its faulthandler writes, which works even while it is stuck in C.
     stack_file: int
     # By `time.monotonic`.
@@ -23,32 +25,37 @@ class Trainee:
     pace: Pace = field(init=False)
 
     def __post_init__(self) -> None:
-        self.pace = Pace(self.rank, self.board)
+        self.pace = Pace(self.rank, self.counters)
+
+    @property
+    def can_pause(self) -> bool:
+        """Before its first loop there is no step to stop after."""
+        return self.capabilities.pauses and bool(self.counters.began_at)
 
 
-def progress_of(trainees: Iterable[Trainee], former: Iterable[Trainee], started_at: float) -> Progress | None:
+def progress_of(joined: Iterable[JoinedWorker], former: Iterable[JoinedWorker], started_at: float) -> Progress | None:
     """None until a worker has entered a loop. `started_at` is when the attempt began here, by `time.monotonic`.
 
     `former` are a command's earlier programs, whose time stays counted.
     """
-    ranks = sorted((each for each in trainees if each.board.can_pause), key=lambda each: each.rank)
+    ranks = sorted((each for each in joined if each.counters.began_at), key=lambda each: each.rank)
     if not ranks:
         return None
-    board, step_seconds = ranks[0].board, ranks[0].pace.step_seconds
-    earlier = [each.board for each in former if each.rank == ranks[0].rank]
+    counters, step_seconds = ranks[0].counters, ranks[0].pace.step_seconds
+    earlier = [each.counters for each in former if each.rank == ranks[0].rank]
     return Progress(
-        step=board.step,
-        epoch=board.epoch,
-        passed_step=board.passed_step,
-        metrics={name: value for trainee in reversed(ranks) for name, value in trainee.metrics.items()},
-        total_steps=board.total_steps or None,
+        step=counters.step,
+        epoch=counters.epoch,
+        passed_step=counters.passed_step,
+        metrics={name: value for worker in reversed(ranks) for name, value in worker.metrics.items()},
+        total_steps=counters.total_steps or None,
         step_seconds=step_seconds,
         timing=Timing(
-            first_step=board.first_step,
+            first_step=counters.first_step,
             start=max(
-                0.0, board.began_at / 1e9 - started_at - sum(each.seconds(part) for each in earlier for part in Part)
+                0.0, counters.began_at / 1e9 - started_at - sum(each.seconds(part) for each in earlier for part in Part)
             ),
-            **{part.name.lower(): sum(each.seconds(part) for each in (*earlier, board)) for part in Part},
+            **{part.name.lower(): sum(each.seconds(part) for each in (*earlier, counters)) for part in Part},
         ),
-        own_times=tuple(own_time for trainee in ranks if (own_time := trainee.pace.own_time)),
+        own_times=tuple(own_time for worker in ranks if (own_time := worker.pace.own_time)),
     )

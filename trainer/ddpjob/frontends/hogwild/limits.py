@@ -1,5 +1,7 @@
 """Where Hogwild cannot work, and why."""
 
+from typing import NoReturn
+
 import torch
 
 from ddpjob.errors import Error
@@ -7,6 +9,10 @@ from ddpjob.frontends.loop.models import Mode
 from ddpjob.session.group import Group
 
 MAX_PROCESSES = 256
+
+
+def refuse(call: str) -> NoReturn:
+    raise Error(f"run.{call} cannot be called in a Hogwild process. Call it after run.hogwild.")
 
 
 def refuse_unless_possible(group: Group, mode: Mode, train: object, model: object, processes: int) -> None:

@@ -2,16 +2,23 @@
 
 import os
 import time
+from dataclasses import dataclass
 
-from ddpjob.snapshots.slots import HEADER_BYTES, Label, Slot, State, newest
-from ddpjob.storage.store import Stamp
-from ddpjob.wire.board import Board
+from ddpjob.snapshots.slots import HEADER_BYTES, Label, Slot, Stamp, State, newest
+from ddpjob.wire.counters import Counters
+
+
+@dataclass(frozen=True)
+class SaveRequest:
+    """From a process to its supervisor."""
+
+    name: str | None
 
 
 class Seat:
     def __init__(self, index: int) -> None:
         self.index = index
-        self.board = Board()
+        self.counters = Counters()
         self._slots = [Slot.create(), Slot.create()]
 
     def store(self, state: bytes | memoryview) -> None:

@@ -1,6 +1,5 @@
 """Starts the Hogwild processes, restarts one that dies, and adds up their progress."""
 
-import logging
 import multiprocessing
 import os
 import queue
@@ -18,15 +17,52 @@ from typing import Any
 import torch
 
 from ddpjob.errors import Error, headline_of
-from ddpjob.frontends.hogwild.seat import Seat
+from ddpjob.frontends.hogwild.limits import refuse_unless_possible
+from ddpjob.frontends.hogwild.process import Process
+from ddpjob.frontends.hogwild.seat import SaveRequest, Seat
+from ddpjob.frontends.hogwild.seat_session import SeatSession
+from ddpjob.frontends.loop import models
+from ddpjob.frontends.loop.worker import Worker
 from ddpjob.session.group import to_bytes
-from ddpjob.wire.board import Board
+from ddpjob.session.session import Session
+from ddpjob.state.cursor import Cursor
+from ddpjob.state.keys import Kind
+from ddpjob.wire.messages import Reported
 
 CRASHES_WITHOUT_PROGRESS = 3
 _LOOK_SECONDS = 0.1
 
 # What a process runs.
 Work = Callable[[Seat, connection.Connection], None]
+
+
+def supervise(
+    worker: Worker,
+    train: Callable[[Any, int], object],
+    model: torch.nn.Module,
+    count: int,
+    on_fork: Callable[[Process], None],
+) -> None:
+    """Returns when all `count` processes are done. `on_fork` runs in each of them, before `train`."""
+    session = worker.session
+    refuse_unless_possible(session.group, worker.mode, train, model, count)
+    bare = models.unwrap(model)
+    if not any(bare is known for known in session.registry.objects.values()):
+        worker.prepare_model(model, False, {})
+    seats = Seats(count)
+    session.track(Kind.HOGWILD, seats)
+    threads = max(1, torch.get_num_threads() // count)
+
+    def work(seat: Seat, supervisor: connection.Connection) -> None:
+        torch.set_num_threads(threads)
+        own = SeatSession(seat, Cursor(session.cursor.seed, count), supervisor, session.log)
+        process = Process(own, seat.index, session.group)
+        on_fork(process)
+        process.run(lambda: train(model, seat.index))
+
+    bare.zero_grad()  # or gradients would be shared too
+    bare.share_memory()
+    worker.loop.follow(Supervisor(seats, work, session).steps())
 
 
 class ProcessDied(RuntimeError):
@@ -62,26 +98,11 @@ class _Child:
 
 
 class Supervisor:
-    def __init__(
-        self,
-        seats: Seats,
-        work: Work,
-        board: Board,
-        report: Callable[[dict[str, float]], None],
-        save: Callable[[str | None], None],
-        log: logging.Logger,
-    ) -> None:
-        self._seats, self._work, self._board, self._report, self._save, self._log = (
-            seats,
-            work,
-            board,
-            report,
-            save,
-            log,
-        )
+    def __init__(self, seats: Seats, work: Work, session: Session) -> None:
+        self._seats, self._work, self._session = seats, work, session
         self._children: list[_Child] = []
         self._restarts = 0
-        self._samples_before = board.samples_done
+        self._samples_before = session.counters.samples_done
 
     def steps(self) -> Generator[tuple[int, int, int], None, None]:
         """Until all are done: their finished steps together, the steps that they will come to, and the least epoch."""
@@ -92,12 +113,16 @@ class Supervisor:
                 connection.wait([child.process.sentinel for child in self._children], _LOOK_SECONDS)
                 for child in list(self._children):
                     self._look_at(child)
-                boards, own = [seat.board for seat in self._seats.all], self._board
-                own.samples_done = self._samples_before + sum(board.samples_done for board in boards)
-                own.last_progress = max(each.last_progress for each in (own, *boards))
-                own.busy_until = max(board.busy_until for board in boards)
-                totals = [board.total_steps for board in boards]
-                yield sum(board.step for board in boards), sum(totals) * all(totals), min(each.epoch for each in boards)
+                all_counters, own = [seat.counters for seat in self._seats.all], self._session.counters
+                own.samples_done = self._samples_before + sum(counters.samples_done for counters in all_counters)
+                own.last_progress = max(each.last_progress for each in (own, *all_counters))
+                own.busy_until = max(counters.busy_until for counters in all_counters)
+                totals = [counters.total_steps for counters in all_counters]
+                yield (
+                    sum(counters.step for counters in all_counters),
+                    sum(totals) * all(totals),
+                    min(each.epoch for each in all_counters),
+                )
         finally:
             for child in self._children:
                 child.process.kill()
@@ -129,17 +154,17 @@ class Supervisor:
         try:
             self._work(seat, supervisor)
         except Error as error:
-            supervisor.send(("error", str(error)))
+            supervisor.send(Error(str(error)))
             sys.exit(1)
         except Exception as error:
-            supervisor.send(("crash", f"{headline_of(error)}\n{traceback.format_exc()}"))
+            supervisor.send(ProcessDied(f"{headline_of(error)}\n{traceback.format_exc()}"))
             sys.exit(1)
 
     def _look_at(self, child: _Child) -> None:
         code = child.process.exitcode  # read first, so that its last messages are not missed
         try:
             while child.messages.poll():
-                self._hear(child, *child.messages.recv())
+                self._hear(child, child.messages.recv())
         except (EOFError, OSError):
             pass
         if code is None:
@@ -148,7 +173,7 @@ class Supervisor:
         if code == 0:
             self._children.remove(child)
             return
-        step, index = child.seat.board.passed_step, child.seat.index
+        step, index = child.seat.counters.passed_step, child.seat.index
         child.crashes = 1 if step > child.furthest_step else child.crashes + 1
         child.furthest_step = max(child.furthest_step, step)
         how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
@@ -156,21 +181,22 @@ class Supervisor:
             cause = child.last_words or f"it {how}"
             raise ProcessDied(f"Hogwild process {index} died {child.crashes} times in a row: {cause}")
         self._restarts += 1
-        self._report({"hogwild_restarts": self._restarts})
-        self._log.warning(
+        self._session.report({"hogwild_restarts": self._restarts})
+        self._session.log.warning(
             "Hogwild process %d %s at its step %d, and is restarted\n%s", index, how, step, child.last_words
         )
         (child.process, child.messages), child.last_words = self._start(child.seat), ""
 
-    def _hear(self, child: _Child, kind: str, content: Any) -> None:
-        if kind == "report":
-            self._report(content)
-        elif kind == "save":
-            self._save(content)
-        elif kind == "crash":
-            child.last_words = content
-        else:
-            raise Error(f"Hogwild process {child.seat.index}: {content}")
+    def _hear(self, child: _Child, message: Reported | SaveRequest | ProcessDied | Error) -> None:
+        match message:
+            case Reported(values):
+                self._session.report(values)
+            case SaveRequest(name):
+                self._session.save(name, is_in_loop=True)
+            case ProcessDied():
+                child.last_words = str(message)
+            case Error():
+                raise Error(f"Hogwild process {child.seat.index}: {message}")
 
 
 def _end_with(parent: int) -> None:

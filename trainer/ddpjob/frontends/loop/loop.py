@@ -1,29 +1,15 @@
 """Counts steps, moves the cursor, and finds the moments between two steps at which the state may be saved."""
 
 import contextlib
-import functools
-import logging
+import enum
 import math
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Generic, TypeVar
 
-import torch
-
 from ddpjob.errors import Error
-from ddpjob.frontends.loop import seeds
-from ddpjob.frontends.loop.data.loaders import EvaluationLoader, TrainingLoader
+from ddpjob.frontends.loop.data.loaders import TrainingLoader
 from ddpjob.frontends.loop.data.plan import Share
-from ddpjob.frontends.loop.models import Mode
-from ddpjob.frontends.loop.stepper import Stepper
-from ddpjob.session.group import Group
-from ddpjob.session.keeper import Host
-from ddpjob.session.registry import Registry
-from ddpjob.session.reports import Reports
-from ddpjob.session.saver import Saver
-from ddpjob.session.stopwatch import Stopwatch
-from ddpjob.state import weights
-from ddpjob.state.capture import Cursor
-from ddpjob.wire.board import Part
+from ddpjob.frontends.loop.roles import Body, LoopSession
 
 Item = TypeVar("Item")
 
@@ -45,43 +31,29 @@ class Rounds(Generic[Item]):
         return next(self._by_hand)
 
 
-class Loop:
-    def __init__(
-        self,
-        group: Group,
-        host: Host,
-        cursor: Cursor,
-        registry: Registry,
-        saver: Saver,
-        stepper: Stepper,
-        mode: Mode,
-        reports: Reports,
-        stopwatch: Stopwatch,
-        log: logging.Logger,
-    ) -> None:
-        self.running = False
-        self.closed = False
-        self._group = group
-        self._host = host
-        self._cursor = cursor
-        self._registry = registry
-        self._saver = saver
-        self._stepper = stepper
-        self._mode = mode
-        self._reports = reports
-        self._stopwatch = stopwatch
-        self._log = log
-        self._loops_begun = self._epochs = 0
-        self._loader: TrainingLoader | None = None
-        self._pass_is_over = self._left_a_pass_early = False
-        self._current_pass: object = None
-        # A step is finished, but code that belongs to it may still run.
-        self._step_is_pending = False
+class _Pass(enum.Enum):
+    """How far this epoch has read its training loader."""
 
-    @property
-    def has_skipped_a_loop(self) -> bool:
-        """The script is at a point that an earlier attempt has left behind."""
-        return self._registry.is_resuming and self._loops_begun > 0
+    OPEN = enum.auto()
+    # By a `break`, where a count of batches may differ from an undisturbed run's.
+    CUT_SHORT = enum.auto()
+    OVER = enum.auto()
+
+
+class Loop:
+    def __init__(self, session: LoopSession, body: Body, rank: int, seed: Callable[..., None]) -> None:
+        """`seed` sets the random state from a key."""
+        self.running = False
+        self.loops_begun = 0
+        self._session = session
+        self._cursor, self._counters = session.cursor, session.counters
+        self._body = body
+        self._rank = rank
+        self._seed = seed
+        self._epochs = 0
+        self._loader: TrainingLoader | None = None
+        self._pass = _Pass.OPEN
+        self._current_pass: object = None
 
     def epochs(self, count: int) -> Iterator[int]:
         cursor = self._cursor
@@ -90,46 +62,45 @@ class Loop:
         self._epochs = count
         with self._running():
             while cursor.epoch < count:
-                self._between_steps()
+                self._session.safe_point(self._body.has_used_gradients)
                 self._seed("epoch", cursor.loop, cursor.epoch)
+                first_step = cursor.step
                 yield cursor.epoch
                 self._leave_step()
-                if self._left_a_pass_early:
-                    self._left_a_pass_early = False
-                    self._log.warning(
+                if self._pass is _Pass.CUT_SHORT:
+                    self._session.log.warning(
                         "a resumed or accumulating epoch was cut short. If that went by a count of batches, the run "
                         "now differs from an undisturbed one: count with run.step"
                     )
-                if self._loader is None:  # an epoch without a loader is one step
-                    self._finish_step(0)
+                if self._loader is None and cursor.step == first_step:  # an epoch without a loader is one step
+                    self._session.step_done()
                 self._next_epoch()
 
     def steps(self, loader: TrainingLoader, count: int) -> Iterator[Any]:
         cursor = self._cursor
         if not self._begin():
             return
-        self._host.board.total_steps = min(cursor.loop_start + count, _MAX_STEPS)
+        self._counters.total_steps = min(cursor.loop_start + count, _MAX_STEPS)
         with self._running():
             while cursor.step < cursor.loop_start + count:
                 yield from self._counted_pass(loader, until_step=cursor.loop_start + count)
-                if self._pass_is_over:
+                if self._pass is _Pass.OVER:
                     self._next_epoch()
 
     def follow(self, steps: Generator[tuple[int, int, int], None, None]) -> None:
         """A loop whose steps other processes do. `steps` gives the finished ones, their total and the epoch."""
-        cursor, board = self._cursor, self._host.board
+        cursor, counters = self._cursor, self._counters
         if not self._begin():
             return
         with self._running(), contextlib.closing(steps):
             for done, total, cursor.epoch in steps:
-                board.total_steps, board.epoch = total and cursor.loop_start + total, cursor.epoch
+                counters.total_steps, counters.epoch = total and cursor.loop_start + total, cursor.epoch
                 if (new := cursor.loop_start + done - cursor.step) > 0:  # a restarted process repeats some
-                    self._finish_step(0, new)
-                self._step_is_pending |= bool(board.pause_wanted)
-                self._between_steps()
+                    self._session.step_done(new)
+                self._session.safe_point(without_step=bool(counters.pause_wanted))
 
     def training_pass(self, loader: TrainingLoader) -> Iterator[Any]:
-        if not self.running or (self._pass_is_over and loader is self._loader):
+        if not self.running or (self._pass is _Pass.OVER and loader is self._loader):
             return self._uncounted_pass(loader)
         if self._loader not in (None, loader):
             raise Error(
@@ -137,44 +108,21 @@ class Loop:
                 "Prepare an evaluation loader with train=False, or combine the datasets."
             )
         if steps_left := loader.steps_left(self._epochs - self._cursor.epoch, self._cursor.position):
-            self._host.board.total_steps = min(self._cursor.step + steps_left, _MAX_STEPS)
+            self._counters.total_steps = min(self._cursor.step + steps_left, _MAX_STEPS)
         return self._counted_pass(loader)
-
-    def evaluation_pass(self, loader: EvaluationLoader) -> Iterator[Any]:
-        with torch.no_grad():
-            for model in self._stepper.models:  # only rank 0's batch-norm statistics are the job's
-                for buffer in model.buffers() if getattr(model, "broadcast_buffers", False) else ():
-                    self._group.broadcast(buffer.data, 0)
-        try:
-            for share, batch in loader.batches(self._cursor.seed):
-                self._host.board.note_progress()
-                self._stopwatch.work()
-                self._seed("evaluation", self._cursor.step, share.start)
-                self._mode.evaluating = True
-                yield batch
-        finally:
-            self._mode.evaluating = False
-        self._seed("evaluated", self._cursor.step, self._group.rank)
 
     def _begin(self) -> bool:
         """False for a loop that an earlier attempt has finished and left behind."""
         if self.running:
             raise Error("run.epochs and run.steps cannot be nested. Use one after the other.")
-        index, cursor = self._loops_begun, self._cursor
-        self._loops_begun += 1
-        if index < cursor.loop:
+        index = self.loops_begun
+        self.loops_begun += 1
+        if index < self._cursor.loop:
             self._seed("end", index)  # the code up to the next loop draws what it drew before
             return False
-        if self._registry.is_resuming:  # an earlier attempt has reported all this, at the step of that time
-            self._reports.discard_row()
-        self._reports.end_step(cursor.step)
-        self._registry.finish_resume()
-        cursor.reach_loop(index)
-        board = self._host.board
-        board.step, board.passed_step, board.epoch, board.total_steps = cursor.step, cursor.step, cursor.epoch, 0
-        self._stopwatch.begin_loop(cursor.step)
-        board.can_pause = 1
-        self._host.board.note_progress()
+        self._session.restore()
+        self._cursor.reach_loop(index)
+        self._session.begin_loop()
         return True
 
     @contextlib.contextmanager
@@ -183,44 +131,33 @@ class Loop:
         try:
             yield
         except GeneratorExit:
-            if not self.closed:
+            if not self._session.is_closed:
                 self._leave_step()
-                if self._pass_is_over:
+                if self._pass is _Pass.OVER:
                     self._next_epoch()
-                self._reports.end_step(self._cursor.step)
-                self._save_after_leaving()
+                self._session.leave_loop()
                 self._seed("end", self._cursor.loop)
             raise
         finally:
-            self.running = self._pass_is_over = self._step_is_pending = False
+            self.running, self._pass = False, _Pass.OPEN
             self._loader = self._current_pass = None
-        self._reports.end_step(self._cursor.step)
-        self._reports.flush()
-        self._group.main_first(f"loop {self._cursor.loop}", lambda: self._saver.save_and_wait(at_loop_end=True))
-        self._host.board.passed_step = self._cursor.step
+        self._session.end_loop()
         self._seed("end", self._cursor.loop)
 
-    def _save_after_leaving(self) -> None:
-        wait = functools.partial(self._group.main_first, f"left {self._cursor.loop}", self._saver.loop_was_left)
-        if self._group.is_main:
-            wait()
-        else:  # not here, since an exception on this rank alone comes this way too
-            weights.before_loading[:] = [wait]
-
     def _counted_pass(self, loader: TrainingLoader, until_step: float = math.inf) -> Generator[Any, None, None]:
-        cursor, stepper, why_accumulate = self._cursor, self._stepper, loader.why_accumulate
+        cursor, session, body, why_accumulate = self._cursor, self._session, self._body, loader.why_accumulate
         self._leave_step()
         self._loader, self._current_pass = loader, (this_pass := object())
         first_step, counts_differently = cursor.step, cursor.position > 0 or loader.accumulates
         try:
-            self._stopwatch.switch(Part.DATA)
+            session.wait_for_data()
             for share, batch in loader.batches((cursor.seed, cursor.loop, cursor.epoch), cursor.epoch, cursor.position):
-                self._stopwatch.work()
+                session.work()
                 if share.micro_batch == 0:
-                    self._between_steps()
-                self._host.board.note_progress()
-                self._seed("step", cursor.step, self._group.rank, share.micro_batch)
-                stepper.begin(share, why_accumulate)
+                    session.safe_point(body.has_used_gradients)
+                self._counters.note_progress()
+                self._seed("step", cursor.step, self._rank, share.micro_batch)
+                body.begin(share, why_accumulate)
                 yield batch
                 if self._current_pass is not this_pass:
                     raise Error(
@@ -230,66 +167,49 @@ class Loop:
                 self._end_micro_batch(share)
                 if cursor.step >= until_step:
                     return
-                self._stopwatch.switch(Part.DATA)
+                session.wait_for_data()
         except GeneratorExit:
-            if self._current_pass is this_pass and not self.closed:
+            if self._current_pass is this_pass and not session.is_closed:
                 self._leave_step()
-                if counts_differently and cursor.step > first_step and until_step == math.inf and self._group.is_main:
-                    self._left_a_pass_early = True
-                self._seed("passed", cursor.step, self._group.rank)
+                if counts_differently and cursor.step > first_step and until_step == math.inf and self._rank == 0:
+                    self._pass = _Pass.CUT_SHORT
+                self._seed("passed", cursor.step, self._rank)
             raise
-        self._stopwatch.work()
-        if not cursor.position:
+        session.work()
+        if not cursor.position and (until_step < math.inf or not loader.may_be_empty):
             raise Error("the training loader gave no batch. Give it more data, a smaller batch, or drop_last=False.")
-        self._pass_is_over = True
-        self._seed("passed", cursor.step, self._group.rank)
+        self._pass = _Pass.OVER
+        self._seed("passed", cursor.step, self._rank)
 
     def _uncounted_pass(self, loader: TrainingLoader) -> Iterator[Any]:
         """For a look at a batch, or a second pass in one epoch."""
         cursor = self._cursor
         for index, (_, batch) in enumerate(loader.batches((cursor.seed, cursor.loop, cursor.epoch), cursor.epoch, 0)):
-            if index == 1 and not self._loops_begun:
-                self._log.warning("batches read outside run.epochs and run.steps are no steps, and nothing is saved")
-            self._host.board.note_progress()
+            if index == 1 and not self.loops_begun:
+                self._session.log.warning(
+                    "batches read outside run.epochs and run.steps are no steps, and nothing is saved"
+                )
+            self._counters.note_progress()
             yield batch
 
     def _end_micro_batch(self, share: Share) -> None:
-        self._stepper.end()
-        self._host.board.samples_done += share.samples
+        self._body.end()
+        self._counters.samples_done += share.samples
         if share.is_last:
-            self._finish_step(share.step_end)
+            self._cursor.position = share.step_end
+            self._session.step_done()
 
     def _leave_step(self) -> None:
         """The script has stopped asking for batches. The step counts if its work was done."""
-        if (share := self._stepper.share) is None:
+        if (share := self._body.share) is None:
             return
-        if self._stepper.has_trained:
+        if self._body.has_trained:
             self._end_micro_batch(share)
         else:
-            self._stepper.abandon()
-            self._reports.discard_row()
-
-    def _finish_step(self, position: int, count: int = 1) -> None:
-        board = self._host.board
-        self._cursor.step += count
-        self._cursor.position, self._step_is_pending = position, True
-        board.step = self._cursor.step
-        self._stopwatch.end_step()
-        board.steps_done += count
-        self._host.board.note_progress()
+            self._body.abandon()
+            self._session.discard_report()
 
     def _next_epoch(self) -> None:
         self._cursor.next_epoch()
-        self._host.board.epoch = self._cursor.epoch
-        self._loader, self._current_pass, self._pass_is_over = None, None, False
-
-    def _between_steps(self) -> None:
-        if self._step_is_pending or self._saver.has_requests:
-            self._step_is_pending = False
-            self._reports.end_step(self._cursor.step)
-            if not self._stepper.holds_unused_gradients():
-                self._saver.between_steps()
-            self._host.board.passed_step = self._cursor.step
-
-    def _seed(self, *key: int | str) -> None:
-        seeds.seed_all(self._group.devices, self._cursor.seed, *key)
+        self._counters.epoch = self._cursor.epoch
+        self._loader, self._current_pass, self._pass = None, None, _Pass.OPEN

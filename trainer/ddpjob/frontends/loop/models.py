@@ -160,7 +160,7 @@ def wrap(model: nn.Module, group: Group, mode: Mode, ddp_kwargs: Mapping[str, An
 
 def start_from(source: str, model: nn.Module, group: Group) -> None:
     """`checkpoint.initFrom`. Collective."""
-    group.decide(0, lambda: weights.load_into(model, weights.load_weights(source), f"initFrom {source}"))
+    group.decide(0, lambda: weights.load_into(model, weights.read(source), f"initFrom {source}"))
     for tensor in model.state_dict().values():
         if isinstance(tensor, torch.Tensor):
             group.broadcast(tensor, 0)
@@ -175,10 +175,4 @@ def options_when_restored(model: nn.Module) -> dict[str, bool]:
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    while True:
-        if "_orig_mod" in model._modules:  # torch.compile
-            model = model.get_submodule("_orig_mod")
-        elif isinstance(model, Prepared | DistributedDataParallel | nn.DataParallel):
-            model = model.module
-        else:
-            return model
+    return weights.unwrap(model, Prepared)

@@ -82,9 +82,9 @@ class Stepper:
         for model in self.models if accumulating else ():
             model.zero_grad()
 
-    def holds_unused_gradients(self) -> bool:
-        """As when a script accumulates by hand. Gradients are no part of the state, so this is no time to save."""
-        return not self._updated and any(
+    def has_used_gradients(self) -> bool:
+        """False while a script accumulates by hand. Gradients are no part of the state, so that is no time to save."""
+        return self._updated or not any(
             parameter.grad is not None and bool(parameter.grad.any())
             for optimizer in self._optimizers
             for group in optimizer.param_groups

@@ -57,6 +57,8 @@ class EvaluationLoader(Loader):
 
 
 class TrainingLoader(Loader):
+    may_be_empty = False
+
     def __init__(
         self,
         original: DataLoader[Any],
@@ -88,13 +90,13 @@ class TrainingLoader(Loader):
 
     def __len__(self) -> int:
         """Steps in an epoch, which is the same at every size. A schedule can be built on it."""
-        return self._split.steps_in(self._length())
+        return self._steps_in(self._length())
 
     def steps_left(self, epochs: int, position: int) -> int | None:
         """Of `epochs`, the first of which is at `position`. None for a stream without a length."""
         if self._source.length is None:
             return None
-        return self._split.steps_in(self._source.length - position) + (epochs - 1) * len(self)
+        return self._steps_in(self._source.length - position) + (epochs - 1) * len(self)
 
     @property
     def global_batch_size(self) -> int:
@@ -130,6 +132,9 @@ class TrainingLoader(Loader):
             self._set_global_batch(stored)
         elif stored != self.global_batch_size:
             self._log.warning("the global batch was %d and is now %d", stored, self.global_batch_size)
+
+    def _steps_in(self, length: int) -> int:
+        return self._split.steps_in(length)
 
     def _set_global_batch(self, size: int) -> None:
         self._split = dataclasses.replace(self._split, global_batch_size=size)

@@ -29,17 +29,17 @@ class _Cell:
         self._index = index
 
     @overload
-    def __get__(self, board: None, owner: type) -> "_Cell": ...
+    def __get__(self, counters: None, owner: type) -> "_Cell": ...
     @overload
-    def __get__(self, board: "Board", owner: type) -> int: ...
-    def __get__(self, board: "Board | None", owner: type) -> "int | _Cell":
-        return self if board is None else board.cells[self._index]
+    def __get__(self, counters: "Counters", owner: type) -> int: ...
+    def __get__(self, counters: "Counters | None", owner: type) -> "int | _Cell":
+        return self if counters is None else counters.cells[self._index]
 
-    def __set__(self, board: "Board", value: int) -> None:
-        board.cells[self._index] = value
+    def __set__(self, counters: "Counters", value: int) -> None:
+        counters.cells[self._index] = value
 
 
-class Board:
+class Counters:
     step = _Cell(0)
     epoch = _Cell(1)
     passed_step = _Cell(2)
@@ -49,7 +49,6 @@ class Board:
     # Both by `time.monotonic_ns`, which all processes of a machine share.
     last_progress = _Cell(5)
     busy_until = _Cell(6)
-    can_pause = _Cell(7)
     # The only cell that the agent writes.
     pause_wanted = _Cell(8)
     # Where the first loop began, and where the current one will end, or 0.

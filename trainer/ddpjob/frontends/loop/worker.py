@@ -1,0 +1,138 @@
+"""What the calls of `Run` do in a worker, which trains one replica of a DDP model."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from ddpjob.errors import Error, whole
+from ddpjob.frontends.loop import export, models, seeds
+from ddpjob.frontends.loop.data.loaders import EvaluationLoader, TrainingLoader
+from ddpjob.frontends.loop.loop import Loop
+from ddpjob.frontends.loop.stepper import Stepper
+from ddpjob.session.session import Session
+from ddpjob.state.keys import Kind
+from ddpjob.wire.settings import JobSettings
+
+
+class Worker:
+    def __init__(self, session: Session, precision: str, settings: JobSettings) -> None:
+        group = self._group = session.group
+        self.session = session
+        self.rank, self.world_size = group.rank, group.size
+        self.mode = models.Mode(group.device.type, models.PRECISIONS[precision], session.stopwatch.own_time)
+        self.body = Stepper(self.mode, session.log)
+        self.loop = Loop(session, self.body, group.rank, self.seed)
+        self._min_size = min(group.size, settings.min_nodes * group.local_size if settings.min_nodes else group.size)
+        self._init_from = None if session.is_resuming else settings.init_from
+        if self.body.scaler is not None:
+            session.track(Kind.SCALER, self.body.scaler)
+
+    def seed(self, *key: int | str) -> None:
+        seeds.seed_all(self._group.devices, self.session.cursor.seed, *key)
+
+    def prepare(
+        self,
+        *objects: Any,
+        global_batch_size: int | None,
+        train: bool,
+        accumulate: bool,
+        sync_batch_norm: bool,
+        ddp_kwargs: Mapping[str, Any] | None,
+    ) -> list[Any]:
+        if global_batch_size is not None:
+            global_batch_size = whole("global_batch_size", global_batch_size, 1)
+        if not isinstance(accumulate, bool):
+            raise Error(f"accumulate={accumulate!r} must be True or False. Use global_batch_size to set the amount.")
+        prepared = list(objects)
+        # Models first, since an optimizer's state is loaded onto its parameters' device.
+        for index in sorted(range(len(objects)), key=lambda index: not isinstance(objects[index], torch.nn.Module)):
+            item = objects[index]
+            if isinstance(item, torch.nn.Module):
+                prepared[index] = self.prepare_model(item, sync_batch_norm, ddp_kwargs or {})
+            elif isinstance(item, Optimizer):
+                self.body.adopt_optimizer(item)
+                self.session.track(Kind.OPTIMIZER, item)
+            elif isinstance(item, DataLoader) and not train:
+                prepared[index] = EvaluationLoader(item, self._group, self._evaluation_pass)
+            elif isinstance(item, DataLoader):
+                sizes = self.session.cursor.full_size, self._min_size
+                prepared[index] = TrainingLoader(
+                    item, self._group, self.loop.training_pass, global_batch_size, accumulate, sizes, self.session.log
+                )
+                self.session.track(Kind.LOADER, prepared[index])
+            elif all(hasattr(item, name) for name in ("optimizer", "step", "state_dict", "load_state_dict")):
+                self.body.adopt_scheduler(item)
+                self.session.track(Kind.SCHEDULER, item)
+            elif item is not None:
+                raise Error(
+                    f"run.prepare takes models, optimizers, schedulers and DataLoaders, and got a "
+                    f"{type(item).__name__}. Anything else with a state_dict goes to run.register."
+                )
+        self.body.move_optimizer_state()
+        return prepared
+
+    def prepare_model(self, model: torch.nn.Module, sync_batch_norm: bool, ddp_kwargs: Mapping[str, Any]) -> Any:
+        session, group = self.session, self._group
+        if sync_batch_norm and len(group.devices) > 1:
+            raise Error("strategy='data_parallel' cannot synchronize batch norm. Use strategy='ddp' for that.")
+        model = models.place(model, group.device, sync_batch_norm, session.log)
+        if (source := self._init_from) and not session.registry.count(Kind.MODEL):
+            models.start_from(source, model, group)
+            session.log.info("starting from the weights in %s", source)
+        session.track(Kind.MODEL, model)
+        if session.registry.restores_at_once:
+            ddp_kwargs = {**models.options_when_restored(model), **ddp_kwargs}
+        self.body.models.append(models.wrap(model, group, self.mode, ddp_kwargs, session.log))
+        return self.body.models[-1]
+
+    def register(self, name: str, item: Any) -> None:
+        self.session.track(Kind.REGISTERED, item, name)
+
+    def report(self, values: Mapping[str, Any]) -> None:
+        if self.body.share is None or self.body.share.weight or self.mode.evaluating:
+            self.session.report(values)
+
+    def gather(self, value: Any) -> Any:
+        self.session.counters.note_progress()
+        if not isinstance(value, torch.Tensor):
+            return self._group.exchange(value)
+        # A clone, since a pickled view would carry all of its storage along.
+        parts = self._group.exchange(torch.atleast_1d(value.detach().cpu().clone()))
+        return torch.cat([part for part in parts if len(part)] or parts[:1]).to(value.device)
+
+    def save(self, name: str | None) -> None:
+        self.session.save(name, self.loop.running)
+
+    def export(self, model: torch.nn.Module, path: str | os.PathLike[str], example: Any) -> Path:
+        session, target = self.session, self.session.output_dir / path
+        export.check(target, example)
+        if session.is_resuming and self.loop.loops_begun:  # an earlier attempt has exported the weights of that time
+            return target
+        with session.busy(3600):
+            self._group.main_first(
+                f"export {target} {session.cursor.step}",
+                lambda: export.write(models.unwrap(model), target, example, self._group.device),
+            )
+        return target
+
+    def _evaluation_pass(self, loader: EvaluationLoader) -> Iterator[Any]:
+        session, cursor = self.session, self.session.cursor
+        with torch.no_grad():
+            for model in self.body.models:  # only rank 0's batch-norm statistics are the job's
+                for buffer in model.buffers() if getattr(model, "broadcast_buffers", False) else ():
+                    self._group.broadcast(buffer.data, 0)
+        try:
+            for share, batch in loader.batches(cursor.seed):
+                session.counters.note_progress()
+                session.work()
+                self.seed("evaluation", cursor.step, share.start)
+                self.mode.evaluating = True
+                yield batch
+        finally:
+            self.mode.evaluating = False
+        self.seed("evaluated", cursor.step, self.rank)

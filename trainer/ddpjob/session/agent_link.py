@@ -1,0 +1,29 @@
+"""A worker's connection to its agent."""
+
+import contextlib
+import faulthandler
+import os
+
+from ddpjob.wire.channel import SOCKET_VARIABLE, Channel, Message
+from ddpjob.wire.counters import Counters
+from ddpjob.wire.messages import Hello, Welcome
+
+
+def has_agent() -> bool:
+    return bool(os.environ.get(SOCKET_VARIABLE))
+
+
+class AgentLink:
+    def __init__(self, hello: Hello) -> None:
+        self.channel = Channel.connect(os.environ[SOCKET_VARIABLE])
+        welcome, files = self.channel.ask(hello, Welcome)
+        for file in files:
+            os.set_inheritable(file, False)
+        counters_file, stack_file, *self.slot_files = files
+        for number, all_threads in zip(welcome.dump_signals, (False, True), strict=True):
+            faulthandler.register(number, stack_file, all_threads=all_threads)
+        self.counters = Counters(counters_file)
+
+    def tell(self, message: Message) -> None:
+        with contextlib.suppress(OSError):  # without its agent, a worker is about to be killed
+            self.channel.send(message)

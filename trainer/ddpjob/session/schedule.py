@@ -1,0 +1,67 @@
+"""What is to be saved at a safe point: what the script has asked for, and what the clock and the step call for."""
+
+import enum
+import math
+import time
+
+from ddpjob.errors import Error
+from ddpjob.session.cadence import Cadence, part_of
+from ddpjob.session.group import Group
+from ddpjob.session.keeper import Keeper
+from ddpjob.storage.store import check_name
+from ddpjob.wire.settings import JobSettings
+
+_MAX_NAMES = 16
+
+
+class Due(enum.Enum):
+    SNAPSHOT = enum.auto()
+    COMMIT = enum.auto()
+    # A commit, after which the workers wait to be killed.
+    PAUSE = enum.auto()
+
+
+class Schedule:
+    def __init__(self, group: Group, keeper: Keeper, settings: JobSettings, step: int) -> None:
+        self.cadence = Cadence(part_of(group) if keeper.outlives_worker else 0, settings, time.monotonic())
+        self.committed_step = step
+        # The script has asked for a checkpoint, or for named ones.
+        self.is_requested = False
+        self.names: list[str] = []
+        self._is_main = group.is_main
+        self._keeper = keeper
+        self._every_steps = settings.checkpoint_every_steps
+        self._every_seconds = (group.is_main and settings.checkpoint_every_seconds) or math.inf
+        self._commit_at = time.monotonic() + self._every_seconds
+
+    @property
+    def has_requests(self) -> bool:
+        return self.is_requested or bool(self.names)
+
+    def request(self, name: str | None) -> None:
+        if name is None:
+            self.is_requested = self._is_main
+            return
+        check_name(name)
+        if self._is_main and name not in self.names:
+            if len(self.names) == _MAX_NAMES:
+                raise Error(f"one step can be saved under {_MAX_NAMES} names at most.")
+            self.names.append(name)
+
+    def due(self, step: int) -> Due | None:
+        if self._keeper.counters.pause_wanted:
+            return Due.PAUSE
+        now, every = time.monotonic(), self._every_steps
+        if self.is_requested or (self._is_main and every and step // every > self.committed_step // every):
+            return Due.COMMIT
+        if now >= self._commit_at and not self._keeper.committing:
+            return Due.COMMIT
+        return Due.SNAPSHOT if now >= self.cadence.due_at else None
+
+    def take_names(self) -> tuple[str, ...]:
+        names, self.names = tuple(self.names), []
+        return names
+
+    def note_commit(self, step: int) -> None:
+        self.is_requested, self.committed_step = False, step
+        self._commit_at = time.monotonic() + self._every_seconds

@@ -1,0 +1,206 @@
+"""The core under every way in. A front end names its objects, its steps and its safe points, and this does the rest.
+
+A safe point is a moment between two steps at which the state may be saved. A session never seeds, wraps or reorders.
+"""
+
+import atexit
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ddpjob.errors import Error
+from ddpjob.session import output, resume
+from ddpjob.session.group import Group
+from ddpjob.session.keeper import keeper_for
+from ddpjob.session.registry import Registry
+from ddpjob.session.reports import Reports
+from ddpjob.session.saver import Saver
+from ddpjob.session.schedule import Schedule
+from ddpjob.session.stopwatch import Stopwatch
+from ddpjob.session.writer import Writer
+from ddpjob.state.capture import Capture, capture
+from ddpjob.state.cursor import Cursor
+from ddpjob.state.keys import Kind
+from ddpjob.storage.store import Store
+from ddpjob.storage.volume import Volume
+from ddpjob.wire.counters import Part
+from ddpjob.wire.last_words import LastWords
+from ddpjob.wire.messages import Recording
+from ddpjob.wire.settings import JobSettings
+
+# An interpreter with torch takes a while to end, and that is no hang.
+_EXIT_SECONDS = 30
+
+
+def prepare_process() -> None:
+    """Before a front end looks at its arguments: from here on, an Error is shown without our frames."""
+    if Session.active is not None:
+        raise Error(f"{Session.active.call} was called before in this process. Keep what it returned, and use that.")
+    LastWords().speak_when_uncaught()
+
+
+def exits_cleanly() -> bool:
+    """For an `atexit` handler."""
+    return not hasattr(sys, "last_value")
+
+
+class Session:
+    # A process has one at most.
+    active: ClassVar["Session | None"] = None
+
+    def __init__(
+        self,
+        call: str,
+        group: Group,
+        settings: JobSettings,
+        output_dir: str | os.PathLike[str] | None,
+        start: Cursor,
+        trackers: Sequence[str] = (),
+    ) -> None:
+        """Finds the state to resume from. Collective. `call` is the script's, and `start` is for a new run."""
+        self.call = call
+        self.group = group
+        self.is_closed = False
+        self.output_dir: Path = group.decide(0, lambda: output.make_folder(output_dir or settings.output_dir))
+        self.log = output.make_log(group.rank, self.output_dir)
+        if group.is_main and settings.output_dir is None:
+            self.log.info("the output folder is %s", self.output_dir)
+        elif group.is_main and not self.output_dir.is_relative_to(settings.output_dir or ""):
+            self.log.warning("output_dir=%s is used, and not the job's own %s", self.output_dir, settings.output_dir)
+
+        keeper = keeper_for(group.rank, Volume(Store(self.output_dir, settings.checkpoint_keep), self.log.warning))
+        stored = resume.find(group, keeper.slots, keeper.volume.store, self.log)
+        self.cursor = stored.cursor if stored else start
+        if stored:
+            self.log.info("resuming at step %d from %s", self.cursor.step, stored.origin)
+        self.counters = keeper.counters
+        self.registry = Registry(self.cursor, stored, self.log)
+        self.stopwatch = Stopwatch(self.counters, group.device, settings.furthest_step)
+        self._keeper = keeper
+        self._reports = Reports(keeper, group.device, group.rank in (0, group.local_size), self.log)
+        if group.is_main:
+            folder, lines = str(self.output_dir), stored.lines if stored else ""
+            recording = Recording(folder, self.cursor.step, lines, list(trackers), sys.executable, dict(os.environ))
+            self._reports.pipe = keeper.record(recording)
+        self._schedule = Schedule(group, keeper, settings, self.cursor.step)
+        writer = Writer(keeper, group.device, settings.attempt, self._capture, self.log)
+        self._saver = Saver(group.rank, self._schedule, writer, self.stopwatch)
+        # A step is finished, but code that belongs to it may still run.
+        self._step_is_pending = False
+        self._wait_for_rank_0: Callable[[], None] | None = None
+        Session.active = self
+        atexit.register(self._close, os.getpid())
+
+    @property
+    def is_resuming(self) -> bool:
+        """There is a stored state, and `restore` has not been called yet."""
+        return self.registry.is_resuming
+
+    def track(self, kind: Kind, item: Any, name: str | None = None) -> None:
+        """Makes `item` part of the state, and resumes it. Collective."""
+        self.registry.add(kind, item, name)
+
+    def restore(self) -> None:
+        """Puts the state back once more, where the interrupted loop carries on. Collective."""
+        if self.is_resuming:  # an earlier attempt has reported all this, at the step of that time
+            self._reports.discard_row()
+        self.registry.finish_resume()
+
+    def begin_loop(self) -> None:
+        counters, step = self.counters, self.cursor.step
+        self._reports.end_step(step)
+        counters.step, counters.passed_step, counters.epoch, counters.total_steps = step, step, self.cursor.epoch, 0
+        self.stopwatch.begin_loop(step)
+        counters.note_progress()
+
+    def step_done(self, count: int = 1) -> None:
+        counters = self.counters
+        self.cursor.step += count
+        self._step_is_pending = True
+        counters.step = self.cursor.step
+        self.stopwatch.end_step()
+        counters.steps_done += count
+        counters.note_progress()
+
+    def safe_point(self, can_save: Callable[[], bool] = lambda: True, without_step: bool = False) -> None:
+        """Saves or pauses, if that is due. It acts once per step, unless `without_step` or a request says so."""
+        if self._step_is_pending or without_step or self._schedule.has_requests:
+            self._step_is_pending, step = False, self.cursor.step
+            self._reports.end_step(step)
+            if can_save():
+                self._saver.at_safe_point(step)
+            self.counters.passed_step = step
+
+    def end_loop(self) -> None:
+        """The loop has run to its end. Commits, and waits for that. Collective."""
+        self._step_is_pending, step = False, self.cursor.step
+        self._reports.end_step(step)
+        self._reports.flush()
+        self._saver.at_loop_end(step)
+        self.group.main_first(f"loop {self.cursor.loop}", lambda: None)
+        self.counters.passed_step = step
+
+    def leave_loop(self) -> None:
+        """The script has left the loop, by a `break` or an exception."""
+        self._step_is_pending = False
+        self._reports.end_step(self.cursor.step)
+        self._saver.after_leaving_loop(self.cursor.step)
+        # Other ranks do not wait here, since an exception on one rank alone comes this way too.
+        self._wait_for_rank_0 = functools.partial(self.group.main_first, f"left {self.cursor.loop}", lambda: None)
+        if self.group.is_main:
+            self.wait_for_rank_0()
+
+    def wait_for_rank_0(self) -> None:
+        """Until it has saved what the last loop left behind."""
+        wait, self._wait_for_rank_0 = self._wait_for_rank_0, None
+        if wait is not None:
+            wait()
+
+    def save(self, name: str | None, is_in_loop: bool) -> None:
+        """A checkpoint at the next safe point, or at once outside a loop."""
+        if self.is_resuming:  # an earlier attempt has done this, with the state of that time
+            return
+        if not is_in_loop and name is None and sys.exc_info()[0] is not None:
+            self.log.warning("save() does nothing while an exception is handled: a step may be half done")
+            return
+        self._schedule.request(name)
+        if not is_in_loop:
+            step = self.cursor.step
+            self.group.main_first(f"save {name} {step}", lambda: self._saver.outside_loop(step))
+
+    def report(self, values: Mapping[str, Any]) -> None:
+        self._reports.add(values)
+
+    def discard_report(self) -> None:
+        """Of a step that was begun and never finished."""
+        self._reports.discard_row()
+
+    def busy(self, seconds: float) -> contextlib.AbstractContextManager[None]:
+        return self.counters.busy(seconds)
+
+    def wait_for_data(self) -> None:
+        """The time up to `work` is spent on fetching a batch."""
+        self.stopwatch.switch(Part.DATA)
+
+    def work(self) -> None:
+        self.stopwatch.work()
+
+    def _capture(self, commit: bool) -> Capture:
+        # Rank 0's snapshots last only as long as its agent, which has the lines.
+        lines = self._reports.before_snapshot(carries_lines=commit or not self.group.is_main)
+        return capture(self.cursor, self.registry.objects, lines)
+
+    def _close(self, pid: int) -> None:
+        if os.getpid() != pid:  # a fork of the script
+            return
+        self.is_closed = True
+        self.counters.allow(_EXIT_SECONDS)
+        if is_clean := exits_cleanly():
+            self.work()
+            self._reports.end_step(self.cursor.step)
+        self._reports.close(is_clean)
+        self._keeper.close(commits_provisional=is_clean and self._schedule.is_requested)  # `save()`, then `break`

@@ -1,0 +1,34 @@
+"""How the objects of a run are told apart: by their kind, and then by their order or their name."""
+
+import enum
+from typing import NamedTuple
+
+
+class Kind(enum.Enum):
+    """The values are stored in checkpoints."""
+
+    MODEL = "model"
+    OPTIMIZER = "optimizer"
+    SCHEDULER = "scheduler"
+    LOADER = "loader"
+    SCALER = "scaler"
+    REGISTERED = "registered"
+    HOGWILD = "hogwild"
+
+
+class Key(NamedTuple):
+    kind: Kind
+    name: str
+
+    def __str__(self) -> str:
+        """As in a checkpoint, such as "model 0"."""
+        return f"{self.kind.value} {self.name}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Key":
+        """Raises ValueError."""
+        kind, _, name = text.partition(" ")
+        return cls(Kind(kind), name)
+
+
+FIRST_MODEL = Key(Kind.MODEL, "0")

@@ -1,0 +1,102 @@
+"""What a worker and its agent say to each other."""
+
+from dataclasses import dataclass
+
+from ddpjob.wire.channel import Message
+from ddpjob.wire.protocol import Checkpoint
+
+
+@dataclass(frozen=True)
+class Placeholder(Message):
+    """torchrun has started a stand-in for a rank, whose environment the worker is to get."""
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a worker can do besides counting steps, which every worker that says hello does."""
+
+    # It carries on where an earlier attempt has saved. So a crash that brings no new step will come again.
+    resumes: bool = False
+    # It can stop between two steps. Otherwise a planned stop sends it SIGTERM.
+    pauses: bool = False
+
+
+@dataclass(frozen=True)
+class Hello(Message):
+    output_dir: str
+    rank: int
+    capabilities: Capabilities
+
+
+@dataclass(frozen=True)
+class Welcome(Message):
+    """Comes with the files of the worker's counters, of its stack, and of the node's slots."""
+
+    # The first is to dump the main thread's stack, and the second every thread's.
+    dump_signals: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Reported(Message):
+    values: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Recording(Message):
+    """Asks for the pipe that takes the lines of metrics.jsonl."""
+
+    folder: str
+    # Where the attempt resumes, and the lines that its snapshot carried.
+    step: int
+    carried: str
+    trackers: list[str]
+    # Rank 0's own, in which the trackers run.
+    python: str
+    environment: dict[str, str]
+
+
+@dataclass(frozen=True)
+class FlushLines(Message):
+    """Answered once all that the pipe holds is in metrics.jsonl."""
+
+
+@dataclass(frozen=True)
+class StartCommit(Message):
+    """The worker has pinned a slot."""
+
+
+@dataclass(frozen=True)
+class VolumeReport(Message):
+    """The worker has written to the volume itself, or refuses to save."""
+
+    problem: str | None
+    last: Checkpoint | None
+
+
+@dataclass(frozen=True)
+class Paused(Message):
+    """The worker has saved for a planned stop, and waits to be killed."""
+
+
+@dataclass(frozen=True)
+class Failing(Message):
+    """Why a worker is about to exit."""
+
+    rank: int
+    code: int
+    time: float
+    # A traceback, and its exception in one line.
+    message: str
+    exception: str | None
+    # A restart cannot cure it.
+    fatal: bool
+
+
+@dataclass(frozen=True)
+class Done(Message):
+    """The agent's answer where it has nothing more to say."""
+
+
+@dataclass(frozen=True)
+class Gone(Message):
+    """Never sent: it stands for a caller that has hung up."""
