@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import ddpjob
+from support.trainee import assert_same_bits
 from support.waiting import wait_for
 from support.workers import Killed, die, on_workers
 
@@ -194,3 +195,37 @@ def test_gradients_cleared_behind_our_back_are_noticed(tmp_path):
 
     with pytest.raises(ddpjob.Error, match="gradients were changed between two micro-batches"):
         on_workers(1, train)
+
+
+@pytest.mark.parametrize(
+    ("workers", "nodes", "broadcast_buffers"), [(3, 1, True), (4, 2, True), (3, 1, False)], ids=["3", "2x2", "own"]
+)
+def test_three_or_more_workers_with_batch_norm_resume_to_the_same_bits(tmp_path, workers, nodes, broadcast_buffers):
+    def train(folder, die_at=None):
+        run = ddpjob.init(output_dir=tmp_path / folder, checkpoint_every_steps=1)
+        model = nn.Sequential(nn.Linear(3, 64), nn.BatchNorm1d(64), nn.Dropout(0.1), nn.Linear(64, 1))
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+        loader = DataLoader(DATA, 4, shuffle=True, drop_last=True)
+        model, optimizer, loader = run.prepare(
+            model, optimizer, loader, ddp_kwargs={"broadcast_buffers": broadcast_buffers}
+        )
+        first_step = run.step
+        for _, x, y in run.steps(loader, 10):
+            if run.step == die_at:
+                wait_for_checkpoint(run)
+                die()
+            run.backward(nn.functional.mse_loss(model(x), y))
+            optimizer.step()
+            optimizer.zero_grad()
+        return first_step, run.unwrap(model).state_dict()
+
+    layout = {"LOCAL_WORLD_SIZE": workers // nodes}
+    unbroken = on_workers(workers, lambda: train("unbroken"), **layout)
+    for step in (1, 5):
+        with pytest.raises(Killed):
+            on_workers(workers, lambda step=step: train("broken", step), **layout)
+    for (first_step, resumed), (_, expected) in zip(
+        on_workers(workers, lambda: train("broken"), **layout), unbroken, strict=True
+    ):
+        assert first_step == 5
+        assert_same_bits(resumed, expected)

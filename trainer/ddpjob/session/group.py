@@ -1,8 +1,10 @@
 """The process group: which device a worker uses, and the few things that ranks tell each other outside a step."""
 
 import contextlib
+import dataclasses
 import os
 import pickle
+import socket
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,6 +15,8 @@ import torch.distributed as dist
 
 from ddpjob.errors import Error
 from ddpjob.linux.names import without_dns
+from ddpjob.state.layout import as_bytes, as_tensor
+from ddpjob.wire.channel import SOCKET_VARIABLE
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,8 @@ class Group:
     local_size: int
     # More than one only under `data_parallel`.
     devices: tuple[torch.device, ...]
+    # Kept, since a script may destroy its process group before it is done with ours.
+    _store: Any = field(default=None, compare=False)
     _turns: Counter[str] = field(default_factory=Counter, compare=False)
 
     @classmethod
@@ -42,7 +48,25 @@ class Group:
             if on_gpu and takes_all_gpus
             else []
         )
-        return cls(dist.get_rank(), dist.get_world_size(), local_rank, local_size, (device, *others))
+        return cls(dist.get_rank(), dist.get_world_size(), local_rank, local_size, (device, *others), _default_store())
+
+    @classmethod
+    def adopt(cls, device: torch.device) -> "Group":
+        """The process group that the script has made, or none at all. Collective."""
+        if not dist.is_initialized():
+            if (workers := int(os.environ.get("WORLD_SIZE", 1))) > 1:
+                raise Error(
+                    f"this job has {workers} workers, and the script has no process group yet. "
+                    "Call ddpjob.protect after torch.distributed.init_process_group."
+                )
+            return cls(0, 1, 0, 1, (device,))
+        if device.type == "cpu" and dist.get_backend() == "nccl":
+            device = torch.device("cuda", torch.cuda.current_device())
+        group = cls(dist.get_rank(), dist.get_world_size(), 0, 1, (device,), _default_store())
+        # A script that starts its own processes sets no LOCAL_WORLD_SIZE, and its ranks share a node's slots anyway.
+        nodes = group.exchange(os.environ.get(SOCKET_VARIABLE) or socket.gethostname())
+        local_rank = nodes[: group.rank].count(nodes[group.rank])
+        return dataclasses.replace(group, local_rank=local_rank, local_size=nodes.count(nodes[0]))
 
     @property
     def device(self) -> torch.device:
@@ -58,8 +82,8 @@ class Group:
             return [value]
         data = pickle.dumps(value)
         lengths = [int(length) for length in self._all_gather(torch.tensor([len(data)]))]
-        padded = torch.frombuffer(bytearray(data.ljust(max(lengths), b"\0")), dtype=torch.uint8)
-        return [pickle.loads(to_bytes(part)) for part in self._all_gather(padded)]
+        padded = as_tensor(data.ljust(max(lengths), b"\0"))
+        return [pickle.loads(as_bytes(part)) for part in self._all_gather(padded)]
 
     def decide(self, source: int, compute: Callable[[], Any]) -> Any:
         """Runs `compute` on one rank. Every rank gets its value, or raises its Error. Collective."""
@@ -73,7 +97,7 @@ class Group:
             data = bytearray(pickle.dumps(outcome))
             length = int(self.broadcast(torch.tensor([len(data)]), source))
             buffer = torch.frombuffer(data if self.rank == source else bytearray(length), dtype=torch.uint8)
-            outcome = pickle.loads(to_bytes(self.broadcast(buffer, source)))
+            outcome = pickle.loads(as_bytes(self.broadcast(buffer, source)))
         if isinstance(outcome, Error):
             raise outcome
         return outcome
@@ -94,7 +118,7 @@ class Group:
         if self.size == 1:
             return
         self._turns[key] += 1
-        store, turn = dist.distributed_c10d._get_default_store(), f"ddpjob/{key}/{self._turns[key]}"
+        store, turn = self._store, f"ddpjob/{key}/{self._turns[key]}"
         if self.is_main:
             store.set(turn, "done")
         else:
@@ -108,6 +132,10 @@ class Group:
         return parts
 
 
+def _default_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
 def _meet() -> tuple[Any, int, int]:
     if "RANK" not in os.environ:
         # Even a lone process gets a group, so that a script's own collectives work on a laptop too.
@@ -117,12 +145,6 @@ def _meet() -> tuple[Any, int, int]:
     with without_dns() if os.environ.get("DDPJOB_NODE_IPS") else contextlib.nullcontext():
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))  # type: ignore[attr-defined]
     return dist.PrefixStore("default_pg", store), rank, size  # type: ignore[attr-defined]
-
-
-def to_bytes(tensor: torch.Tensor) -> bytearray:
-    data = bytearray(tensor.numel())
-    torch.frombuffer(data, dtype=torch.uint8).copy_(tensor)
-    return data
 
 
 def _choose_device(gpus_per_node: int | None, local_rank: int, local_size: int) -> torch.device:

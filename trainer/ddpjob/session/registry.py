@@ -13,12 +13,17 @@ from ddpjob.state import trees, weights
 from ddpjob.state.cursor import Cursor
 from ddpjob.state.keys import Key, Kind
 
+# They come and go with the precision and the number of workers.
+_MAY_GO = (Kind.SCALER, Kind.BUCKETS, Kind.BUFFERS)
+
 
 class Registry:
     """Objects are matched with a checkpoint's by their kind and their order, or by their name."""
 
     def __init__(self, cursor: Cursor, stored: Stored | None, log: logging.Logger) -> None:
+        # The replicated ones, and those that are this rank's own.
         self.objects: dict[Key, Any] = {}
+        self.own: dict[Key, Any] = {}
         self._cursor = cursor
         self._stored = stored
         self._log = log
@@ -33,11 +38,14 @@ class Registry:
         return self.is_resuming and self._cursor.loop == 0
 
     def count(self, kind: Kind) -> int:
-        return sum(key.kind is kind for key in self.objects)
+        return sum(key.kind is kind for key in (*self.objects, *self.own))
 
     def add(self, kind: Kind, item: Any, name: str | None = None) -> None:
-        """Collective while a resume is under way."""
+        """Collective while a resume is under way. A rank's own objects are restored only by `finish_resume`."""
         key = Key(kind, str(self.count(kind) if name is None else name))
+        if kind.is_per_rank:
+            self.own[key] = item
+            return
         if kind is not Kind.MODEL:
             check_new(key, item, self.objects)
         self.objects[key] = item
@@ -47,23 +55,36 @@ class Registry:
             with contextlib.suppress(Error):
                 self._restore(self._stored, key)
 
-    def finish_resume(self) -> None:
-        """Code since `add` may have changed what that restored."""
+    def stored_own(self, key: Key) -> Any:
+        """The state that one of this rank's own objects is to get, or None."""
+        part = self._stored and self._stored.part
+        return part.state_of(key) if part and key in part.keys else None
+
+    def finish_resume(self, thorough: bool) -> None:
+        """Code since `add` may have changed what that restored. Only `thorough` reads an optimizer's state again."""
         stored, self._stored = self._stored, None
         if stored is None:
             return
-        if missing := [str(key) for key in stored.objects if key not in self.objects and key.kind is not Kind.SCALER]:
+        own_keys, known = stored.part.keys if stored.part else [], self.objects.keys() | self.own.keys()
+        if missing := [
+            str(key) for key in (*stored.objects, *own_keys) if key not in known and key.kind not in _MAY_GO
+        ]:
             raise Error(
-                f"{stored.origin} holds {', '.join(missing)}, which the script has not prepared or registered. "
-                "Do that before the loop, or use another output folder."
+                f"{stored.origin} holds {', '.join(missing)}, which the script has not prepared, registered or "
+                "protected. Do that before the loop, or use another output folder."
             )
         for key, item in self.objects.items():
-            if self._cursor.loop == 0 and key.kind is Kind.OPTIMIZER:
+            if self._cursor.loop == 0 and key.kind is Kind.OPTIMIZER and not thorough:
                 # A new scheduler resets the learning rate, and preparing the model may have moved it.
                 groups = stored.state_of(key, part="param_groups")
                 _load_optimizer(item, {"state": item.state_dict()["state"], "param_groups": groups})
             elif self._cursor.loop > 0 or (key in stored.objects and key.kind is not Kind.LOADER):
                 self._restore(stored, key)
+        for key, item in self.own.items():
+            if stored.part and key in own_keys:
+                item.load_state_dict(stored.part.state_of(key))
+            elif key.kind is Kind.OBJECT:
+                self._log.warning("%s holds no %s, which starts afresh", stored.origin, key)
         stored.release()
 
     def _restore(self, stored: Stored, key: Key) -> None:
@@ -71,7 +92,7 @@ class Registry:
         if key not in stored.objects:
             if kind in (Kind.REGISTERED, Kind.SCALER):
                 self._log.warning("%s holds no %s, which starts afresh", stored.origin, key)
-            elif kind is not Kind.LOADER:
+            elif kind not in (Kind.LOADER, Kind.BUCKETS):
                 raise Error(
                     f"{stored.origin} holds no {key}, so it is of another script. Use another output folder, "
                     "with checkpoint.initFrom if you want to start from its weights."

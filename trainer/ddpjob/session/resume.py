@@ -1,5 +1,6 @@
 """Finds the newest state there is, in a node's memory or on the volume, and brings it to every rank."""
 
+import itertools
 import logging
 import mmap
 from collections.abc import Sequence
@@ -11,10 +12,11 @@ from ddpjob.errors import Error
 from ddpjob.session.group import Group
 from ddpjob.snapshots.slots import Slot, newest
 from ddpjob.state import layout, trees
-from ddpjob.state.capture import REGISTERED_FILE
+from ddpjob.state.capture import FIRST_CALL, REGISTERED_FILE
 from ddpjob.state.cursor import Cursor
 from ddpjob.state.keys import Key
-from ddpjob.storage.manifest import STATE_FILE
+from ddpjob.state.rank_part import RankPart
+from ddpjob.storage.manifest import STATE_FILE, rank_file
 from ddpjob.storage.store import Store
 
 Files = dict[str, memoryview]
@@ -37,7 +39,7 @@ class Stored:
         self._group = group
         self._source = source
         self._files = files
-        rest, self._entries = group.decide(source, self._describe)
+        rest, self._entries, part_sizes = group.decide(source, self._describe)
         contents = trees.load(rest, f"{STATE_FILE} of {origin}")
         try:
             self.cursor = Cursor(**contents["cursor"])
@@ -46,9 +48,13 @@ class Stored:
                 for key, each in contents["objects"].items()
             }
             self.lines = str(contents.get("lines", ""))
+            self.call = str(contents.get("call", FIRST_CALL))
             self._on_gpu = set(contents.get("on_gpu", ()))
         except (KeyError, TypeError, ValueError, AttributeError):
             raise Error(f"{STATE_FILE} of {origin} was not written by ddpjob. Use another output folder.") from None
+        # How many ranks have stored a part. A rank that had no part then gets rank 0's.
+        self.workers = len(part_sizes)
+        self.part = RankPart(self._fetch_part(part_sizes), group.device, origin) if part_sizes else None
 
     def state_of(self, key: Key, borrow: bool = False, part: str | None = None) -> Any:
         """Collective. `borrow` skips a copy, for a caller that does not keep the tensors."""
@@ -72,16 +78,30 @@ class Stored:
         if self._is_shared:
             self._group.exchange(None)
 
-    def _describe(self) -> tuple[bytes, dict[str, dict[str, layout.Entry]]]:
+    def _describe(self) -> tuple[bytes, dict[str, dict[str, layout.Entry]], list[int]]:
+        parts = list(itertools.takewhile(self._files.__contains__, map(rank_file, itertools.count())))
         try:
-            entries = {name: layout.read_entries(file) for name, file in self._files.items() if name != STATE_FILE}
+            shared = self._files.keys() - {STATE_FILE, *parts}
+            entries = {name: layout.read_entries(self._files[name]) for name in shared}
         except ValueError as error:
             raise Error(f"a file of {self.origin} was not written by ddpjob: {error}.") from None
-        return bytes(self._files[STATE_FILE]), entries
+        return bytes(self._files[STATE_FILE]), entries, [len(self._files[name]) for name in parts]
+
+    def _fetch_part(self, sizes: list[int]) -> bytes:
+        group = self._group
+        own = group.rank if group.rank < len(sizes) else 0
+        if self._is_shared:
+            return bytes(self._files[rank_file(own)])
+        found = b""
+        for rank, size in enumerate(sizes[: group.size]):  # one by one, so that no rank must hold all of them
+            data = self._files[rank_file(rank)] if group.rank == self._source else bytes(size)
+            received = group.broadcast(layout.as_tensor(data), self._source)
+            found = layout.as_bytes(received) if rank == own else found
+        return found
 
 
 def find(group: Group, slots: Sequence[Slot], store: Store, log: logging.Logger) -> Stored | None:
-    """Collective."""
+    """Collective. A slot or a checkpoint is whole only with every rank's part, so what this finds is complete."""
     slot = newest(slots)
     stamps = group.exchange(slot and slot.label.stamp)
     steps = [-1 if stamp is None else stamp.step for stamp in stamps]

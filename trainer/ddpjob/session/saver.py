@@ -2,8 +2,8 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
-from typing import NoReturn
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
 
 import torch
 
@@ -11,20 +11,28 @@ from ddpjob.session.schedule import Due, Schedule
 from ddpjob.session.stopwatch import Stopwatch
 from ddpjob.session.writer import Writer
 from ddpjob.snapshots.slots import Slot, State
+from ddpjob.state import rank_part
+from ddpjob.state.keys import Key
 from ddpjob.wire.messages import Paused
+
+OwnState = Mapping[Key, Any]
 
 
 class Saver:
-    """Where any one rank holds all of the state, and so can save it without the others."""
+    """Where one rank holds all of the state: there is one worker, or no rank has any state of its own."""
 
-    def __init__(self, rank: int, schedule: Schedule, writer: Writer, stopwatch: Stopwatch) -> None:
+    def __init__(self, rank: int, own: OwnState, schedule: Schedule, writer: Writer, stopwatch: Stopwatch) -> None:
         self._rank = rank
+        self._own = own
         self._schedule = schedule
         self._writer = writer
         self._keeper = writer.keeper
         self._stopwatch = stopwatch
         self._provisional: Slot | None = None
         self._next_step_done: torch.Event | torch.cuda.Event | None = None
+
+    def is_due(self, step: int) -> bool:
+        return self._schedule.due(step) is not None or bool(self._schedule.names)
 
     def at_safe_point(self, step: int) -> None:
         if self._provisional is not None:
@@ -63,6 +71,12 @@ class Saver:
             )
         self._save_and_wait(step, self._schedule.is_requested)
 
+    def close(self, is_clean: bool) -> None:
+        self._keeper.close(commits_provisional=is_clean and self._schedule.is_requested)  # `save()`, then `break`
+
+    def _parts_at_hand(self) -> list[bytes]:
+        return [rank_part.pack(self._own)] if self._own else []
+
     def _save_and_wait(self, step: int, commit: bool) -> None:
         if commit or self._schedule.names:
             self._save(step, State.WHOLE if commit else State.PROVISIONAL, commit)
@@ -75,9 +89,10 @@ class Saver:
             self._provisional.confirm()
         self._provisional = self._next_step_done = None
 
-    def _pause(self, step: int) -> NoReturn:
+    def _pause(self, step: int, says_so: bool = True) -> NoReturn:
         self._keeper.counters.passed_step = step
-        self._keeper.tell(Paused())
+        if says_so:
+            self._keeper.tell(Paused())
         while True:  # until the agent ends the attempt
             time.sleep(3600)
 
@@ -86,10 +101,13 @@ class Saver:
         if commit:
             self._schedule.note_commit(step)
         with self._stall(waits_for_commits=commit or bool(names)):
-            return self._writer.write(step, state, commit, names)
+            if (draft := self._writer.begin(step, state, commit, names)) is None:
+                return None
+            draft.finish(self._parts_at_hand())
+            return draft.slot
 
     @contextlib.contextmanager
-    def _stall(self, waits_for_commits: bool) -> Iterator[None]:
+    def _stall(self, waits_for_commits: bool, seconds_before: float = 0.0) -> Iterator[None]:
         """Times a snapshot, for the job's goodput and for the cadence."""
         if self._writer.device.type == "cuda":
             torch.cuda.synchronize()  # finishing the queued steps is training, and no cost of the snapshot
@@ -98,7 +116,7 @@ class Saver:
         with self._stopwatch.snapshot():
             if waits_for_commits:
                 self._keeper.wait_for_commits()
-            started = time.perf_counter()
+            started = time.perf_counter() - seconds_before
             yield
         if (slots := self._writer.slots) is None:
             self._schedule.cadence.stop()

@@ -28,6 +28,8 @@ class Schedule:
         # The script has asked for a checkpoint, or for named ones.
         self.is_requested = False
         self.names: list[str] = []
+        # This rank has asked as well, though only rank 0's call counts.
+        self._has_asked = False
         self._is_main = group.is_main
         self._keeper = keeper
         self._every_steps = settings.checkpoint_every_steps
@@ -40,7 +42,7 @@ class Schedule:
 
     def request(self, name: str | None) -> None:
         if name is None:
-            self.is_requested = self._is_main
+            self.is_requested, self._has_asked = self._is_main, True
             return
         check_name(name)
         if self._is_main and name not in self.names:
@@ -51,17 +53,20 @@ class Schedule:
     def due(self, step: int) -> Due | None:
         if self._keeper.counters.pause_wanted:
             return Due.PAUSE
-        now, every = time.monotonic(), self._every_steps
-        if self.is_requested or (self._is_main and every and step // every > self.committed_step // every):
-            return Due.COMMIT
-        if now >= self._commit_at and not self._keeper.committing:
+        now = time.monotonic()
+        if (self._is_main and self.expects_commit(step)) or (now >= self._commit_at and not self._keeper.committing):
             return Due.COMMIT
         return Due.SNAPSHOT if now >= self.cadence.due_at else None
+
+    def expects_commit(self, step: int) -> bool:
+        """As far as any rank can tell by itself, without rank 0's clock."""
+        every = self._every_steps
+        return self._has_asked or (every > 0 and step // every > self.committed_step // every)
 
     def take_names(self) -> tuple[str, ...]:
         names, self.names = tuple(self.names), []
         return names
 
     def note_commit(self, step: int) -> None:
-        self.is_requested, self.committed_step = False, step
+        self.is_requested, self._has_asked, self.committed_step = False, False, step
         self._commit_at = time.monotonic() + self._every_seconds

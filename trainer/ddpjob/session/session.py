@@ -12,6 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+from torch.nn.parallel import DistributedDataParallel
+
 from ddpjob.errors import Error
 from ddpjob.session import output, resume
 from ddpjob.session.group import Group
@@ -20,8 +22,10 @@ from ddpjob.session.registry import Registry
 from ddpjob.session.reports import Reports
 from ddpjob.session.saver import Saver
 from ddpjob.session.schedule import Schedule
+from ddpjob.session.set_saver import SetSaver
 from ddpjob.session.stopwatch import Stopwatch
 from ddpjob.session.writer import Writer
+from ddpjob.state import buckets
 from ddpjob.state.capture import Capture, capture
 from ddpjob.state.cursor import Cursor
 from ddpjob.state.keys import Kind
@@ -29,7 +33,7 @@ from ddpjob.storage.store import Store
 from ddpjob.storage.volume import Volume
 from ddpjob.wire.counters import Part
 from ddpjob.wire.last_words import LastWords
-from ddpjob.wire.messages import Recording
+from ddpjob.wire.messages import Inexact, Recording
 from ddpjob.wire.settings import JobSettings
 
 # An interpreter with torch takes a while to end, and that is no hang.
@@ -65,6 +69,8 @@ class Session:
         self.call = call
         self.group = group
         self.is_closed = False
+        # Why a fault may change the result.
+        self.inexact: str | None = None
         self.output_dir: Path = group.decide(0, lambda: output.make_folder(output_dir or settings.output_dir))
         self.log = output.make_log(group.rank, self.output_dir)
         if group.is_main and settings.output_dir is None:
@@ -75,6 +81,13 @@ class Session:
         keeper = keeper_for(group.rank, Volume(Store(self.output_dir, settings.checkpoint_keep), self.log.warning))
         stored = resume.find(group, keeper.slots, keeper.volume.store, self.log)
         self.cursor = stored.cursor if stored else start
+        # How many ranks had a part in the stored state, or 0.
+        self.stored_workers = stored.workers if stored else 0
+        if stored and stored.call != call:
+            raise Error(
+                f"{stored.origin} was written under {stored.call}, which keeps its place in the data in another way. "
+                "Use another output folder, with checkpoint.initFrom if you want to start from its weights."
+            )
         if stored:
             self.log.info("resuming at step %d from %s", self.cursor.step, stored.origin)
         self.counters = keeper.counters
@@ -87,8 +100,8 @@ class Session:
             recording = Recording(folder, self.cursor.step, lines, list(trackers), sys.executable, dict(os.environ))
             self._reports.pipe = keeper.record(recording)
         self._schedule = Schedule(group, keeper, settings, self.cursor.step)
-        writer = Writer(keeper, group.device, settings.attempt, self._capture, self.log)
-        self._saver = Saver(group.rank, self._schedule, writer, self.stopwatch)
+        self._writer = Writer(keeper, group.device, settings.attempt, self._capture, self.log)
+        self._saver = Saver(group.rank, self.registry.own, self._schedule, self._writer, self.stopwatch)
         # A step is finished, but code that belongs to it may still run.
         self._step_is_pending = False
         self._wait_for_rank_0: Callable[[], None] | None = None
@@ -101,14 +114,31 @@ class Session:
         return self.registry.is_resuming
 
     def track(self, kind: Kind, item: Any, name: str | None = None) -> None:
-        """Makes `item` part of the state, and resumes it. Collective."""
+        """Makes `item` part of the state. Collective."""
         self.registry.add(kind, item, name)
+        if kind.is_per_rank and self.group.size > 1 and not isinstance(self._saver, SetSaver):
+            self._saver = SetSaver(self.group, self.registry.own, self._schedule, self._writer, self.stopwatch)
 
-    def restore(self) -> None:
+    def track_wrapper(self, ddp: DistributedDataParallel) -> None:
+        """So that it sums gradients in the same order after a resume. Collective."""
+        if buckets.matters_for(ddp) and ddp.static_graph:
+            self.admit(buckets.STATIC_GRAPH)
+        elif buckets.matters_for(ddp):
+            self.track(Kind.BUCKETS, buckets.BucketOrder(ddp))
+
+    def admit(self, reason: str, is_news: bool = True) -> None:
+        """Says in the log and in the job's status that a fault may change the result, or has."""
+        if reason != self.inexact:
+            self.inexact = reason
+            if is_news:
+                self.log.warning("the result may differ from an undisturbed run's: %s", reason)
+            self._keeper.tell(Inexact(reason))
+
+    def restore(self, thorough: bool = False) -> None:
         """Puts the state back once more, where the interrupted loop carries on. Collective."""
         if self.is_resuming:  # an earlier attempt has reported all this, at the step of that time
             self._reports.discard_row()
-        self.registry.finish_resume()
+        self.registry.finish_resume(thorough)
 
     def begin_loop(self) -> None:
         counters, step = self.counters, self.cursor.step
@@ -119,12 +149,18 @@ class Session:
 
     def step_done(self, count: int = 1) -> None:
         counters = self.counters
+        if self._step_is_pending:  # it had no safe point, and still gets its line
+            self._reports.end_step(self.cursor.step)
         self.cursor.step += count
         self._step_is_pending = True
         counters.step = self.cursor.step
         self.stopwatch.end_step()
         counters.steps_done += count
         counters.note_progress()
+
+    def wants_state(self) -> bool:
+        """Whether a safe point here will save. For a front end that must note something first."""
+        return self._saver.is_due(self.cursor.step)
 
     def safe_point(self, can_save: Callable[[], bool] = lambda: True, without_step: bool = False) -> None:
         """Saves or pauses, if that is due. It acts once per step, unless `without_step` or a request says so."""
@@ -135,13 +171,13 @@ class Session:
                 self._saver.at_safe_point(step)
             self.counters.passed_step = step
 
-    def end_loop(self) -> None:
-        """The loop has run to its end. Commits, and waits for that. Collective."""
+    def end_loop(self, all_wait: bool = True) -> None:
+        """The loop has run to its end. Rank 0 commits, and waits for that. Collective."""
         self._step_is_pending, step = False, self.cursor.step
         self._reports.end_step(step)
         self._reports.flush()
         self._saver.at_loop_end(step)
-        self.group.main_first(f"loop {self.cursor.loop}", lambda: None)
+        self._let_rank_0_finish(all_wait)
         self.counters.passed_step = step
 
     def leave_loop(self) -> None:
@@ -149,10 +185,7 @@ class Session:
         self._step_is_pending = False
         self._reports.end_step(self.cursor.step)
         self._saver.after_leaving_loop(self.cursor.step)
-        # Other ranks do not wait here, since an exception on one rank alone comes this way too.
-        self._wait_for_rank_0 = functools.partial(self.group.main_first, f"left {self.cursor.loop}", lambda: None)
-        if self.group.is_main:
-            self.wait_for_rank_0()
+        self._let_rank_0_finish(all_wait=False)  # an exception on one rank alone comes this way too
 
     def wait_for_rank_0(self) -> None:
         """Until it has saved what the last loop left behind."""
@@ -189,10 +222,15 @@ class Session:
     def work(self) -> None:
         self.stopwatch.work()
 
+    def _let_rank_0_finish(self, all_wait: bool) -> None:
+        self._wait_for_rank_0 = functools.partial(self.group.main_first, f"loop {self.cursor.loop}", lambda: None)
+        if all_wait or self.group.is_main:
+            self.wait_for_rank_0()
+
     def _capture(self, commit: bool) -> Capture:
         # Rank 0's snapshots last only as long as its agent, which has the lines.
         lines = self._reports.before_snapshot(carries_lines=commit or not self.group.is_main)
-        return capture(self.cursor, self.registry.objects, lines)
+        return capture(self.cursor, self.registry.objects, lines, self.call)
 
     def _close(self, pid: int) -> None:
         if os.getpid() != pid:  # a fork of the script
@@ -203,4 +241,4 @@ class Session:
             self.work()
             self._reports.end_step(self.cursor.step)
         self._reports.close(is_clean)
-        self._keeper.close(commits_provisional=is_clean and self._schedule.is_requested)  # `save()`, then `break`
+        self._saver.close(is_clean)

@@ -8,7 +8,7 @@ import enum
 import json
 import os
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ddpjob.linux.memory import memory_file
@@ -16,7 +16,8 @@ from ddpjob.storage.manifest import CHUNK_BYTES
 from ddpjob.storage.store import Contents
 from ddpjob.storage.store import Stamp as Stamp
 
-HEADER_BYTES = 16384
+# The label lists a file for each rank, and this is room for more than 16,000.
+HEADER_BYTES = 2**20
 
 _STATE, _PIN_FOR_STEP, _PIN_FOR_NAMES, _LABEL = 0, 1, 2, 8
 _LENGTH = struct.Struct("<I")
@@ -82,6 +83,20 @@ class Slot:
 
     def clear(self) -> None:
         self._set(_STATE, State.EMPTY)
+
+    def append(self, files: dict[str, tuple[int, int]], more: Mapping[str, bytes]) -> dict[str, tuple[int, int]]:
+        """Writes `more` behind `files`, and returns the offset and size of all."""
+        files, end = dict(files), max(offset + size for offset, size in files.values())
+        for name, data in more.items():
+            files[name] = end, len(data)
+            end += self.write(data, end)
+        return files
+
+    def write(self, data: bytes | memoryview, offset: int) -> int:
+        written = 0
+        while written < len(data):
+            written += os.pwrite(self.file, memoryview(data)[written:], offset + written)
+        return written
 
     def publish(self, label: Label, state: State, commit_step: bool) -> None:
         stamp = label.stamp

@@ -1,4 +1,4 @@
-"""The state of a run at one moment: references to its live tensors, and the small rest as bytes."""
+"""The replicated state of a run at one moment: references to its live tensors, and the small rest as bytes."""
 
 import math
 from collections.abc import Mapping
@@ -15,6 +15,8 @@ from ddpjob.storage.store import Contents
 
 OPTIMIZER_FILE = "optimizer.safetensors"
 REGISTERED_FILE = "registered.safetensors"
+# The only way in that wrote format 1.
+FIRST_CALL = "ddpjob.init"
 
 _SUMMABLE = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # Each step of these takes all of the state into the weights.
@@ -44,8 +46,8 @@ class Capture:
         return None
 
 
-def capture(cursor: Cursor, objects: Mapping[Key, Any], lines: str = "") -> Capture:
-    """`lines` are those of metrics.jsonl that may not be on the volume yet."""
+def capture(cursor: Cursor, objects: Mapping[Key, Any], lines: str = "", call: str = FIRST_CALL) -> Capture:
+    """`lines` are those of metrics.jsonl that may not be on the volume yet. `call` is the script's way in."""
     files: dict[str, dict[str, torch.Tensor]] = {MODEL_FILE: {}, OPTIMIZER_FILE: {}}
     stored = {}
     for key, item in objects.items():
@@ -57,7 +59,7 @@ def capture(cursor: Cursor, objects: Mapping[Key, Any], lines: str = "") -> Capt
     on_gpu = [key for key, tensor in files.get(REGISTERED_FILE, {}).items() if not tensor.is_cpu]
     if not files.get(REGISTERED_FILE):
         files.pop(REGISTERED_FILE, None)
-    rest = trees.dump({"cursor": asdict(cursor), "objects": stored, "on_gpu": on_gpu, "lines": lines})
+    rest = trees.dump({"cursor": asdict(cursor), "objects": stored, "on_gpu": on_gpu, "lines": lines, "call": call})
     return Capture(files, rest, _weights_show_nan(objects, files))
 
 

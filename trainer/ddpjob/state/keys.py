@@ -14,6 +14,16 @@ class Kind(enum.Enum):
     SCALER = "scaler"
     REGISTERED = "registered"
     HOGWILD = "hogwild"
+    BUCKETS = "buckets"
+    BUFFERS = "buffers"
+    # One of the script's small objects under `ddpjob.protect`, and what the guard itself remembers.
+    OBJECT = "object"
+    GUARD = "guard"
+
+    @property
+    def is_per_rank(self) -> bool:
+        """Each rank has its own. All other kinds are replicated: equal on all ranks, and stored once."""
+        return self in (Kind.BUFFERS, Kind.OBJECT, Kind.GUARD)
 
 
 class Key(NamedTuple):

@@ -61,6 +61,18 @@ def can_hold(tensor: torch.Tensor) -> bool:
     return tensor.dtype in DTYPE_NAMES and tensor.layout is torch.strided and not tensor.is_nested
 
 
+def as_tensor(data: bytes | bytearray | memoryview) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8) if len(data) else torch.empty(0, dtype=torch.uint8)
+
+
+def as_bytes(tensor: torch.Tensor) -> bytes:
+    """Of a tensor of bytes. Without NumPy, which an image may lack."""
+    data = bytearray(tensor.numel())
+    if data:
+        torch.frombuffer(data, dtype=torch.uint8).copy_(tensor)
+    return bytes(data)
+
+
 def aligned(offset: int) -> int:
     return -(-offset // _ALIGNMENT) * _ALIGNMENT
 
@@ -83,7 +95,7 @@ def chunks(tensors: Tensors) -> Iterator[bytes | memoryview]:
     """The file's bytes, with little memory. Each chunk is valid until the next is asked for."""
     layout = lay_out(tensors)
     yield layout.header
-    buffer = memoryview(bytearray(CHUNK_BYTES))
+    buffer = memoryview(bytearray(min(CHUNK_BYTES, layout.size)))
     staging = torch.frombuffer(buffer, dtype=torch.uint8)
     for key, entry in layout.entries.items():
         if entry.size:

@@ -35,6 +35,10 @@ def own_state(model: torch.nn.Module) -> dict[str, Any]:
     return {key.replace(_COMPILED, ""): value for key, value in model.state_dict(keep_vars=True).items()}
 
 
+def own_parameters(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
+    return {name.replace(_COMPILED, ""): parameter for name, parameter in model.named_parameters()}
+
+
 def load_into(model: torch.nn.Module, weights: Mapping[str, Any], origin: object) -> None:
     """Changes nothing unless every key and shape fits."""
     state = model.state_dict()

@@ -7,11 +7,16 @@ from pathlib import Path
 
 from ddpjob.errors import Error
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 MODEL_FILE = "model.safetensors"
 STATE_FILE = "state.pt"
 CHUNK_BYTES = 2**20
+
+
+def rank_file(rank: int) -> str:
+    """It holds the state that is one rank's own. Format 1 has no such files."""
+    return f"rank-{rank}.safetensors"
 
 
 class Damaged(Exception):
@@ -45,7 +50,11 @@ def read_manifest(folder: Path) -> Manifest:
                 "Upgrade ddpjob, or choose another output folder. The checkpoint was left as it is."
             )
         files = {name: FileRecord(int(file["size"]), str(file["sha256"])) for name, file in raw["files"].items()}
-        if raw["format"] != FORMAT or STATE_FILE not in files or any(Path(name).name != name for name in files):
+        if (
+            raw["format"] not in range(1, FORMAT + 1)
+            or STATE_FILE not in files
+            or any(Path(name).name != name for name in files)
+        ):
             raise ValueError
         return Manifest(int(raw["step"]), int(raw["attempt"]), float(raw["time"]), files)
     except OSError as error:

@@ -37,6 +37,13 @@ class Welcome(Message):
 
 
 @dataclass(frozen=True)
+class Inexact(Message):
+    """The worker resumes, but not to the same bits."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
 class Reported(Message):
     values: dict[str, float]
 

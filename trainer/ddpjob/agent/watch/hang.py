@@ -17,7 +17,9 @@ from ddpjob.wire.protocol import MAX_MESSAGE_CHARACTERS, Failure
 DUMP_SIGNALS = (signal.SIGRTMIN + 7, signal.SIGRTMIN + 8)
 
 _DUMP_SECONDS = 1.0
-_WAITING = re.compile(r"torch/(distributed|autograd|nn/parallel|cuda)/|ddpjob/session/group\.py")
+_WAITING = re.compile(
+    r"torch/(distributed|autograd|nn/parallel|cuda)/|ddpjob/(session/group|session/set_saver|snapshots/peers)\.py"
+)
 
 
 class HangWatch:
@@ -64,10 +66,15 @@ def diagnose(pids: dict[int, int], joined: dict[int, JoinedWorker], timeout: int
             # Among equals, the one that has been still for longest.
             time=0.0 if rank in frozen else time.time() - (time.monotonic() - since),
             rank=rank,
-            collateral=rank not in frozen and any(_WAITING.search(frame) for frame in frames[:1]),
+            collateral=rank not in frozen and _waits_for_a_peer(frames),
         )
 
     return blame.first_of(map(suspect, pids))
+
+
+def _waits_for_a_peer(frames: list[str]) -> bool:
+    innermost = next((frame for frame in frames if '/threading.py"' not in frame), "")
+    return bool(_WAITING.search(innermost))
 
 
 def _stacks(joined: list[JoinedWorker], frozen: set[int], number: int, before: dict[int, str]) -> dict[int, str]:

@@ -1,6 +1,5 @@
 """What outlives one Hogwild process: its counters and its own state, in memory that it shares with its supervisor."""
 
-import os
 import time
 from dataclasses import dataclass
 
@@ -26,9 +25,7 @@ class Seat:
         last = newest(self._slots)
         slot = self._slots[last is self._slots[0]]
         slot.clear()
-        written = 0
-        while written < len(state):
-            written += os.pwrite(slot.file, state[written:], HEADER_BYTES + written)
+        slot.write(state, HEADER_BYTES)
         stamp = Stamp(last.label.stamp.step + 1 if last else 0, 0, time.time())
         slot.publish(Label(stamp, {"state": (HEADER_BYTES, len(state))}), State.WHOLE, commit_step=False)
 

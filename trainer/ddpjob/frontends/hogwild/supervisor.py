@@ -23,10 +23,10 @@ from ddpjob.frontends.hogwild.seat import SaveRequest, Seat
 from ddpjob.frontends.hogwild.seat_session import SeatSession
 from ddpjob.frontends.loop import models
 from ddpjob.frontends.loop.worker import Worker
-from ddpjob.session.group import to_bytes
 from ddpjob.session.session import Session
 from ddpjob.state.cursor import Cursor
 from ddpjob.state.keys import Kind
+from ddpjob.state.layout import as_bytes, as_tensor
 from ddpjob.wire.messages import Reported
 
 CRASHES_WITHOUT_PROGRESS = 3
@@ -49,6 +49,7 @@ def supervise(
     bare = models.unwrap(model)
     if not any(bare is known for known in session.registry.objects.values()):
         worker.prepare_model(model, False, {})
+    session.admit("Hogwild's processes race each other, so no two runs are the same", is_news=False)
     seats = Seats(count)
     session.track(Kind.HOGWILD, seats)
     threads = max(1, torch.get_num_threads() // count)
@@ -76,15 +77,15 @@ class Seats:
         self.all = [Seat(index) for index in range(count)]
 
     def state_dict(self) -> dict[str, Any]:
-        states = [bytearray(seat.load()) for seat in self.all]
-        return {"processes": [torch.frombuffer(state, dtype=torch.uint8) if state else None for state in states]}
+        states = [seat.load() for seat in self.all]
+        return {"processes": [as_tensor(state) if state else None for state in states]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if len(state["processes"]) != len(self.all):
             raise ValueError(f"it had {len(state['processes'])} processes and now has {len(self.all)}")
         for seat, tensor in zip(self.all, state["processes"], strict=True):
             if tensor is not None:
-                seat.store(memoryview(to_bytes(tensor)))
+                seat.store(as_bytes(tensor))
 
 
 @dataclass

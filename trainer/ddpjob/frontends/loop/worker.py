@@ -15,6 +15,7 @@ from ddpjob.frontends.loop.data.loaders import EvaluationLoader, TrainingLoader
 from ddpjob.frontends.loop.loop import Loop
 from ddpjob.frontends.loop.stepper import Stepper
 from ddpjob.session.session import Session
+from ddpjob.state.buffers import Buffers
 from ddpjob.state.keys import Kind
 from ddpjob.wire.settings import JobSettings
 
@@ -87,8 +88,15 @@ class Worker:
         session.track(Kind.MODEL, model)
         if session.registry.restores_at_once:
             ddp_kwargs = {**models.options_when_restored(model), **ddp_kwargs}
-        self.body.models.append(models.wrap(model, group, self.mode, ddp_kwargs, session.log))
-        return self.body.models[-1]
+        wrapped = models.wrap(model, group, self.mode, ddp_kwargs, session.log)
+        self.body.models.append(wrapped)
+        if isinstance(wrapped, models.Replicated):
+            session.track_wrapper(wrapped)
+        if group.size > 1 and any(True for _ in model.buffers()):
+            # A frozen model has no DDP around it. Its buffers count as rank 0's, as they do in a checkpoint.
+            follow_rank_0 = not isinstance(wrapped, models.Replicated) or wrapped.broadcast_buffers
+            session.track(Kind.BUFFERS, Buffers(model, follow_rank_0))
+        return wrapped
 
     def register(self, name: str, item: Any) -> None:
         self.session.track(Kind.REGISTERED, item, name)

@@ -1,0 +1,147 @@
+"""Lets the ranks agree on a step to save at, and carries their parts to the ranks that hold the snapshot.
+
+It runs on rank 0, beside the training. No step pays for it, and it never touches the script's process group:
+
+1. A rank that wants a snapshot offers its current step. The relay asks all others.
+2. A thread of each rank offers the first step whose safe point that rank has not passed.
+3. The latest of these steps becomes the plan, since every rank can still stop there.
+4. At that step each rank sends its part. The holders get the parts once all of them are there.
+"""
+
+import contextlib
+import functools
+import hmac
+import operator
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Set
+from dataclasses import dataclass
+from multiprocessing import connection
+from multiprocessing.connection import Connection
+
+_LOOPBACK = "127.0.0.1"
+_TOKEN_BYTES = 32
+_TOKEN_SECONDS = 10
+# Sets that still lack a part. An older one will never be complete: some rank has gone another way.
+_OPEN_SETS = 4
+
+
+@dataclass(frozen=True)
+class Ask:
+    pass
+
+
+@dataclass(frozen=True)
+class Plan:
+    """From a rank it is an offer, and from the relay the decision."""
+
+    step: int
+    # The ranks that copy the replicated state, and get the parts.
+    holders: frozenset[int] = frozenset()
+    # All ranks stop there, for a planned stop.
+    pauses: bool = False
+
+    def __or__(self, other: "Plan") -> "Plan":
+        return Plan(max(self.step, other.step), self.holders | other.holders, self.pauses or other.pauses)
+
+    def covers(self, wish: "Plan") -> bool:
+        return self.holders >= wish.holders and self.pauses >= wish.pauses
+
+
+@dataclass(frozen=True)
+class Part:
+    # Names the place in the script. Only parts from one place make a set.
+    place: str
+    holders: frozenset[int]
+    data: bytes
+
+
+@dataclass(frozen=True)
+class CompleteSet:
+    place: str
+    # By rank.
+    parts: list[bytes]
+
+
+@dataclass(frozen=True)
+class Door:
+    """Where the relay listens."""
+
+    host: str
+    port: int
+    token: bytes
+
+    def enter(self, rank: int) -> Connection:
+        with socket.create_connection((self.host, self.port), timeout=None) as link:
+            link.sendall(self.token)
+            line = _line_over(link)
+        line.send(rank)
+        return line
+
+
+def _line_over(link: socket.socket) -> Connection:
+    link.settimeout(None)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return Connection(link.detach())
+
+
+class Relay:
+    def __init__(self, size: int, is_one_node: bool) -> None:
+        host = _LOOPBACK if is_one_node else os.environ.get("MASTER_ADDR") or socket.gethostname()
+        # A name may stand for another address here than on the other nodes.
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._listener = socket.create_server((host if host == _LOOPBACK else "", 0), family=family, backlog=size)
+        self.door = Door(host, self._listener.getsockname()[1], secrets.token_bytes(_TOKEN_BYTES))
+        self._size = size
+        self._lines: dict[int, Connection] = {}
+        self._offers: dict[int, Plan] = {}
+        self._sets: dict[str, dict[int, Part]] = {}
+        threading.Thread(target=self._serve, name="ddpjob-relay", daemon=True).start()
+
+    def _serve(self) -> None:
+        with self._listener:
+            while len(self._lines) < self._size:
+                self._admit(self._listener.accept()[0])
+        ranks = {line: rank for rank, line in self._lines.items()}
+        while self._lines:
+            for line in connection.wait(self._lines.values()):
+                assert isinstance(line, Connection)
+                try:
+                    self._hear(ranks[line], line.recv())
+                except (EOFError, OSError):
+                    del self._lines[ranks[line]]
+                self._decide()
+
+    def _admit(self, link: socket.socket) -> None:
+        with link, contextlib.suppress(EOFError, OSError):
+            link.settimeout(_TOKEN_SECONDS)
+            if hmac.compare_digest(link.recv(_TOKEN_BYTES, socket.MSG_WAITALL), self.door.token):
+                line = _line_over(link)
+                self._lines[line.recv()] = line
+
+    def _hear(self, rank: int, message: Plan | Part) -> None:
+        if isinstance(message, Plan):
+            if not self._offers:
+                self._send(Ask(), self._lines.keys())
+            self._offers[rank] = message
+            return
+        parts = self._sets.setdefault(message.place, {})
+        parts[rank] = message
+        if len(parts) == self._size:
+            del self._sets[message.place]
+            holders = frozenset().union(*(part.holders for part in parts.values()))
+            self._send(CompleteSet(message.place, [parts[each].data for each in range(self._size)]), holders)
+        if len(self._sets) > _OPEN_SETS:
+            del self._sets[next(iter(self._sets))]
+
+    def _decide(self) -> None:
+        if self._offers and self._offers.keys() >= self._lines.keys():
+            plan, self._offers = functools.reduce(operator.or_, self._offers.values()), {}
+            self._send(plan, self._lines.keys())
+
+    def _send(self, message: Ask | Plan | CompleteSet, ranks: Set[int]) -> None:
+        for rank in ranks & self._lines.keys():
+            with contextlib.suppress(OSError):  # it has ended, which we read next
+                self._lines[rank].send(message)

@@ -1,0 +1,62 @@
+"""The order in which DDP sums gradients, which decides the last bits of a sum over three or more ranks.
+
+A new DDP model sums in one order in its first step. Then it sorts its buckets by the order in which the gradients
+became ready. So we note that order, and after a resume we let DDP see it again in one backward pass of zeros.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from ddpjob.state import weights
+
+STATIC_GRAPH = "DDP with static_graph=True sums in another order in the first steps after a resume"
+
+
+def matters_for(ddp: DistributedDataParallel) -> bool:
+    """A sum of two is the same in any order, and a model that looks for unused parameters keeps its first buckets."""
+    return ddp.process_group.size() > 2 and (ddp.static_graph or not ddp.find_unused_parameters)
+
+
+class BucketOrder:
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        self._ddp = ddp
+        self._parameters = {
+            name: parameter
+            for name, parameter in weights.own_parameters(ddp.module).items()
+            if parameter.requires_grad and name not in ddp.parameters_to_ignore
+        }
+        # By name, in the order of their arrival: whether the gradient is sparse.
+        self._order: dict[str, bool] = {}
+        self._hooks = [
+            parameter.register_post_accumulate_grad_hook(functools.partial(self._note, name))
+            for name, parameter in self._parameters.items()
+        ]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"order": {} if self._hooks else self._order}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Collective."""
+        if not self._hooks or state["order"].keys() != self._parameters.keys():
+            return
+        reducer = self._ddp.reducer
+        self._order.clear()
+        reducer._rebuild_buckets()  # from a backward pass that the script has made already, if it has
+        reducer.prepare_for_forward()
+        reducer.prepare_for_backward([])
+        held = {name: parameter.grad for name, parameter in self._parameters.items()}
+        for name, is_sparse in state["order"].items():
+            parameter = self._parameters[name]
+            parameter.grad = None
+            zeros = torch.zeros_like(parameter)
+            parameter.backward(zeros.to_sparse(1) if is_sparse else zeros)
+        for name, gradient in held.items():
+            self._parameters[name].grad = gradient
+
+    def _note(self, name: str, parameter: torch.Tensor) -> None:
+        self._order.setdefault(name, parameter.grad is not None and parameter.grad.is_sparse)
+        while self._hooks and len(self._order) == len(self._parameters):
+            self._hooks.pop().remove()

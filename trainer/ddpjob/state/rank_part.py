@@ -1,0 +1,46 @@
+"""A rank's part: the state that is its own, as one safetensors file in memory."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ddpjob.errors import Error
+from ddpjob.state import layout, trees
+from ddpjob.state.keys import Key
+
+# The bytes of all that is no tensor, as `state.pt` has them for the replicated state.
+_REST = "ddpjob.rest"
+
+
+def pack(objects: Mapping[Key, Any]) -> bytes:
+    tensors: dict[str, torch.Tensor] = {}
+    states = {
+        str(key): trees.split(item.state_dict(), str(key).replace(" ", "."), tensors, str(key))
+        for key, item in objects.items()
+    }
+    on_gpu = [name for name, tensor in tensors.items() if not tensor.is_cpu]
+    tensors[_REST] = layout.as_tensor(trees.dump({"states": states, "on_gpu": on_gpu}))
+    return b"".join(map(bytes, layout.chunks(tensors)))
+
+
+class RankPart:
+    def __init__(self, data: bytes | bytearray, device: torch.device, origin: str) -> None:
+        self._file = memoryview(bytearray(data))
+        self._device = device
+        try:
+            self._entries = layout.read_entries(self._file)
+            rest = trees.load(layout.as_bytes(self._entries[_REST].view(self._file)), f"a rank's file of {origin}")
+            self._states = {Key.parse(key): state for key, state in rest["states"].items()}
+            self._on_gpu = set(rest["on_gpu"])
+        except (KeyError, TypeError, ValueError, AttributeError):
+            raise Error(f"a rank's file of {origin} was not written by ddpjob. Use another output folder.") from None
+        self.keys = list(self._states)
+
+    def state_of(self, key: Key) -> Any:
+        """A new copy each time."""
+
+        def fetch(name: str) -> torch.Tensor:
+            return self._entries[name].view(self._file).to(self._device if name in self._on_gpu else "cpu", copy=True)
+
+        return trees.join(self._states[key], fetch)
