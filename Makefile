@@ -19,7 +19,7 @@ install: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[trainer,onnx,transformers,tensorboard,wandb,dev]'
 	@# Compiles only the modules that a job imports.
-	$(BIN)/python -c 'import torch._dynamo, torch.distributed.run, ddpjob.frontends.run'
+	$(BIN)/python -c 'import torch._dynamo, torch.distributed.run, ddpjob.frontends.run, ddpjob.frontends.guard.api'
 	touch $@
 
 demo: install

@@ -15,6 +15,7 @@ import torch
 import torch._dynamo  # an optimizer's first use would import it in every worker
 
 import ddpjob
+import ddpjob.frontends.guard.api
 import ddpjob.frontends.run
 
 

@@ -1,4 +1,7 @@
-"""Makes a single-process PyTorch loop distributed, resumable and observable. Start with `ddpjob.init`."""
+"""Makes PyTorch training survive faults with the same result.
+
+`ddpjob.protect` guards a loop of your own. `ddpjob.init` makes a single-process loop distributed as well.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -6,13 +9,20 @@ from typing import TYPE_CHECKING, Any
 from ddpjob.errors import Error
 
 if TYPE_CHECKING:
+    from ddpjob.frontends.guard.api import Guard, protect
     from ddpjob.frontends.run import Run, init
     from ddpjob.session.loading import load_weights
 
-__all__ = ["Error", "Run", "init", "load_weights"]
+__all__ = ["Error", "Guard", "Run", "init", "load_weights", "protect"]
 
 # Imported on first use: the agent and the operator import this package, and must not load torch.
-_HOMES = {"init": "ddpjob.frontends.run", "Run": "ddpjob.frontends.run", "load_weights": "ddpjob.session.loading"}
+_HOMES = {
+    "init": "ddpjob.frontends.run",
+    "Run": "ddpjob.frontends.run",
+    "load_weights": "ddpjob.session.loading",
+    "protect": "ddpjob.frontends.guard.api",
+    "Guard": "ddpjob.frontends.guard.api",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -36,6 +36,14 @@ spec:
       type: string
       jsonPath: .status.reason
       priority: 1
+    - name: Steps/s
+      type: number
+      jsonPath: .status.progress.stepsPerSecond
+      priority: 1
+    - name: Protection
+      type: string
+      jsonPath: .status.protection
+      priority: 1
     subresources:
       status: {}
       scale:
@@ -199,6 +207,15 @@ spec:
                   interpreters, for scripts that must set something before torch is imported. TensorFlow is imported anew
                   either way.
                 default: true
+              protect:
+                type: string
+                description: With auto, each worker of a script or module gets a seed, and its optimizer steps are watched.
+                  With "off" (in quotes, or YAML reads it as false) nothing is set up. A script's own calls to the library
+                  work either way.
+                default: auto
+                enum:
+                - auto
+                - 'off'
               checkpoint:
                 type: object
                 description: Where and how often the job saves.
@@ -270,11 +287,16 @@ spec:
                       maximum: 255
                   hangTimeoutSeconds:
                     type: integer
-                    description: 'Restart when no worker has made progress for this long. Armed by the library''s first step.
-                      0: never.'
+                    description: 'A job has stalled when no worker has made progress for this long, counted from the first
+                      step on. One that uses the library is then restarted. 0: never.'
                     default: 600
                     minimum: 0
                     maximum: 2147483647
+                  restartOnStall:
+                    type: boolean
+                    description: Also restart a stalled script that is only watched. Its long evaluation looks like a stall,
+                      so by default it only gets an event, and its stacks are stored.
+                    default: false
                   startTimeoutSeconds:
                     type: integer
                     description: 'Fail, and free the pods, when the job has waited this long for enough of them: at its start
@@ -409,6 +431,11 @@ spec:
                 activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .warmStart
               reason: FieldValueForbidden
+            - rule: 'has(self.protect) ? has(oldSelf.protect) && self.protect == oldSelf.protect : !has(oldSelf.protect)'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
+                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              fieldPath: .protect
+              reason: FieldValueForbidden
             - rule: 'has(self.checkpoint) ? has(oldSelf.checkpoint) && self.checkpoint == oldSelf.checkpoint : !has(oldSelf.checkpoint)'
               message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
                 activeDeadlineSeconds, ttlSecondsAfterFinished may change'
@@ -458,7 +485,7 @@ spec:
                   properties:
                     type:
                       type: string
-                      description: Running, Suspended, Succeeded, Failed or CheckpointsWritten.
+                      description: Running, Suspended, Succeeded, Failed, CheckpointsWritten or Stalled.
                     status:
                       type: string
                       description: Whether it holds.
@@ -501,9 +528,20 @@ spec:
                 type: string
                 format: date-time
                 description: When the job succeeded or failed.
+              protection:
+                type: string
+                description: 'Exact: a fault does not change the result. Watched: steps and stalls are seen, but a fault may
+                  change the result. None: the job is only restarted.'
+                enum:
+                - Exact
+                - Watched
+                - None
+              protectionReason:
+                type: string
+                description: Why that is so.
               progress:
                 type: object
-                description: How far training is. Needs the library.
+                description: How far training is. Unset while `protection` is None.
                 required:
                 - step
                 - epoch
@@ -656,7 +694,7 @@ spec:
                 description: What the last fault or resize added to goodput.recoverySeconds.
               stragglers:
                 type: array
-                description: Up to 8 ranks that are steadily slower than the others, slowest first. Needs the library.
+                description: Up to 8 ranks that are steadily slower than the others, slowest first.
                 items:
                   type: object
                   required:
@@ -888,6 +926,10 @@ spec:
                   furthestStep:
                     type: integer
                     description: The furthest step that an ended attempt reached.
+                  onlyWatched:
+                    type: boolean
+                    description: The steps in `progress` are counted by the observer, and say nothing about where an attempt
+                      resumes.
                   setbacks:
                     type: integer
                     description: Faults since the last new step. They set the back-off.

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from ddpjob_operator.errors import InvalidJob
 from ddpjob_operator.spec import job
@@ -30,6 +30,7 @@ class JobOptions(TypedDict, total=False):
     output_path: str | os.PathLike[str] | None
     queue: str | None
     max_restarts: int | None
+    protect: Literal["auto", "off"] | None
     # The folder to ship.
     code: str | os.PathLike[str] | None
     requirements: str | os.PathLike[str] | None
@@ -43,6 +44,7 @@ _FIELDS = {
     "workers_per_node": ("workersPerNode",),
     "gpus_per_node": ("gpusPerNode",),
     "image": ("image",),
+    "protect": ("protect",),
     "queue": ("scheduling", "queue"),
     "max_restarts": ("failurePolicy", "maxRestarts"),
 }

@@ -96,7 +96,7 @@ def _last_values(status: Object) -> Iterator[_Sample]:
 
 
 def _checkpoint_age(job: Object, status: Object) -> Iterator[_Sample]:
-    if (active_since := status["clock"].get("activeSince")) is None:
+    if (active_since := status["clock"].get("activeSince")) is None or status.get("recovery", {}).get("onlyWatched"):
         return
     moments = [active_since, status.get("startTime"), status.get("lastCheckpointTime")]
     since = max(parse_time(moment) for moment in moments if moment)

@@ -11,6 +11,7 @@ from ddpjob_operator.lifecycle import (
     goodput,
     history,
     opening,
+    protection,
     reporting,
     roster,
     stragglers,
@@ -65,6 +66,8 @@ def _advance(situation: Situation, obstacle: Cause | None) -> None:
         status.output_path or situation.spec.checkpoint.path or f"{situation.job.name}-{situation.job.uid[:8]}"
     )
     roster.note_arrivals(situation)
+    protection.note_level(situation)
+    protection.note_stall(situation)
     reporting.note_progress(situation)
     reporting.note_checkpoints(situation)
     goodput.note_report(situation)

@@ -1,7 +1,7 @@
 """How an attempt ends. Any fault ends it for everyone, and it is closed only when no worker of it can be running."""
 
 from ddpjob.wire.protocol import BLAME_SECONDS
-from ddpjob_operator.lifecycle import blame, history, opening, restarts, roster, timers
+from ddpjob_operator.lifecycle import blame, history, opening, protection, restarts, roster, timers
 from ddpjob_operator.lifecycle.situation import Cause, Event, Situation
 from ddpjob_operator.spec.status import AttemptRecord, Ending, FailureRecord, Member, PlannedStop
 
@@ -63,7 +63,8 @@ def _begin(situation: Situation) -> Ending | None:
     if _has_lost_member(situation) or any(report.failure for report in reports):
         situation.enter("Restarting", "Fault", f"attempt {situation.status.attempt} had a fault, and is being ended")
         return Ending(step="blame", since=situation.time)
-    if True in stalled and False not in stalled and len(reports) == len(situation.members):
+    hangs = True in stalled and False not in stalled and len(reports) == len(situation.members)
+    if hangs or (situation.spec.failure_policy.restart_on_stall and protection.looks_stalled(situation)):
         situation.enter("Restarting", "Hung", "no worker makes progress, so their stacks are being taken")
         return Ending(step="dump", since=situation.time)
     if any(member.loss for member in situation.members):

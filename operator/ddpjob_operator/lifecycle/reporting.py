@@ -22,6 +22,7 @@ def note_progress(situation: Situation) -> None:
             if name in metrics or len(metrics) < MAX_REPORTED_NAMES:
                 metrics[name] = value if math.isfinite(value) else str(value)
     first = reported[0]
+    situation.status.recovery.only_watched = first.only_watched
     situation.status.progress = ProgressRecord(
         step=first.step,
         epoch=first.epoch,
@@ -42,10 +43,10 @@ def note_checkpoints(situation: Situation) -> None:
     # Rank 0's node does the regular commits. Another's old refusal would never be cleared.
     first = situation.report_of(situation.members[0]) if situation.members else None
     if first is not None and first.checkpoint_problem is not None:
-        if _set(situation, _CHECKPOINTS, False, "CheckpointFailed", first.checkpoint_problem):
+        if set_condition(situation, _CHECKPOINTS, False, "CheckpointFailed", first.checkpoint_problem):
             situation.events.append(Event("CheckpointFailed", first.checkpoint_problem, warning=True))
     elif first is not None and first.checkpoint is not None:
-        _set(situation, _CHECKPOINTS, True, "Committed", "the last commit succeeded")
+        set_condition(situation, _CHECKPOINTS, True, "Committed", "the last commit succeeded")
 
 
 def explain_wait(situation: Situation, obstacle: Cause | None) -> None:
@@ -80,10 +81,10 @@ def note_conditions(situation: Situation) -> None:
     for phase in ("Running", "Suspended", "Succeeded", "Failed"):
         known = any(condition.type == phase for condition in status.conditions)
         if known or phase in ("Running", status.phase):
-            _set(situation, phase, status.phase == phase, status.reason, status.message)
+            set_condition(situation, phase, status.phase == phase, status.reason, status.message)
 
 
-def _set(situation: Situation, kind: str, holds: bool, reason: str, message: str) -> bool:
+def set_condition(situation: Situation, kind: str, holds: bool, reason: str, message: str) -> bool:
     """True if the condition's status has changed."""
     conditions = situation.status.conditions
     value: Literal["True", "False"] = "True" if holds else "False"

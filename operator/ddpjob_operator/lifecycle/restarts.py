@@ -8,7 +8,7 @@ from ddpjob_operator.lifecycle.situation import Event, Situation
 from ddpjob_operator.spec.status import AttemptRecord, JobStatus, Recovery
 
 CRASHES_WITHOUT_PROGRESS = 3
-# Where a script counts no steps, an attempt that lasted this long is taken to have made progress.
+# Where a script does not resume by the library, an attempt that lasted this long is taken to have made progress.
 HEALTHY_SECONDS = 60.0
 MAX_BACK_OFF_SECONDS = 30.0
 _MACHINES_REMEMBERED = 16
@@ -42,7 +42,8 @@ def judge(situation: Situation, attempt: AttemptRecord, fault: Fault | None) -> 
     status, recovery = situation.status, situation.status.recovery
     give_up = fault and _reason_to_give_up(situation, attempt, fault)
     crashes, progressed = _crashes_in_a_row(situation, attempt, fault), _made_progress(situation, attempt)
-    recovery.furthest_step = max(recovery.furthest_step, status.progress.step if status.progress else 0)
+    if status.progress is not None and not recovery.only_watched:
+        recovery.furthest_step = max(recovery.furthest_step, status.progress.step)
     recovery.setbacks = (0 if progressed else recovery.setbacks) + (fault is not None)
     recovery.first_crash = (recovery.first_crash or (fault.record if fault else None)) if crashes else None
     recovery.crashes = crashes
@@ -88,6 +89,6 @@ def _crashes_in_a_row(situation: Situation, attempt: AttemptRecord, fault: Fault
 
 
 def _made_progress(situation: Situation, attempt: AttemptRecord) -> bool:
-    if situation.status.progress is None:
+    if situation.status.progress is None or situation.status.recovery.only_watched:
         return situation.seconds_since(attempt.start_time) > HEALTHY_SECONDS
     return situation.status.progress.step > situation.status.recovery.furthest_step

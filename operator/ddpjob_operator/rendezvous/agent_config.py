@@ -24,5 +24,6 @@ def agent_config(job: Job, rendezvous_url: str, output_dir: str, init_from: str 
         keep=spec.checkpoint.keep,
         save_timeout_seconds=spec.checkpoint.save_timeout_seconds,
         framework=spec.framework,
+        protect=spec.protect,
         **more,
     )

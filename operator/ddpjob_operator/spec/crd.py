@@ -94,6 +94,8 @@ def definition() -> Schema:
         {"name": "Restarts", "type": "integer", "jsonPath": ".status.restarts"},
         {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
         {"name": "Reason", "type": "string", "jsonPath": ".status.reason", "priority": 1},
+        {"name": "Steps/s", "type": "number", "jsonPath": ".status.progress.stepsPerSecond", "priority": 1},
+        {"name": "Protection", "type": "string", "jsonPath": ".status.protection", "priority": 1},
     ]
     scale = {"specReplicasPath": ".spec.nodes", "statusReplicasPath": ".status.nodes"}
     version = {

@@ -89,7 +89,11 @@ class FailurePolicy(Section):
     fatal_exit_codes: Annotated[list[Annotated[int, Field(ge=1, le=255)]], Field(max_length=255)] = []
     """Exit codes that fail the job at once. A signal counts as 128 plus its number."""
     hang_timeout_seconds: Count = 600
-    """Restart when no worker has made progress for this long. Armed by the library's first step. 0: never."""
+    """A job has stalled when no worker has made progress for this long, counted from the first step on. One that uses
+    the library is then restarted. 0: never."""
+    restart_on_stall: bool = False
+    """Also restart a stalled script that is only watched. Its long evaluation looks like a stall, so by default it
+    only gets an event, and its stacks are stored."""
     start_timeout_seconds: Count = 900
     """Fail, and free the pods, when the job has waited this long for enough of them: at its start or after a fault.
     Time in a queue does not count. 0: never."""
@@ -137,6 +141,9 @@ class JobSpec(Section):
     warm_start: bool = True
     """Fork workers from a process that has imported torch already. With false each attempt starts new interpreters,
     for scripts that must set something before torch is imported. TensorFlow is imported anew either way."""
+    protect: Literal["auto", "off"] = "auto"
+    """With auto, each worker of a script or module gets a seed, and its optimizer steps are watched. With "off" (in
+    quotes, or YAML reads it as false) nothing is set up. A script's own calls to the library work either way."""
     checkpoint: CheckpointPolicy = CheckpointPolicy()
     """Where and how often the job saves."""
     failure_policy: FailurePolicy = FailurePolicy()

@@ -127,7 +127,9 @@ def _explain(error: ErrorDetails) -> str:
     if kind == "too_long":
         return f"{field}: Too many: {context['actual_length']}: must have at most {context['max_length']} items"
     if kind == "literal_error":
-        return f"{field}: Unsupported value: {value}: supported values: {context['expected']}"
+        is_bare_off = error["input"] is False and "'off'" in context["expected"]
+        fix = ": put off in quotes, or YAML reads it as false" if is_bare_off else ""
+        return f"{field}: Unsupported value: {value}: supported values: {context['expected']}{fix}"
     if kind in _BOUNDS:
         return f"{field}: Invalid value: {value}: {field} in body {_BOUNDS[kind].format(**context)}"
     if (wanted := _TYPES.get(kind.removesuffix("_type"))) is None:

@@ -25,7 +25,7 @@ class Record(BaseModel):
 
 class Condition(Record):
     type: str
-    """Running, Suspended, Succeeded, Failed or CheckpointsWritten."""
+    """Running, Suspended, Succeeded, Failed, CheckpointsWritten or Stalled."""
     status: Literal["True", "False"]
     """Whether it holds."""
     reason: str
@@ -191,6 +191,8 @@ class AttemptRecord(Record):
 class Recovery(Record):
     furthest_step: int = 0
     """The furthest step that an ended attempt reached."""
+    only_watched: bool = False
+    """The steps in `progress` are counted by the observer, and say nothing about where an attempt resumes."""
     setbacks: int = 0
     """Faults since the last new step. They set the back-off."""
     crashes: int = 0
@@ -244,8 +246,13 @@ class JobStatus(Record):
     """When the first attempt was opened."""
     completion_time: datetime | None = None
     """When the job succeeded or failed."""
+    protection: Literal["Exact", "Watched", "None"] | None = None
+    """Exact: a fault does not change the result. Watched: steps and stalls are seen, but a fault may change the result.
+    None: the job is only restarted."""
+    protection_reason: str | None = None
+    """Why that is so."""
     progress: ProgressRecord | None = None
-    """How far training is. Needs the library."""
+    """How far training is. Unset while `protection` is None."""
     last_checkpoint: CheckpointRecord | None = None
     """The newest checkpoint on the volume. Needs the library."""
     last_checkpoint_time: datetime | None = None
@@ -261,7 +268,7 @@ class JobStatus(Record):
     last_recovery_seconds: float | None = None
     """What the last fault or resize added to goodput.recoverySeconds."""
     stragglers: list[Straggler] = []
-    """Up to 8 ranks that are steadily slower than the others, slowest first. Needs the library."""
+    """Up to 8 ranks that are steadily slower than the others, slowest first."""
     initial_nodes: int | None = None
     """`nodes` at the first attempt, which fixes the default global batch."""
     images: Images | None = None

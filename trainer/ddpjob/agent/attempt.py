@@ -13,10 +13,10 @@ from ddpjob.agent.spawn import launch, processes
 from ddpjob.agent.spawn.forker import Child, Forker, Phase
 from ddpjob.agent.spawn.orders import Address, Fork
 from ddpjob.agent.watch import blame, hang
-from ddpjob.agent.watch.worker import JoinedWorker, progress_of
+from ddpjob.agent.watch.worker import JoinedWorker, progress_of, protection_of
 from ddpjob.linux import cgroup
 from ddpjob.wire.messages import Failing
-from ddpjob.wire.protocol import BLAME_SECONDS, AgentConfig, Assignment, Failure, Outcome, Progress
+from ddpjob.wire.protocol import BLAME_SECONDS, AgentConfig, Assignment, Failure, Outcome, Progress, Protection
 
 # How long the worker that failed may take over its `atexit` handlers.
 _EXIT_SECONDS = 5.0
@@ -46,6 +46,8 @@ class Attempt:
         self.joined: dict[int, JoinedWorker] = {}
         # Of a command's earlier programs.
         self.formerly_joined: list[JoinedWorker] = []
+        self.stall: Failure | None = None
+        self._stacks = Path(config.output_dir, "stacks", f"attempt-{number}")
         self._stage = _Stage.UNSTARTED
         self._stop: _Stop | None = None
         self._started_at = time.monotonic()
@@ -151,13 +153,28 @@ class Attempt:
     def progress(self) -> Progress | None:
         return progress_of(self.joined.copy().values(), self.formerly_joined, self._started_at)
 
+    @property
+    def protection(self) -> Protection | None:
+        return protection_of(self.joined.values())
+
     def stalled(self, timeout: int) -> bool | None:
-        # Finishing is progress too: ranks that had long been waiting for this one need a moment to say so.
-        if any(each.left_at and time.monotonic() < each.left_at + timeout for each in self.joined.values()):
+        if self._has_just_finished(timeout, resumes=True):
             return False
         if self.outcome is not None:
             return None
-        return self._watch.stalled(self._live_pids().values(), self._connected().values(), timeout)
+        resuming = [worker for worker in self._connected().values() if worker.capabilities.resumes]
+        return self._watch.stalled(self._live_pids().values(), resuming, timeout)
+
+    def looks_stalled(self, timeout: int) -> bool | None:
+        """For workers that are only watched. The first time that they do, this stores their stacks and sets `stall`."""
+        is_idle = None if self.resumes or self.outcome else hang.are_idle(self._connected().values(), timeout)
+        if self._has_just_finished(timeout, resumes=False):
+            is_idle = False
+        if not is_idle:
+            self.stall = None
+        elif self.stall is None and self._stage is _Stage.RUNNING:
+            self.stall = hang.diagnose(self._live_pids(), self._connected(), timeout, self._stacks, lives_on=True)
+        return is_idle
 
     def stop(self, save: bool) -> None:
         """The planned stop. One rank that pauses between two steps holds all others back."""
@@ -178,10 +195,10 @@ class Attempt:
                     )
 
     def dump_stacks(self, timeout: int) -> None:
-        if self.outcome is None:
-            folder = Path(self._config.output_dir, "stacks", f"attempt-{self.number}")
-            if failure := hang.diagnose(self._live_pids(), self._connected(), timeout, folder):
-                self._failures[failure.rank] = failure
+        if self.outcome is None and (
+            found := hang.diagnose(self._live_pids(), self._connected(), timeout, self._stacks)
+        ):
+            self._failures[found.rank] = found
 
     def kill(self) -> None:
         if self._stage is not _Stage.RUNNING:
@@ -240,6 +257,11 @@ class Attempt:
         if self._explanations and code > 0:
             return dataclasses.replace(self._explanations[0], exit_code=code)
         return blame.failure_of(rank, code, self._last_words(child), child.ended_at, launcher=launcher)
+
+    def _has_just_finished(self, timeout: int, resumes: bool) -> bool:
+        """Finishing is progress too: ranks that had long been waiting for this one need a moment to say so."""
+        left = (each.left_at for each in self.joined.values() if each.capabilities.resumes == resumes)
+        return any(moment and time.monotonic() < moment + timeout for moment in left)
 
     def _connected(self) -> dict[int, JoinedWorker]:
         """A command may go on after its training program has ended."""

@@ -45,8 +45,11 @@ class WorkerService:
                 attempt.note_failing(message)
                 _answer(caller, messages.Done())
             case messages.Hello() if attempt.busy:
-                self._use_output(Path(message.output_dir))
+                if message.output_dir is not None:
+                    self._use_output(Path(message.output_dir))
                 caller.known_as = self._welcome(attempt, caller, message)
+            case messages.Inexact(reason) if worker:
+                worker.inexact = reason
             case messages.Reported(values) if worker:
                 worker.metrics = values
             case messages.Recording() if worker:
@@ -74,7 +77,8 @@ class WorkerService:
     def _welcome(self, attempt: Attempt, caller: Caller, hello: messages.Hello) -> JoinedWorker:
         counters_file, stack_file = memory_file("ddpjob-counters"), memory_file("ddpjob-stack")
         try:
-            worker = JoinedWorker(hello.rank, caller.pid, hello.capabilities, Counters(counters_file), stack_file)
+            counters = Counters(counters_file)
+            worker = JoinedWorker(hello.rank, caller.pid, hello.capabilities, counters, stack_file, hello.call)
             attempt.welcome(worker)
             slots = [slot.file for slot in self.committer.slots]
             _answer(caller, messages.Welcome(DUMP_SIGNALS), [counters_file, stack_file, *slots])

@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import os
+from typing import ClassVar
 
 from ddpjob.wire.channel import SOCKET_VARIABLE, Channel, Message
 from ddpjob.wire.counters import Counters
@@ -14,6 +15,9 @@ def has_agent() -> bool:
 
 
 class AgentLink:
+    # The agent listens to a worker's last link alone.
+    latest: ClassVar["AgentLink | None"] = None
+
     def __init__(self, hello: Hello) -> None:
         self.channel = Channel.connect(os.environ[SOCKET_VARIABLE])
         welcome, files = self.channel.ask(hello, Welcome)
@@ -23,6 +27,7 @@ class AgentLink:
         for number, all_threads in zip(welcome.dump_signals, (False, True), strict=True):
             faulthandler.register(number, stack_file, all_threads=all_threads)
         self.counters = Counters(counters_file)
+        AgentLink.latest = self
 
     def tell(self, message: Message) -> None:
         with contextlib.suppress(OSError):  # without its agent, a worker is about to be killed

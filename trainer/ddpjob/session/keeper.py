@@ -60,15 +60,16 @@ class Keeper(abc.ABC):
             time.sleep(0.001)
 
 
-def keeper_for(rank: int, volume: Volume) -> Keeper:
-    return AgentKeeper(rank, volume) if has_agent() else OwnKeeper(volume)
+def keeper_for(call: str, rank: int, volume: Volume) -> Keeper:
+    return AgentKeeper(call, rank, volume) if has_agent() else OwnKeeper(volume)
 
 
 class AgentKeeper(Keeper):
     outlives_worker = True
 
-    def __init__(self, rank: int, volume: Volume) -> None:
-        self._link = AgentLink(Hello(str(volume.store.folder.parent), rank, Capabilities(resumes=True, pauses=True)))
+    def __init__(self, call: str, rank: int, volume: Volume) -> None:
+        capabilities = Capabilities(resumes=True, pauses=True)
+        self._link = AgentLink(Hello(str(volume.store.folder.parent), rank, capabilities, call))
         super().__init__(volume, self._link.counters, [Slot(file) for file in self._link.slot_files])
 
     def tell(self, message: Message) -> None:

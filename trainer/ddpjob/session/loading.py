@@ -1,8 +1,12 @@
-"""`ddpjob.load_weights`."""
+"""Weights from another run: `ddpjob.load_weights`, and a job's `checkpoint.initFrom`."""
 
+import logging
 import os
 from typing import Any
 
+import torch
+
+from ddpjob.session.group import Group
 from ddpjob.session.session import Session
 from ddpjob.state import weights
 
@@ -16,3 +20,12 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
     if Session.active is not None:
         Session.active.wait_for_rank_0()
     return weights.read(path)
+
+
+def start_from(source: str, model: torch.nn.Module, group: Group, log: logging.Logger) -> None:
+    """Collective."""
+    group.decide(0, lambda: weights.load_into(model, weights.read(source), f"initFrom {source}"))
+    for tensor in model.state_dict().values():
+        if isinstance(tensor, torch.Tensor):
+            group.broadcast(tensor, 0)
+    log.info("starting from the weights in %s", source)

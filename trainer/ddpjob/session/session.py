@@ -24,12 +24,12 @@ from ddpjob.session.saver import Saver
 from ddpjob.session.schedule import Schedule
 from ddpjob.session.set_saver import SetSaver
 from ddpjob.session.stopwatch import Stopwatch
-from ddpjob.session.writer import Writer
+from ddpjob.session.writer import SAVE_SECONDS, Writer
 from ddpjob.state import buckets
 from ddpjob.state.capture import Capture, capture
 from ddpjob.state.cursor import Cursor
 from ddpjob.state.keys import Kind
-from ddpjob.storage.store import Store
+from ddpjob.storage.store import Store, check_name
 from ddpjob.storage.volume import Volume
 from ddpjob.wire.counters import Part
 from ddpjob.wire.last_words import LastWords
@@ -78,7 +78,8 @@ class Session:
         elif group.is_main and not self.output_dir.is_relative_to(settings.output_dir or ""):
             self.log.warning("output_dir=%s is used, and not the job's own %s", self.output_dir, settings.output_dir)
 
-        keeper = keeper_for(group.rank, Volume(Store(self.output_dir, settings.checkpoint_keep), self.log.warning))
+        volume = Volume(Store(self.output_dir, settings.checkpoint_keep), self.log.warning)
+        keeper = keeper_for(call, group.rank, volume)
         stored = resume.find(group, keeper.slots, keeper.volume.store, self.log)
         self.cursor = stored.cursor if stored else start
         # How many ranks had a part in the stored state, or 0.
@@ -205,8 +206,20 @@ class Session:
             step = self.cursor.step
             self.group.main_first(f"save {name} {step}", lambda: self._saver.outside_loop(step))
 
+    def save_as(self, name: str) -> None:
+        """A named checkpoint of the replicated state as it is now, in the middle of a step too."""
+        check_name(name)
+        if not self.is_resuming:
+            step = self.cursor.step
+            with self.stopwatch.snapshot(), self.busy(SAVE_SECONDS):
+                self.group.main_first(f"save {name} {step}", lambda: self._writer.write_named(step, [name]))
+
     def report(self, values: Mapping[str, Any]) -> None:
         self._reports.add(values)
+
+    def end_report(self) -> None:
+        """Of a step that has no safe point."""
+        self._reports.end_step(self.cursor.step)
 
     def discard_report(self) -> None:
         """Of a step that was begun and never finished."""

@@ -17,7 +17,7 @@ from ddpjob.storage.manifest import rank_file
 from ddpjob.storage.store import Stamp
 from ddpjob.wire.messages import VolumeReport
 
-_SAVE_SECONDS = 3600
+SAVE_SECONDS = 3600
 
 
 class Draft(NamedTuple):
@@ -58,7 +58,7 @@ class Writer:
     def begin(self, step: int, state: State, commit: bool, names: tuple[str, ...] = ()) -> Draft | None:
         """Copies the replicated state. None if it cannot be saved now."""
         stamp = Stamp(step, self._attempt, time.time())
-        with torch.no_grad(), self.keeper.counters.busy(_SAVE_SECONDS):
+        with torch.no_grad(), self.keeper.counters.busy(SAVE_SECONDS):
             captured = self._capture(commit)
             if not self._is_finite(captured, step, thorough=commit or bool(names)):
                 return None
@@ -91,7 +91,7 @@ class Writer:
         self, captured: Capture, stamp: Stamp, names: Sequence[str | None], parts: Sequence[bytes]
     ) -> None:
         own_files = {file: [data] for file, data in _files_of(parts).items()}
-        with self.keeper.counters.busy(_SAVE_SECONDS):
+        with self.keeper.counters.busy(SAVE_SECONDS):
             for name in names:
                 self.keeper.volume.write(stamp, {**captured.contents(), **own_files}, name)
                 self._report_volume()

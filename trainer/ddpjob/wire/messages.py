@@ -23,9 +23,12 @@ class Capabilities:
 
 @dataclass(frozen=True)
 class Hello(Message):
-    output_dir: str
+    # None from a worker that is only watched.
+    output_dir: str | None
     rank: int
     capabilities: Capabilities
+    # The script's way in, such as "ddpjob.protect".
+    call: str = ""
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,12 @@ class AgentConfig:
     # Put SPEAKER_LINE into the output.
     names_speakers: bool = False
     framework: Literal["pytorch", "tensorflow"] = "pytorch"
+    protect: Literal["auto", "off"] = "auto"
+
+    @property
+    def observes(self) -> bool:
+        """The agent starts the workers itself, so it can seed them and count their steps."""
+        return self.protect == "auto" and self.uses_torchrun
 
     @property
     def uses_torchrun(self) -> bool:
@@ -138,6 +144,8 @@ class Progress:
     step_seconds: float | None = None
     timing: Timing | None = None
     own_times: tuple[OwnTime, ...] = ()
+    # The observer has counted these steps, so the next attempt may not carry on from them.
+    only_watched: bool = False
 
 
 @dataclass(frozen=True)
@@ -145,6 +153,14 @@ class Checkpoint:
     step: int
     # Relative to the job's output folder, unless the script chose a folder outside it.
     path: str
+
+
+@dataclass(frozen=True)
+class Protection:
+    """Of the workers that have said hello."""
+
+    is_exact: bool
+    reason: str
 
 
 Outcome = Literal["succeeded", "saved", "stopped", "failed"]
@@ -173,6 +189,10 @@ class AgentState:
     can_pause: bool = False
     # None until the hang rule is armed.
     stalled: bool | None = None
+    # The same for workers that are only watched, which may just be evaluating. With `stall`, their stacks are stored.
+    looks_stalled: bool | None = None
+    stall: Failure | None = None
+    protection: Protection | None = None
     progress: Progress | None = None
     committing: bool = False
     checkpoint: Checkpoint | None = None

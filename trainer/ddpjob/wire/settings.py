@@ -5,6 +5,9 @@ from dataclasses import dataclass, fields
 
 from ddpjob.errors import Error
 
+# In a job's output folder. It makes later attempts, and later jobs, start with the seed of the stored state.
+SEED_FILE = "seed"
+
 
 @dataclass(frozen=True)
 class JobSettings:
@@ -22,6 +25,8 @@ class JobSettings:
     checkpoint_every_seconds: int = 300
     checkpoint_every_steps: int = 0
     checkpoint_keep: int = 3
+    # What the workers' random generators are seeded from. Only a worker that is to be observed gets it.
+    seed: int | None = None
 
     def as_environment(self) -> dict[str, str]:
         return {_variable(name): str(value) for name, value in vars(self).items() if value is not None}

@@ -48,7 +48,7 @@ def describe(connection: Connection, job: Job) -> None:
     _print_indented(status.message if status.observed_generation else _NO_OPERATOR)
     if advice := _ADVICE.get(status.reason):
         _print_indented(advice.format(name=job.name, output=shlex.quote(status.output_path)))
-    for condition in (each for each in status.conditions if each.reason == "CheckpointFailed"):
+    for condition in (each for each in status.conditions if each.reason in ("CheckpointFailed", "NoProgress")):
         _print_indented(f"Warning: {condition.message}")
     if status.last_failure is not None:
         _print_failure(status.last_failure, _TRACEBACK_LINES if status.phase in ("Failed", "Restarting") else 0)
@@ -86,11 +86,11 @@ def _facts(job: Job) -> Iterator[tuple[str, str]]:
     yield "Runs", textwrap.shorten(shlex.join(["-m"] * (spec.entry == "module") + spec.program), 200)
     elastic = f", or down to {spec.fewest_nodes} node(s)" if spec.fewest_nodes < spec.nodes else ""
     yield "Size", f"{summary.size(spec)}{elastic}"
+    if status.protection is not None:
+        yield "Protection", f"{status.protection}: {status.protection_reason}"
     if (progress := status.progress) is not None:
-        yield (
-            "Progress",
-            ", ".join([f"step {summary.steps(progress)}", f"epoch {progress.epoch}", *summary.pace(status)]),
-        )
+        epoch = [] if status.recovery.only_watched else [f"epoch {progress.epoch}"]
+        yield "Progress", ", ".join([f"step {summary.steps(progress)}", *epoch, *summary.pace(status)])
         if progress.metrics:
             yield "Reported", ", ".join(summary.metrics(progress, 6))
     yield "Restarts", f"{status.restarts} of {spec.failure_policy.max_restarts}"

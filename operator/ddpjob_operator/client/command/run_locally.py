@@ -37,7 +37,7 @@ class Request:
     is_module: bool
     arguments: list[str]
     # Fields of the spec that options have set.
-    sizes: dict[str, int]
+    fields: dict[str, int | str]
     output_dir: Path | None
     metrics_host: str
     metrics_port: int | None
@@ -78,7 +78,7 @@ def _job_of(request: Request) -> tuple[str, JobSpec]:
         raise Error("nothing to run. Give a script, a manifest, or -m MODULE")
     if not is_module and is_manifest(target):
         return _job_of_manifest(target, request)
-    raw: dict[str, Any] = {"module" if is_module else "script": target, "args": request.arguments, **request.sizes}
+    raw: dict[str, Any] = {"module" if is_module else "script": target, "args": request.arguments, **request.fields}
     spec = parse_spec(raw)
     if "gpusPerNode" not in raw and (gpus := len(machine.visible_gpus())):
         if gpus >= spec.nodes * spec.workers:
@@ -92,7 +92,7 @@ def _job_of_manifest(target: str, request: Request) -> tuple[str, JobSpec]:
     if request.arguments:
         raise Error(f"{request.arguments[0]!r} follows the manifest. Options go before it, and arguments in spec.args")
     manifest = read_manifest(*read_file(target))
-    spec = parse_spec({**manifest.raw_spec, **request.sizes})
+    spec = parse_spec({**manifest.raw_spec, **request.fields})
     if spec.suspend:
         raise Error("the manifest has `suspend: true`, so there is nothing to run. Remove that")
     for_cluster = {

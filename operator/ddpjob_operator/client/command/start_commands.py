@@ -8,12 +8,19 @@ import click
 
 from ddpjob_operator.client.command.options import cluster_options, given_cluster
 
+_protect_option = click.option(
+    "--protect",
+    type=click.Choice(["auto", "off"]),
+    help="auto seeds each worker and watches its steps, and off sets nothing up.  [default: auto]",
+)
+
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("-m", "--module", "is_module", is_flag=True, help="TARGET is a module, as with python -m.")
 @click.option("--nodes", type=int, help="Agents to start, each in the part of a pod.  [default: 1]")
 @click.option("--workers-per-node", type=int, help="Training processes on each node.  [default: its GPUs, or 1]")
 @click.option("--gpus-per-node", type=int, help="[default: one for each worker if the machine has that many, or 0]")
+@_protect_option
 @click.option(
     "--output-dir",
     type=click.Path(path_type=Path, readable=False),
@@ -39,6 +46,7 @@ def run(
     nodes: int | None,
     workers_per_node: int | None,
     gpus_per_node: int | None,
+    protect: str | None,
     output_dir: Path | None,
     metrics_port: int | None,
     metrics_host: str,
@@ -55,12 +63,17 @@ def run(
     """
     from ddpjob_operator.client.command import run_locally
 
-    sizes = {"nodes": nodes, "workersPerNode": workers_per_node, "gpusPerNode": gpus_per_node}
+    fields: dict[str, int | str | None] = {
+        "nodes": nodes,
+        "workersPerNode": workers_per_node,
+        "gpusPerNode": gpus_per_node,
+        "protect": protect,
+    }
     request = run_locally.Request(
         target=target,
         is_module=is_module,
         arguments=list(arguments),
-        sizes={field: size for field, size in sizes.items() if size is not None},
+        fields={field: value for field, value in fields.items() if value is not None},
         output_dir=output_dir,
         metrics_host=metrics_host,
         metrics_port=metrics_port,
@@ -100,6 +113,7 @@ def _variables(context: click.Context, option: click.Parameter, given: tuple[str
 @click.option("--output-path", help="The job's folder on the volume. Resumes what it holds.  [default: a new one]")
 @click.option("--queue", help="A Kueue LocalQueue.")
 @click.option("--max-restarts", type=int, help="[default: 5]")
+@_protect_option
 @click.option("-f", "--follow", is_flag=True, help="Show the job until it ends, and exit with 0 only if it succeeded.")
 @click.option("--dry-run", is_flag=True, help="Print the manifest, and send nothing. Needs no cluster.")
 @click.option("-o", "--output", type=click.Choice(["json", "yaml"]), help="Print the job as an object.")

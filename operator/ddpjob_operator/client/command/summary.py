@@ -36,7 +36,8 @@ def pace(status: JobStatus) -> list[str]:
 def vitals(status: JobStatus) -> list[str]:
     checkpoint = f"checkpoint {status.last_checkpoint.step}" if status.last_checkpoint else "no checkpoint yet"
     known = [*metrics(status.progress, 1), *pace(status)] if status.progress else []
-    return [*known, f"{status.restarts} restart(s)", *([checkpoint] if status.progress else [])]
+    saves = status.progress and not status.recovery.only_watched
+    return [*known, f"{status.restarts} restart(s)", *([checkpoint] if saves else [])]
 
 
 def goodput(time: Goodput) -> str:
@@ -55,4 +56,6 @@ def conclusion(status: JobStatus) -> list[str]:
         lines.append(f"goodput {goodput(status.goodput)}")
     if status.last_checkpoint is not None:
         lines.append(f"last checkpoint: {status.last_checkpoint.path}")
+    if status.protection == "Watched" and (status.attempt > 1 or not status.recovery.only_watched):
+        lines.append(f"not exact: {status.protection_reason}")
     return lines + [f"warning: {each.message}" for each in status.conditions if each.reason == "CheckpointFailed"]

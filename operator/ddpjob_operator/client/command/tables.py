@@ -44,6 +44,7 @@ def print_jobs(jobs: list[Job], with_namespace: bool, is_wide: bool) -> None:
         if is_wide:
             row["GPUS"] = job.spec.nodes * job.spec.gpus_per_node
             row["GOODPUT"] = f"{status.goodput.ratio:.0%}" if status.goodput else "-"
+            row["PROTECTION"] = status.protection or "-"
             row["MESSAGE"] = " ".join(status.message.split())
         rows.append(row)
     print_table([list(rows[0]), *(list(row.values()) for row in rows)])

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from ddpjob.agent.setup import network
-from ddpjob.agent.spawn import tf_config
+from ddpjob.agent.spawn import hooks, tf_config
 from ddpjob.wire.channel import SOCKET_VARIABLE, address_of, frame
 from ddpjob.wire.messages import Placeholder
 from ddpjob.wire.protocol import AgentConfig, Assignment
@@ -24,6 +24,8 @@ def node_environment(config: AgentConfig, socket_name: str, address: str) -> dic
     environment |= network.interface_variables(address, environment)
     if config.workers_per_node > 1 and config.entry != "command":
         environment.setdefault("OMP_NUM_THREADS", "1")  # torchrun's default, which would come after the import
+    if config.observes:
+        environment.setdefault("PYTHONHASHSEED", "0")  # or a set of strings has another order on a replaced node
     if not config.gpus_per_node:
         environment.setdefault("ACCELERATE_USE_CPU", "true")  # or Accelerate trains separate copies, in silence
     try:
@@ -34,6 +36,8 @@ def node_environment(config: AgentConfig, socket_name: str, address: str) -> dic
 
 
 def attempt_environment(config: AgentConfig, attempt: int, assignment: Assignment) -> dict[str, str]:
+    # Only a script that resumes needs its first start again. Any other would repeat its first draws after each fault.
+    seed = hooks.derive_seed(config.job_uid, 1 if assignment.furthest_step else attempt)
     settings = JobSettings(
         output_dir=config.output_dir,
         init_from=config.init_from,
@@ -47,6 +51,7 @@ def attempt_environment(config: AgentConfig, attempt: int, assignment: Assignmen
         checkpoint_every_seconds=config.every_seconds,
         checkpoint_every_steps=config.every_steps,
         checkpoint_keep=config.keep,
+        seed=seed if config.observes else None,
     )
     environment = {**settings.as_environment(), "DDPJOB_NODE_IPS": ",".join(assignment.addresses)}
     if config.framework == "tensorflow":

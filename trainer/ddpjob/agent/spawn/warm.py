@@ -27,7 +27,13 @@ from ddpjob.linux.names import without_dns
 from ddpjob.wire.channel import Channel
 
 # What each attempt would import again. An optimizer's first use imports dynamo.
-_FOR_WORKERS = ("torch._dynamo", "torch.distributed.run", "ddpjob.frontends.run")
+_FOR_WORKERS = (
+    "torch._dynamo",
+    "torch.distributed.run",
+    "ddpjob.frontends.run",
+    "ddpjob.frontends.guard.api",
+    "ddpjob.frontends.observer",
+)
 
 
 def main() -> None:

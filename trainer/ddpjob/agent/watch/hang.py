@@ -34,18 +34,30 @@ class HangWatch:
         self._frozen_since = {pid: self._frozen_since.get(pid, now) for pid in pids if processes.is_stopped(pid)}
         if any(now - since > timeout for since in self._frozen_since.values()):
             return True  # even in the first step, a save or `run.busy`
-        if not any(worker.counters.steps_done for worker in joined):
-            return None
-        return min(worker.counters.idle_seconds for worker in joined) > timeout
+        return are_idle(joined, timeout)
 
 
-def diagnose(pids: dict[int, int], joined: dict[int, JoinedWorker], timeout: int, folder: Path) -> Failure | None:
-    """Writes each rank's stack into `folder`, and names the likeliest culprit among `pids`, which are by rank."""
+def are_idle(joined: Collection[JoinedWorker], timeout: int) -> bool | None:
+    if not timeout or not any(worker.counters.steps_done for worker in joined):
+        return None
+    return min(worker.counters.idle_seconds for worker in joined) > timeout
+
+
+def diagnose(
+    pids: dict[int, int], joined: dict[int, JoinedWorker], timeout: int, folder: Path, lives_on: bool = False
+) -> Failure | None:
+    """Writes each rank's stack into `folder`, and names the likeliest culprit among `pids`, which are by rank.
+
+    With `lives_on` the workers are not about to be killed, so nothing is done that could harm them.
+    """
     frozen = {rank for rank, pid in pids.items() if processes.is_stopped(pid)}
-    asked = [joined[rank] for rank in pids if rank in joined]
+    asked = [joined[rank] for rank in pids if rank in joined and not (lives_on and rank in frozen)]
+    for worker in asked:  # it may hold the stack of an earlier stall
+        os.ftruncate(worker.stack_file, 0)
+        os.lseek(worker.stack_file, 0, os.SEEK_SET)
     # The main thread alone comes first: reading the frames of a thread that runs can crash the process.
     main_threads = _stacks(asked, frozen, DUMP_SIGNALS[0], {})
-    stacks = _stacks(asked, set(), DUMP_SIGNALS[1], main_threads)
+    stacks = main_threads if lives_on else _stacks(asked, set(), DUMP_SIGNALS[1], main_threads)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for rank, stack in stacks.items():

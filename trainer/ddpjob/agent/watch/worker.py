@@ -1,12 +1,12 @@
 """A worker that has said hello to its agent, and what its node can tell the operator from that."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from ddpjob.agent.watch.pace import Pace
 from ddpjob.wire.counters import Counters, Part
 from ddpjob.wire.messages import Capabilities
-from ddpjob.wire.protocol import Progress, Timing
+from ddpjob.wire.protocol import Progress, Protection, Timing
 
 
 @dataclass(eq=False)
@@ -19,6 +19,9 @@ class JoinedWorker:
     counters: Counters
     # Where its faulthandler writes, which works even while it is stuck in C.
     stack_file: int
+    call: str = ""
+    # Why a fault may change its result, though it resumes.
+    inexact: str | None = None
     # By `time.monotonic`.
     left_at: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)
@@ -33,6 +36,15 @@ class JoinedWorker:
         return self.capabilities.pauses and bool(self.counters.began_at)
 
 
+def protection_of(joined: Collection[JoinedWorker]) -> Protection | None:
+    if not joined:
+        return None
+    if not (resuming := [worker for worker in joined if worker.capabilities.resumes]):
+        return Protection(False, "after a fault the script starts from the top. With ddpjob.protect it would resume")
+    doubt = next((worker.inexact for worker in resuming if worker.inexact), None)
+    return Protection(doubt is None, doubt or f"the script calls {resuming[0].call}")
+
+
 def progress_of(joined: Iterable[JoinedWorker], former: Iterable[JoinedWorker], started_at: float) -> Progress | None:
     """None until a worker has entered a loop. `started_at` is when the attempt began here, by `time.monotonic`.
 
@@ -41,21 +53,25 @@ def progress_of(joined: Iterable[JoinedWorker], former: Iterable[JoinedWorker], 
     ranks = sorted((each for each in joined if each.counters.began_at), key=lambda each: each.rank)
     if not ranks:
         return None
-    counters, step_seconds = ranks[0].counters, ranks[0].pace.step_seconds
-    earlier = [each.counters for each in former if each.rank == ranks[0].rank]
+    first, counters = ranks[0], ranks[0].counters
+    earlier = [each.counters for each in former if each.rank == first.rank]
     return Progress(
         step=counters.step,
         epoch=counters.epoch,
         passed_step=counters.passed_step,
         metrics={name: value for worker in reversed(ranks) for name, value in worker.metrics.items()},
         total_steps=counters.total_steps or None,
-        step_seconds=step_seconds,
-        timing=Timing(
-            first_step=counters.first_step,
-            start=max(
-                0.0, counters.began_at / 1e9 - started_at - sum(each.seconds(part) for each in earlier for part in Part)
-            ),
-            **{part.name.lower(): sum(each.seconds(part) for each in (*earlier, counters)) for part in Part},
-        ),
+        step_seconds=first.pace.step_seconds,
+        timing=_timing_of(counters, earlier, started_at) if first.capabilities.resumes else None,
         own_times=tuple(own_time for worker in ranks if (own_time := worker.pace.own_time)),
+        only_watched=not first.capabilities.resumes,
+    )
+
+
+def _timing_of(counters: Counters, earlier: list[Counters], started_at: float) -> Timing:
+    counted_before = sum(each.seconds(part) for each in earlier for part in Part)
+    return Timing(
+        first_step=counters.first_step,
+        start=max(0.0, counters.began_at / 1e9 - started_at - counted_before),
+        **{part.name.lower(): sum(each.seconds(part) for each in (*earlier, counters)) for part in Part},
     )

@@ -158,14 +158,6 @@ def wrap(model: nn.Module, group: Group, mode: Mode, ddp_kwargs: Mapping[str, An
     return wrapped
 
 
-def start_from(source: str, model: nn.Module, group: Group) -> None:
-    """`checkpoint.initFrom`. Collective."""
-    group.decide(0, lambda: weights.load_into(model, weights.read(source), f"initFrom {source}"))
-    for tensor in model.state_dict().values():
-        if isinstance(tensor, torch.Tensor):
-            group.broadcast(tensor, 0)
-
-
 def options_when_restored(model: nn.Module) -> dict[str, bool]:
     """Spares DDP its first broadcast where every rank has just loaded all of the model, and torch allows that."""
     loaded = {id(value) for value in model.state_dict(keep_vars=True).values()}

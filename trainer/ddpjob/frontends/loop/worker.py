@@ -14,6 +14,7 @@ from ddpjob.frontends.loop import export, models, seeds
 from ddpjob.frontends.loop.data.loaders import EvaluationLoader, TrainingLoader
 from ddpjob.frontends.loop.loop import Loop
 from ddpjob.frontends.loop.stepper import Stepper
+from ddpjob.session import loading
 from ddpjob.session.session import Session
 from ddpjob.state.buffers import Buffers
 from ddpjob.state.keys import Kind
@@ -83,8 +84,7 @@ class Worker:
             raise Error("strategy='data_parallel' cannot synchronize batch norm. Use strategy='ddp' for that.")
         model = models.place(model, group.device, sync_batch_norm, session.log)
         if (source := self._init_from) and not session.registry.count(Kind.MODEL):
-            models.start_from(source, model, group)
-            session.log.info("starting from the weights in %s", source)
+            loading.start_from(source, model, group, session.log)
         session.track(Kind.MODEL, model)
         if session.registry.restores_at_once:
             ddp_kwargs = {**models.options_when_restored(model), **ddp_kwargs}

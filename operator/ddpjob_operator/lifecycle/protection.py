@@ -1,0 +1,59 @@
+"""Says what a fault would cost the job, and reports a stall of a script that is only watched."""
+
+from ddpjob.wire import protocol
+from ddpjob_operator.lifecycle import reporting
+from ddpjob_operator.lifecycle.situation import Event, Situation
+from ddpjob_operator.spec.job import JobSpec
+
+_STALLED = "Stalled"
+
+
+def note_level(situation: Situation) -> None:
+    status, reports = situation.status, situation.reports()
+    if status.protection == "Watched" and not status.recovery.only_watched and status.progress is not None:
+        return  # a run that may have gone astray once does not become exact again
+    if told := [report.protection for report in reports if report.protection]:
+        weakest = min(told, key=lambda each: each.is_exact)
+        if status.protection == "Exact" and not any(report.uses_library for report in reports):
+            return  # a restarted script has made a step on its way to `ddpjob.protect`
+        if status.protection == "Exact" and not weakest.is_exact:
+            situation.events.append(Event("Inexact", weakest.reason, warning=True))
+        status.protection, status.protection_reason = "Exact" if weakest.is_exact else "Watched", weakest.reason
+    elif any(report.uses_library for report in reports):
+        status.protection = "Watched"
+        status.protection_reason = (
+            "the job resumes, but its agents are of an earlier release, and do not say how exactly"
+        )
+    elif status.protection is None and status.attempt:
+        status.protection, status.protection_reason = "None", _why_unseen(situation.spec)
+
+
+def looks_stalled(situation: Situation) -> bool:
+    reports = situation.reports()
+    verdicts = {report.looks_stalled for report in reports}
+    return True in verdicts and False not in verdicts and len(reports) == len(situation.members)
+
+
+def note_stall(situation: Situation) -> None:
+    stall = protocol.first_of(report.stall for report in situation.reports() if report.stall)
+    if stall is not None and looks_stalled(situation):
+        restarts = situation.spec.failure_policy.restart_on_stall
+        message = stall.summary + (
+            "" if restarts else ". The job runs on, since failurePolicy.restartOnStall is not set"
+        )
+        if reporting.set_condition(situation, _STALLED, True, "NoProgress", message):
+            situation.events.append(Event(_STALLED, message, warning=True))
+    elif any(condition.type == _STALLED for condition in situation.status.conditions):
+        has_heard_all = len(situation.reports()) == len(situation.members)  # a new operator has not, at first
+        if has_heard_all:
+            reporting.set_condition(situation, _STALLED, False, "StallEnded", "the stall is over")
+
+
+def _why_unseen(spec: JobSpec) -> str:
+    if spec.framework == "tensorflow":
+        return "a TensorFlow job is not watched"
+    if spec.protect == "off":
+        return "spec.protect is off, and the script has not called the library"
+    if spec.entry == "command":
+        return "a command is not watched, and its program has not called the library"
+    return "no optimizer has stepped yet"

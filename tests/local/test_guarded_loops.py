@@ -1,0 +1,245 @@
+"""The shapes of loops under `ddpjob.protect`, and the objects that it restores."""
+
+import collections
+import copy
+import json
+import random
+import shutil
+from pathlib import Path
+
+import numpy
+import pytest
+import torch
+from torch import nn
+
+import ddpjob
+from support.guarded import Training, assert_resumes_exactly, interrupt, log_of, run
+from support.trainee import assert_same_bits
+from support.workers import on_one_worker
+
+
+def test_code_above_and_below_the_inner_loop_takes_effect_once(tmp_path):
+    def script(training):
+        scheduler = torch.optim.lr_scheduler.MultiStepLR(training.optimizer, [1, 2, 3], 0.5)
+        seen = {"above": [], "below": []}
+        guard = training.protect(scheduler, seen=seen)
+        for epoch in guard(range(4)):
+            scale = random.random() + len(seen["above"]) + guard.step
+            seen["above"].append(epoch)
+            with torch.no_grad():
+                training.bare[0].bias.mul_(0.9)
+            for group in training.optimizer.param_groups:
+                group["lr"] *= 0.9
+            for _ in guard(range(5)):
+                training.step(torch.randn(4, 3) * scale)
+            scheduler.step()
+            seen["below"].append(epoch)
+        return seen
+
+    assert assert_resumes_exactly(script, tmp_path, 3, 5, 12, workers=2) == 8
+
+
+def test_loops_nest_at_any_depth_and_follow_one_another(tmp_path):
+    def script(training):
+        guard = training.protect()
+        if guard.step == 0:
+            for _ in guard(range(2)):  # an evaluation that a resume leaves out
+                torch.rand(1)
+        for _ in guard(range(4)):
+            training.step()
+        training.bare[0].requires_grad_(False)
+        for _ in guard(range(2)):
+            for _ in guard(range(2)):
+                scale = torch.rand(())
+                for _ in guard(range(3)):
+                    training.step(torch.randn(4, 3) * scale)
+            for _ in guard(range(3)):
+                training.step()
+
+    assert assert_resumes_exactly(script, tmp_path, 2, 6, 11, 15, 20) == 2
+
+
+def test_an_outer_loop_that_is_not_guarded_resumes_with_a_warning(tmp_path):
+    def script(training):
+        guard = training.protect()
+        for _ in range(3):
+            for _ in guard(range(4)):
+                training.step()
+
+    assert assert_resumes_exactly(script, tmp_path, 6, 9) == 3
+    assert "is inside a loop that is not guarded" in log_of(tmp_path)
+
+
+def test_with_only_the_epochs_guarded_a_fault_costs_an_epoch(tmp_path):
+    def script(training):
+        for _ in training.protect()(range(3)):
+            for _ in range(4):
+                training.step()
+
+    assert assert_resumes_exactly(script, tmp_path, 6) == 8
+
+
+def test_an_inner_loop_on_the_models_own_output_is_resumed_from_the_outer_item(tmp_path):
+    def script(training):
+        guard = training.protect()
+        for _ in guard(range(3)):
+            x = torch.randn(4, 3)
+            if training.rank == 1:
+                x = x * training.bare(x).detach()
+            for _ in guard(range(4)):
+                training.step(x)
+
+    assert assert_resumes_exactly(script, tmp_path, 6, workers=2) == 8
+    assert "the model runs above the loop" in log_of(tmp_path)
+
+
+@pytest.mark.parametrize("clears", ["never", "to zeros", "every third step"])
+def test_gradients_that_outlive_a_step_come_back(tmp_path, clears):
+    def script(training):
+        extra = nn.Parameter(torch.ones(3))
+        training.optimizer.add_param_group({"params": [extra], "weight_decay": 0.1})
+        for index in training.protect(extra)(range(12)):
+            if clears == "to zeros" or (clears != "never" and index % 3 == 1):
+                training.optimizer.zero_grad(set_to_none=False)
+            training.backward(torch.randn(4, 3) * (extra if index < 3 else extra.detach()))
+            training.optimizer.step()
+            training.steps_done += 1
+
+    assert_resumes_exactly(script, tmp_path, 5, 8)
+
+
+Point = collections.namedtuple("Point", "tensor note")
+
+
+class Stopper:
+    def __init__(self):
+        self.count, self.trace = 0, print
+
+
+def test_containers_arrays_and_generators_are_restored_in_place(tmp_path):
+    def script(training):
+        recent, counts, stopper = collections.deque(maxlen=3), collections.Counter(), Stopper()
+        mean, order, tags = torch.zeros(3), numpy.arange(5), set()
+        chances = [torch.Generator().manual_seed(1), random.Random(2), numpy.random.default_rng(3)]
+        state = {"recent": recent, "point": Point(mean, "a"), "by_name": collections.defaultdict(list)}
+        average = torch.optim.swa_utils.AveragedModel(training.bare)
+        guard = training.protect(state, counts, vars(stopper), order, tags, chances, [average], None)
+        first = chances[1].random()
+        for index in guard(range(10)):
+            chances[2].shuffle(order)
+            drawn = torch.rand((), generator=chances[0]).item() + chances[1].random() + order[0] + first
+            recent.append(numpy.float32(drawn))
+            counts[index % 3, "rest"] += 1
+            stopper.count += 1
+            tags.add(index % 7)
+            state["by_name"][str(index % 2)].append((index, numpy.ones(2) * index, 2**70))
+            mean += torch.randn(3)
+            training.step(torch.randn(4, 3) * float(sum(recent)) + mean)
+            average.update_parameters(training.bare)
+        return repr([state, counts, stopper.count, order, sorted(tags), average.state_dict()])
+
+    assert_resumes_exactly(script, tmp_path, 3, 7, workers=2)
+
+
+@pytest.mark.parametrize("keep", [copy.deepcopy, lambda weights: weights], ids=["copied", "not copied"])
+def test_the_best_weights_follow_the_model_only_if_they_did_before(tmp_path, keep):
+    def script(training):
+        best = {}
+        for index in training.protect(best=best)(range(8)):
+            training.step()
+            if index == 2:
+                best["weights"] = keep(training.bare.state_dict())
+        training.bare.load_state_dict(best["weights"])
+
+    assert_resumes_exactly(script, tmp_path, 5)
+
+
+def epochs(count, stops_at=None):
+    def script(training):
+        guard = training.protect()
+        for epoch in guard(range(count)):
+            for _ in guard(range(3)):
+                training.step()
+                guard.report(epoch=epoch) if training.folder else None
+            if epoch == stops_at:
+                guard.save()
+                break
+
+    return script
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_finished_run_trains_no_more_unless_it_is_given_more_epochs(tmp_path, workers):
+    [(_, finished, _), *_] = run(epochs(2), tmp_path, workers=workers)
+    [(_, again, steps), *_] = run(epochs(2), tmp_path, workers=workers)
+    assert steps == 0
+    assert_same_bits(again, finished)
+    assert assert_resumes_exactly(epochs(4), tmp_path, 7, workers=workers) == 5
+    rows = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert [(row["step"], row["epoch"]) for row in rows] == [(step + 1, step // 3) for step in range(12)]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_loop_that_was_left_stays_left(tmp_path, workers):
+    [(_, stopped, _), *_] = run(epochs(9, stops_at=1), tmp_path, workers=workers)
+    [(_, again, steps), *_] = run(epochs(9, stops_at=1), tmp_path, workers=workers)
+    assert steps == 0
+    assert_same_bits(again, stopped)
+
+
+def test_a_named_checkpoint_has_the_weights_of_that_moment_and_starts_another_run(tmp_path):
+    def script(training):
+        guard = training.protect()
+        for index in guard(range(6)):
+            if index == 3:
+                guard.save("best")
+                saved = copy.deepcopy(training.bare.state_dict())
+                assert_same_bits(ddpjob.load_weights(guard.output_dir / "checkpoints/best"), saved)
+            training.step()
+        return saved
+
+    [(saved, _, _), _] = run(script, tmp_path / "first", workers=2)
+    source = tmp_path / "first/checkpoints/best"
+    for _, weights, _ in run(
+        lambda training: training.protect() and None, tmp_path / "second", workers=2, DDPJOB_INIT_FROM=source
+    ):
+        assert_same_bits(weights, saved)
+
+
+def test_a_compiled_model_resumes(tmp_path):
+    def script(training):
+        training.model = torch.compile(training.model, backend="eager")
+        epochs(3)(training)
+
+    assert_resumes_exactly(script, tmp_path, 4)
+
+
+def test_another_seed_is_admitted(tmp_path):
+    def train():
+        training = Training(tmp_path)
+        torch.seed()
+        epochs(2)(training)
+
+    interrupt(epochs(2), tmp_path, 2)
+    on_one_worker(train)
+    assert "Call torch.manual_seed at the top of the script" in log_of(tmp_path)
+
+
+def stored_script(training):
+    """What wrote tests/stored/format-2, on 3 workers. Its call of `guard` has since moved to other lines."""
+    data, totals = torch.arange(90.0).view(30, 3).sin(), {"sum": 0.0}
+    loader = torch.utils.data.DataLoader(data, 2, shuffle=True)
+    guard = training.protect(totals=totals)
+    for _ in guard(range(3)):
+        for x in guard(loader):
+            training.step(x)
+            totals["sum"] += x[0, 0].item()
+    return totals
+
+
+def test_a_checkpoint_of_format_2_resumes(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "stored/format-2", tmp_path / "old")
+    resumed, plain = run(stored_script, tmp_path / "old", workers=3), run(stored_script, None, workers=3)
+    assert [steps for _, _, steps in resumed] == [20] * 3
+    # Another processor may round differently than the one that wrote it.
+    torch.testing.assert_close([each[:2] for each in resumed], [each[:2] for each in plain])

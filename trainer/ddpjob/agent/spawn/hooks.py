@@ -1,0 +1,71 @@
+"""What `spec.protect: auto` sets up in a worker before its script starts: a seed, and the observer."""
+
+import contextlib
+import dataclasses
+import hashlib
+import importlib
+import importlib.util
+import os
+import random
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+
+from ddpjob.wire.settings import SEED_FILE, JobSettings
+
+
+def derive_seed(*key: object) -> int:
+    """Stored runs resume by it, so the same key must give the same number in every release."""
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=7).digest(), "little")
+
+
+def install() -> None:
+    """A script with no seed of its own must start the same in every attempt, or its `random_split` leaks."""
+    settings = JobSettings.from_environment()
+    if (job_seed := settings.seed) is None:
+        return
+    with contextlib.suppress(OSError, ValueError):
+        job_seed = abs(int(Path(settings.output_dir or "", SEED_FILE).read_bytes()))
+    os.environ.update(dataclasses.replace(settings, seed=job_seed).as_environment())
+    seed = derive_seed(job_seed, int(os.environ["RANK"]))
+    random.seed(derive_seed(seed, "random"))
+    _after_import("numpy.random", lambda numpy: numpy.seed(derive_seed(seed, "numpy") % 2**32))
+    _after_import("torch", lambda torch: torch.manual_seed(seed))
+    _after_import("torch", lambda _: importlib.import_module("ddpjob.frontends.observer").observe())
+
+
+def _after_import(name: str, action: Callable[[ModuleType], object]) -> None:
+    """Without a warm start, the script must be the first to import torch."""
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _ImportWatch(name, action))
+
+
+class _ImportWatch:
+    def __init__(self, name: str, action: Callable[[ModuleType], object]) -> None:
+        self._name: str | None = name
+        self._action = action
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        if name != self._name:
+            return None
+        self._name = None  # while the other finders look
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._name = name
+        if spec is None or spec.loader is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_act(module: ModuleType) -> None:
+            execute(module)
+            if module.__name__ == self._name:
+                self._name = None
+                self._action(module)
+
+        spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
+        return spec

@@ -1,0 +1,137 @@
+"""Finds, in the first attempt, the state that a script has not protected. After a fault it would be too late."""
+
+import contextlib
+import gc
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from ddpjob.errors import Error
+from ddpjob.frontends.guard import counting, feeds, loader_parts, values, variables
+from ddpjob.frontends.guard.loops import Loop
+from ddpjob.frontends.guard.objects import Protected, parameters_of
+from ddpjob.session.session import Session
+from ddpjob.state import randomness, weights
+
+# What changes between the first safe point and these is state. Later, a change may be a copy for an evaluation.
+_COMPARED_UNTIL = 3
+
+
+class Checks:
+    def __init__(self, session: Session, protected: Protected) -> None:
+        self._session = session
+        self._protected = protected
+        self._sizes = self._optimizer_sizes()
+        # By site.
+        self._carried: dict[str, list[str]] = {}
+        self._checked: set[str] = set()
+        self._warned: set[str] = set()
+        self._strangers: dict[str, tuple[Any, object]] = {}
+        self._used_iterators: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def before_first_loop(self, everything: list[Any]) -> None:
+        """`everything` are all of the process's objects."""
+        for each in everything:
+            is_scheduler = issubclass(type(each), LRScheduler) and self._protected.covers(vars(each).get("optimizer"))
+            if is_scheduler or (issubclass(type(each), torch.amp.GradScaler) and each.is_enabled()):
+                self._require(each)
+        for each in variables.script_variables().values():  # a scheduler of another library's
+            if values.is_stateful(each) and any(vars(each).get("optimizer") is x for x in self._protected.optimizers):
+                self._require(each)
+
+    def at_first_fetch(self, loop: Loop) -> None:
+        if loop.name.site not in self._carried:
+            self._carried[loop.name.site] = variables.carried_by_current_loop(self._protected.covers)
+
+    def at_first_safe_point(self, loops: list[Loop], iterator: object) -> None:
+        """Of the last of `loops`, which are those that are open."""
+        loop = loops[-1]
+        for doubt in (each.doubt for each in loop.feed.passes if each.doubt):
+            self._session.admit(doubt)
+        self._refuse_shared_iterator(loop)
+        if loop.name.site not in self._checked:
+            self._checked.add(loop.name.site)
+            counting.refuse_other_counters(iterator, loop.name.site)
+        carried = {name for each in loops for name in self._carried.get(each.name.site, ())} - self._warned
+        if carried:
+            self._warned |= carried
+            self.warn(
+                f"a fault would set {', '.join(sorted(carried))} back, since a plain variable cannot be saved. If that "
+                "would change the training, use guard.step, or keep the value in a dict that you pass to ddpjob.protect"
+            )
+        if len(loops) == 1 and loop.name.turn == 2:
+            self.warn(
+                f"the guarded loop in {loop.name.site} is inside a loop that is not guarded. A resume runs all rounds "
+                "of that loop again, with nothing in the inner one. Guard it too: for epoch in guard(range(...))"
+            )
+
+    def at_safe_point(self, count: int, loaders: Iterable[Any]) -> None:
+        """`count` is how many this attempt has had."""
+        if count == 1:
+            self._strangers = {name: (each, self._digest(each)) for name, each in self._find_strangers(loaders)}
+        for name, (each, digest) in self._strangers.items():
+            if self._digest(each) != digest:
+                raise Error(
+                    f"{name} (a {type(each).__name__}) changes while the script trains, and ddpjob.protect did not get "
+                    f"it, so a fault would set it back. Pass it too: ddpjob.protect(..., {name})."
+                )
+        if count == _COMPARED_UNTIL:
+            self._strangers = {}
+
+    def before_saving(self) -> None:
+        if self._optimizer_sizes() != self._sizes:
+            self._session.admit(
+                "an optimizer has got more parameters since ddpjob.protect, so a restarted script cannot load its "
+                "state. Give it all of them at the start, and freeze some with requires_grad_(False)"
+            )
+
+    def warn(self, text: str) -> None:
+        if self._session.group.is_main and text not in self._warned:
+            self._warned.add(text)
+            self._session.log.warning("%s", text)
+
+    def _optimizer_sizes(self) -> list[int]:
+        return [len(parameters_of(optimizer)) for optimizer in self._protected.optimizers]
+
+    def _require(self, item: object) -> None:
+        if self._protected.covers(item):
+            return
+        raise Error(
+            f"the script has a {type(item).__name__} that ddpjob.protect did not get, so a fault would set it back. "
+            "Make it before the call to ddpjob.protect, and pass it too."
+        )
+
+    def _find_strangers(self, loaders: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+        known = [*randomness.default_generators().values()]
+        known += [each for loader in loaders for each in loader_parts.generators_in(loader).values()]
+        for name, each in variables.script_variables().items():
+            is_model = issubclass(type(each), torch.nn.Module) and not self._protected.covers(weights.unwrap(each))
+            if is_model or (randomness.is_generator(each) and not self._protected.covers(each) and each not in known):
+                yield name, each
+
+    def _refuse_shared_iterator(self, loop: Loop) -> None:
+        for source in loop.feed.behind if not isinstance(loop.feed, feeds.SeekingFeed) else ():
+            if self._used_iterators.get(id(source)) is source:
+                raise Error(
+                    f"the guarded loop in {loop.name.site} reads on in an iterator that an earlier loop has begun, and "
+                    "a resume could not find that place. Read it in one guarded loop, or make a new one for each."
+                )
+            if isinstance(source, Iterator) and not isinstance(source, _BaseDataLoaderIter):
+                with contextlib.suppress(TypeError):  # some built-in iterators allow no weak reference
+                    self._used_iterators[id(source)] = source
+
+    def _digest(self, item: Any) -> object:
+        if not isinstance(item, torch.nn.Module):
+            return randomness.state_of(item)
+        # A wrapper around the protected model has nothing of its own.
+        own = [each for each in item.parameters() if not self._protected.covers(each)]
+        return feeds.fingerprint(own[:1] + own[-1:])
+
+
+def all_objects() -> list[Any]:
+    gc.collect()  # a scheduler that the script has replaced must not count
+    return gc.get_objects()

@@ -1,0 +1,58 @@
+"""Finds the state inside a loader: the generators and epoch counters of its samplers, its dataset and their parts."""
+
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ddpjob.state import randomness
+
+_DEPTH = 5
+# A longer list is data.
+_MOST_ITEMS = 32
+# Accelerate's loaders count their passes, and so do many samplers.
+_COUNTERS = ("epoch", "_epoch", "iteration")
+
+
+def generators_in(root: object) -> dict[str, Any]:
+    return {path: part for path, part in _parts(root, "", set()) if randomness.is_generator(part)}
+
+
+def read(root: object) -> dict[str, Any]:
+    counters = {f"{path}.{name}": vars(part)[name] for path, part, name in _counters(root)}
+    return {"generators": randomness.read(generators_in(root)), "counters": counters}
+
+
+def write(root: object, state: Mapping[str, Any], with_generators: bool) -> None:
+    if with_generators:
+        randomness.write(state["generators"], generators_in(root))
+    for path, part, name in _counters(root):
+        vars(part)[name] = state["counters"].get(f"{path}.{name}", vars(part)[name])
+
+
+def _counters(root: object) -> list[tuple[str, object, str]]:
+    return [
+        (path, part, name)
+        for path, part in _parts(root, "", set())
+        for name in _COUNTERS
+        if type(_attributes(part).get(name)) is int
+    ]
+
+
+def _attributes(item: object) -> Mapping[str, Any]:
+    try:  # past `__getattr__`, which a dataset may answer with anything
+        return dict(object.__getattribute__(item, "__dict__"))
+    except AttributeError:
+        return {}
+
+
+def _parts(item: object, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    if id(item) in seen or isinstance(item, type | types.ModuleType | types.FunctionType | str | int | float | None):
+        return
+    seen.add(id(item))
+    yield path, item
+    if path.count(".") == _DEPTH:
+        return
+    inner = enumerate(item) if type(item) in (list, tuple) and len(item) <= _MOST_ITEMS else _attributes(item).items()  # type: ignore[arg-type]
+    for name, part in inner:
+        if name != "_iterator":  # it holds the same parts, and only once the loader has been read
+            yield from _parts(part, f"{path}.{name}", seen)

@@ -1,0 +1,67 @@
+"""The state of random generators as text, which a checkpoint can hold and which can travel between processes."""
+
+import importlib
+import json
+import random
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ddpjob.state import layout
+
+
+def is_generator(item: object) -> bool:
+    kinds: list[type] = [torch.Generator, random.Random]
+    if (numpy := sys.modules.get("numpy.random")) is not None:
+        kinds += [numpy.Generator, numpy.RandomState, numpy.BitGenerator]
+    return issubclass(type(item), tuple(kinds)) and not issubclass(type(item), random.SystemRandom)
+
+
+def state_of(generator: Any) -> str:
+    if isinstance(generator, torch.Generator):
+        return layout.as_bytes(generator.get_state()).hex()
+    if isinstance(generator, random.Random):
+        return json.dumps(generator.getstate())
+    if hasattr(generator, "get_state"):
+        state = generator.get_state(legacy=False)
+    else:
+        state = getattr(generator, "bit_generator", generator).state
+    return json.dumps(state, default=lambda array: array.tolist())
+
+
+def set_state(generator: Any, text: str) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(layout.as_tensor(bytes.fromhex(text)))
+    elif isinstance(generator, random.Random):
+        version, words, next_gauss = json.loads(text)
+        generator.setstate((version, tuple(words), next_gauss))
+    elif hasattr(generator, "set_state"):
+        generator.set_state(json.loads(text))
+    else:
+        getattr(generator, "bit_generator", generator).state = json.loads(text)
+
+
+def default_generators() -> dict[str, Any]:
+    """Those that a script draws from without naming one."""
+    found: dict[str, Any] = {"torch": torch.default_generator, "random": vars(random)["_inst"]}
+    if (numpy := sys.modules.get("numpy.random")) is not None:
+        found["numpy"] = numpy.mtrand._rand
+    if torch.cuda.is_initialized():
+        found["cuda"] = torch.cuda.default_generators[torch.cuda.current_device()]
+    return found
+
+
+def read(generators: Mapping[str, Any] | None = None) -> dict[str, str]:
+    """Of the default generators, unless others are given."""
+    return {name: state_of(each) for name, each in (default_generators() if generators is None else generators).items()}
+
+
+def write(states: Mapping[str, str], generators: Mapping[str, Any] | None = None) -> None:
+    if generators is None:
+        if "numpy" in states:
+            importlib.import_module("numpy.random")  # NumPy imports it only on first use
+        generators = default_generators()
+    for name in states.keys() & generators.keys():
+        set_state(generators[name], states[name])
