@@ -226,7 +226,7 @@ def test_another_seed_is_admitted(tmp_path):
 
 
 def stored_script(training):
-    """What wrote tests/stored/format-2, on 3 workers. Its call of `guard` has since moved to other lines."""
+    """What wrote tests/stored/format-2, on 3 workers and up to step 25."""
     data, totals = torch.arange(90.0).view(30, 3).sin(), {"sum": 0.0}
     loader = torch.utils.data.DataLoader(data, 2, shuffle=True)
     guard = training.protect(totals=totals)

@@ -1,6 +1,7 @@
 """Runs a function as the workers of one run: real processes in a real process group, forked to skip the imports."""
 
 import atexit
+import gc
 import multiprocessing
 import os
 import pickle
@@ -83,6 +84,7 @@ def _host_store(listener, port):
 def _work(train, rank, environment, file):
     os.environ.update({name: str(value) for name, value in {"RANK": rank, "LOCAL_RANK": rank, **environment}.items()})
     atexit._clear()
+    gc.freeze()  # as in the warm process
     vars(sys).pop("last_value", None)  # pytest sets it after a failure
     try:
         result = train()

@@ -57,6 +57,7 @@ def protect(*objects: Any, output_dir: str | os.PathLike[str] | None = None, **n
     session.track(Kind.GUARD, nest.place)
     if session.is_resuming:
         _begin_resume(session, protected, nest)
+    atexit.register(_at_exit, nest, os.getpid())
     return Guard(session, nest)
 
 
@@ -91,12 +92,14 @@ def _begin_resume(session: Session, protected: Protected, nest: Nest) -> None:
             holder.load_state_dict(state)
         holder.restores_generators = nest.notes.restores_random
     nest.way_back = WayBack(stored, session, protected, nest.notes)
-    atexit.register(_fail_if_lost, nest, os.getpid())
 
 
-def _fail_if_lost(nest: Nest, pid: int) -> None:
-    """A script that ends before it is back in its loop would succeed with a model that is half trained."""
-    if os.getpid() == pid and exits_cleanly() and nest.way_back is not None and nest.way_back.was_training:
+def _at_exit(nest: Nest, pid: int) -> None:
+    if os.getpid() != pid or not exits_cleanly():
+        return
+    nest.leave_all()
+    # A script that ends before it is back in its loop would succeed with a model that is half trained.
+    if nest.way_back is not None and nest.way_back.was_training:
         error = nest.way_back.lost()
         LastWords().of_exception(error)
         sys.stdout.flush()

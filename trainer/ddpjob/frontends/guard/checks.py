@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ddpjob.errors import Error
-from ddpjob.frontends.guard import counting, feeds, loader_parts, values, variables
+from ddpjob.frontends.guard import census, counting, feeds, loader_parts, values, variables
 from ddpjob.frontends.guard.loops import Loop
 from ddpjob.frontends.guard.objects import Protected, parameters_of
 from ddpjob.session.session import Session
@@ -33,15 +33,14 @@ class Checks:
         self._strangers: dict[str, tuple[Any, object]] = {}
         self._used_iterators: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
-    def before_first_loop(self, everything: list[Any]) -> None:
-        """`everything` are all of the process's objects."""
-        for each in everything:
-            is_scheduler = issubclass(type(each), LRScheduler) and self._protected.covers(vars(each).get("optimizer"))
-            if is_scheduler or (issubclass(type(each), torch.amp.GradScaler) and each.is_enabled()):
-                self._require(each)
-        for each in variables.script_variables().values():  # a scheduler of another library's
-            if values.is_stateful(each) and any(vars(each).get("optimizer") is x for x in self._protected.optimizers):
-                self._require(each)
+    def before_first_loop(self) -> None:
+        if self._loose_companions():
+            gc.collect()  # one that the script has replaced must not count
+            for name in self._loose_companions():
+                raise Error(
+                    f"the script has a {name} that ddpjob.protect did not get, so a fault would set it back. "
+                    "Make it before the call to ddpjob.protect, and pass it too."
+                )
 
     def at_first_fetch(self, loop: Loop) -> None:
         if loop.name.site not in self._carried:
@@ -97,13 +96,18 @@ class Checks:
     def _optimizer_sizes(self) -> list[int]:
         return [len(parameters_of(optimizer)) for optimizer in self._protected.optimizers]
 
-    def _require(self, item: object) -> None:
-        if self._protected.covers(item):
-            return
-        raise Error(
-            f"the script has a {type(item).__name__} that ddpjob.protect did not get, so a fault would set it back. "
-            "Make it before the call to ddpjob.protect, and pass it too."
-        )
+    def _loose_companions(self) -> list[str]:
+        """The schedulers and loss scalers that are not protected."""
+        found = census.find_all(lambda kind: issubclass(kind, LRScheduler | torch.amp.GradScaler))
+        found += filter(values.is_stateful, variables.script_variables().values())  # another library's scheduler
+        return [type(each).__name__ for each in found if self._is_companion(each) and not self._protected.covers(each)]
+
+    def _is_companion(self, item: Any) -> bool:
+        if isinstance(item, torch.amp.GradScaler):
+            return item.is_enabled()
+        optimizer = getattr(item, "__dict__", {}).get("optimizer")
+        is_scheduler = callable(getattr(type(item), "step", None)) and not values.is_replicated(item)
+        return is_scheduler and optimizer is not None and self._protected.covers(optimizer)
 
     def _find_strangers(self, loaders: Iterable[Any]) -> Iterator[tuple[str, Any]]:
         known = [*randomness.default_generators().values()]
@@ -130,8 +134,3 @@ class Checks:
         # A wrapper around the protected model has nothing of its own.
         own = [each for each in item.parameters() if not self._protected.covers(each)]
         return feeds.fingerprint(own[:1] + own[-1:])
-
-
-def all_objects() -> list[Any]:
-    gc.collect()  # a scheduler that the script has replaced must not count
-    return gc.get_objects()

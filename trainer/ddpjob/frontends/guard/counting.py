@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ddpjob.errors import Error
+from ddpjob.frontends.guard import census
 
 _COUNTERS = (enumerate, zip, itertools.islice)
 
@@ -23,8 +24,7 @@ def refuse_other_counters(iterator: object, site: str) -> None:
     while frame is not None:
         running.add(id(frame))
         frame = frame.f_back
-    candidates = [each for each in gc.get_objects() if type(each) in _COUNTERS]
-    for wrapper in candidates:
+    for wrapper in census.find_all(_COUNTERS.__contains__):
         for inner in gc.get_referents(wrapper):
             for held in inner if type(wrapper) is zip and type(inner) is tuple else [inner]:
                 is_between = type(held) is types.GeneratorType and id(held.gi_frame) in running

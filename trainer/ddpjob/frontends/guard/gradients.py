@@ -5,9 +5,8 @@ snapshot. So a hook finds out whether the next backward pass adds to them, and o
 """
 
 import collections
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+import weakref
+from collections.abc import Callable, Sequence
 
 import torch
 from torch.optim import Optimizer
@@ -15,32 +14,54 @@ from torch.optim import Optimizer
 from ddpjob.frontends.guard.objects import parameters_of
 
 _FIRST_PROBES = 16
-# Up to this size they are saved while it is not known yet whether they are needed.
+# Up to this size they are saved until the first probes have all answered.
 _SMALL_BYTES = 2**24
 
 
-@dataclass
+class _Probe:
+    """Waits for the next use of an optimizer's gradients, and tells whether any of them is still there by then."""
+
+    def __init__(self, parameters: list[torch.Tensor], on_use: Callable[[], None]) -> None:
+        self._gradients = [
+            (each, weakref.ref(each.grad), each.grad._version) for each in parameters if each.grad is not None
+        ]
+        self._hooked = parameters[-1]
+        self._hook = self._hooked.register_hook(lambda _: on_use())
+
+    def finish(self) -> bool:
+        self._hook.remove()
+        untouched = (each.grad for each, was, version in self._gradients if _is_untouched(each.grad, was(), version))
+        return _is_nonzero(self._hooked.grad) or any(map(_is_nonzero, untouched))
+
+
 class _Habit:
     """What the script does with an optimizer's gradients after one kind of safe point."""
 
-    probes: int = 0
-    # None until a probe has answered. Once True, it stays so.
-    carries_over: bool | None = None
-    # While a probe waits.
-    parameter: torch.Tensor | None = None
-    hook: Any = None
+    def __init__(self) -> None:
+        self.looks = 0
+        # None until a probe has answered. Once True, it stays so.
+        self.carries_over: bool | None = None
+        self.size = 0
+        self._probe: _Probe | None = None
 
-    def probe(self, parameter: torch.Tensor) -> None:
-        if self.parameter is None and not self.carries_over:
-            self.probes += 1
-            self.parameter, self.hook = parameter, parameter.register_hook(self.note_use)
+    @property
+    def may_carry_over(self) -> bool:
+        return self.carries_over is not False or (self.looks <= _FIRST_PROBES and self.size <= _SMALL_BYTES)
 
-    def note_use(self, _: object = None) -> None:
-        """A backward pass is about to add to the gradient, or the optimizer has stepped with it."""
-        if self.parameter is not None:
-            self.carries_over = self.carries_over or _is_nonzero(self.parameter.grad)
-            self.parameter = None
-            self.hook.remove()
+    def look(self, optimizer: Optimizer) -> None:
+        self.looks += 1
+        having = [each for each in parameters_of(optimizer) if each.grad is not None and each.requires_grad]
+        while having and not _is_nonzero(having[-1].grad):
+            having.pop()
+        self.size = sum(each.nbytes for each in having)
+        if having and self._probe is None and not self.carries_over:
+            self._probe = _Probe(having, self.note_use)
+
+    def note_use(self) -> None:
+        """A backward pass is about to add to a gradient, or the optimizer has stepped."""
+        probe, self._probe = self._probe, None
+        if probe is not None:
+            self.carries_over = probe.finish()
 
 
 class Gradients:
@@ -53,16 +74,12 @@ class Gradients:
     def at_safe_point(self, site: str, stepped: set[int], saves: bool) -> bool:
         """`stepped` has the ids of the optimizers that have just stepped. False if a save should wait for a probe."""
         self._current = [self._habits[id(each), id(each) in stepped, site] for each in self._optimizers]
-        unknown_bytes = 0
+        may_save = True
         for optimizer, habit in zip(self._optimizers, self._current, strict=True):
-            if saves or habit.probes < _FIRST_PROBES:
-                having = [each for each in parameters_of(optimizer) if each.grad is not None and each.requires_grad]
-                habit.probes += not having
-                if having:
-                    is_new = not habit.probes
-                    habit.probe(having[-1])
-                    unknown_bytes += is_new * sum(each.nbytes for each in having)
-        return unknown_bytes <= _SMALL_BYTES
+            if saves or habit.looks <= _FIRST_PROBES:
+                habit.look(optimizer)
+                may_save &= habit.looks > 1 or habit.size <= _SMALL_BYTES
+        return may_save
 
     def after_step(self, optimizer: Optimizer) -> None:
         for each, habit in zip(self._optimizers, self._current, strict=False):
@@ -81,7 +98,7 @@ class Gradients:
         """None stands for zeros: an optimizer steps a parameter that has those, and skips one with no gradient."""
         return [
             {
-                index: each.grad if habit.carries_over is not False and _is_nonzero(each.grad) else None
+                index: each.grad if habit.may_carry_over and _is_nonzero(each.grad) else None
                 for index, each in enumerate(parameters_of(optimizer))
                 if each.grad is not None
             }
@@ -99,6 +116,10 @@ class Gradients:
                 else:
                     zeros = torch.zeros_like(parameter)
                     parameter.grad = zeros if stored is None else zeros.copy_(stored)
+
+
+def _is_untouched(gradient: torch.Tensor | None, was: torch.Tensor | None, version: int) -> bool:
+    return gradient is not None and gradient is was and gradient._version == version
 
 
 def _is_nonzero(gradient: torch.Tensor | None) -> bool:

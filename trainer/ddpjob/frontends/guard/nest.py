@@ -11,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ddpjob.errors import Error
-from ddpjob.frontends.guard import feeds, variables
-from ddpjob.frontends.guard.checks import Checks, all_objects
+from ddpjob.frontends.guard import census, feeds, variables
+from ddpjob.frontends.guard.checks import Checks
 from ddpjob.frontends.guard.gradients import Gradients
 from ddpjob.frontends.guard.loaders import Loaders, is_loader, length_of
 from ddpjob.frontends.guard.loops import Item, Loop, Siblings, Stage
@@ -113,18 +113,23 @@ class Nest:
             self._return_to(loop)
             self._end(loop, Stage.LEFT)
 
+    def leave_all(self) -> None:
+        """At a clean exit. The script may have left a loop, and kept its iterator in a variable."""
+        if self.open and self.way_back is None:
+            self.leave(self.open[0])
+
     def _prepare(self) -> Siblings:
         """Before the first loop, when the script has made its wrappers and its loaders. Collective."""
-        session, protected, everything = self._session, self._protected, all_objects()
-        self._checks.before_first_loop(everything)
+        session, protected = self._session, self._protected
+        self._checks.before_first_loop()
         names = {id(value): name for name, value in variables.script_variables().items()}
-        loaders = self._loaders.name_all([each for each in everything if is_loader(type(each))], names)
+        loaders = self._loaders.name_all(census.find_all(is_loader), names)
         self._first_lengths = {key: length_of(loader) for key, loader in loaders.items()}
         if self.way_back is not None:
             self.way_back.check_lengths(self._first_lengths)
             self.place.lengths = {key: self._first_lengths.get(key) for key in self.way_back.stored["lengths"]}
         order = {id(module): index for index, module in enumerate(protected.modules())}
-        wrappers = [each for each in everything if issubclass(type(each), DistributedDataParallel)]
+        wrappers = census.find_all(lambda kind: issubclass(kind, DistributedDataParallel))
         wrappers = [each for each in wrappers if id(weights.unwrap(each)) in order]
         protected.wrappers = sorted(wrappers, key=lambda each: order[id(weights.unwrap(each))])
         for wrapper in protected.wrappers:
@@ -199,9 +204,11 @@ class Nest:
             self.place.lengths |= {
                 each.key: self._first_lengths[each.key] for each in loop.feed.passes if each.key in self._first_lengths
             }
-            if len(self.open) > 1:  # only rank 0 may have run the model
-                loop.can_be_found = all(self._session.group.exchange(loop.can_be_found))
-            if not loop.can_be_found and any(each.model_has_run for each in self.open[:-1]):
+            obstacles = [(not loop.can_be_found, any(each.model_has_run for each in self.open[:-1]))]
+            if len(self.open) > 1:  # all ranks must have the same safe points, though only one may have run the model
+                obstacles = self._session.group.exchange(obstacles[0])
+            loop.can_be_found = not any(is_hidden for is_hidden, _ in obstacles)
+            if any(has_run for _, has_run in obstacles):
                 self._checks.warn(
                     f"the model runs above the loop in {loop.name.site}, and a resume would repeat that with later "
                     "weights. So the state is saved only between the items of the loop around it. If that code only "

@@ -115,9 +115,9 @@ class Holder:
             return _refill(_build(state) if original is None else original, pairs)
         if kind == "sequence":
             items = [self._thaw(item) for item in content]
-            if original is None or isinstance(original, tuple | frozenset):
-                return getattr(original, "_make", functools.partial(_build, state))(items)  # a named tuple has that
-            return _refill(original, items)
+            if original is None:
+                return _build(state, items)
+            return original if isinstance(original, tuple | frozenset) else _refill(original, items)
         original = self.originals[state["at"]]
         if kind == "stateful":
             if type(original).__name__ != state["type"]:

@@ -44,8 +44,8 @@ def carried_by_current_loop(is_protected: Callable[[object], bool]) -> list[str]
     flow.follow(loop.body, set(_names(loop.target, ast.Store)))
     known, carried = {**frame.f_globals, **frame.f_locals}, []
     for name in sorted(flow.read_from_before & flow.assigned):
-        owner, _, attribute = name.partition(".")
-        if owner in known and not (attribute and is_protected(known[owner])):
+        owner = name.partition(".")[0]
+        if owner in known and not is_protected(known[owner]):
             carried.append(name)
     return carried
 
