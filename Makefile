@@ -11,7 +11,7 @@ BUILD := docker build --force-rm $(NETWORK) \
 # Tests start hundreds of interpreters, and each would compile our sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint format generate images cluster test-cluster cluster-down bench
+.PHONY: install demo test soak lint format generate images released-operator cluster test-cluster cluster-down bench
 
 install: .venv/installed
 
@@ -28,6 +28,11 @@ demo: install
 # For a part of the tests: make test TESTS="tests/unit -k lifecycle"
 test: install
 	$(if $(TESTS),$(BIN)/pytest $(TESTS),dev/test)
+
+# The storms at their full length.
+soak: install
+	DDPJOB_TEST_FULL_STORMS=1 $(BIN)/pytest tests/local/test_recovery.py tests/local/test_protected_scripts.py \
+		tests/cluster/test_recovery_on_kind.py
 
 lint: install
 	$(BIN)/ruff check .
@@ -49,6 +54,10 @@ images:
 	$(BUILD) --target operator -t ddpjob-operator -t ddpjob-operator:$(VERSION) .
 	$(BUILD) --target trainer -t ddpjob-trainer -t ddpjob-trainer:$(VERSION) .
 
+# For the test of an upgrade. SOURCE holds the release's files.
+released-operator:
+	$(BUILD) --target operator -t ddpjob-operator:released $(SOURCE)
+
 cluster: images
 	dev/cluster up $(VERSION)
 
@@ -65,6 +74,7 @@ bench: install
 	$(BIN)/python benchmarks/command_start.py
 	$(BIN)/python benchmarks/snapshots.py
 	$(BIN)/python benchmarks/observing.py
+	$(BIN)/python benchmarks/step_cost.py
 	$(BIN)/python benchmarks/hogwild.py
 	$(BIN)/python benchmarks/peers.py
 	$(BIN)/python benchmarks/goodput.py

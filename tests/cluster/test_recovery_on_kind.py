@@ -4,7 +4,7 @@ import random
 import pytest
 
 import ddpjob
-from support.cluster import WORKERS, ClusterJob, command, get, kubectl, signal_container
+from support.cluster import WORKERS, ClusterJob, get, kubectl, paused, signal_container
 from support.trainee import FULL_STORMS, assert_same_bits
 from support.waiting import wait_for
 
@@ -14,16 +14,6 @@ PACED = (*SIZE, "--pace", "0.1")
 
 def delete_pod(job, index):
     kubectl("delete", "pod", job.pod_names()[index], "--wait=false")
-
-
-@contextlib.contextmanager
-def paused(node):
-    command("docker", "pause", node)
-    try:
-        yield
-    finally:
-        command("docker", "unpause", node)
-        kubectl("wait", "--for=condition=Ready", f"node/{node}", "--timeout=120s")
 
 
 def test_pods_deleted_evicted_scaled_and_suspended_cost_no_restart_and_no_step():

@@ -45,3 +45,11 @@ def test_distilgpt2_is_fine_tuned_through_a_kill(start, tmp_path):
     assert torch.equal(after.lm_head.weight, after.transformer.wte.weight)
     tokens = tokenizer(sentence, return_tensors="pt")["input_ids"]
     assert after(tokens, labels=tokens).loss < 0.8 * before(tokens, labels=tokens).loss
+
+
+def test_the_own_loop_example_learns_and_is_exact(start):
+    run = start("--workers-per-node", 2, "-m", "ddpjob.examples.own_loop")
+    status = run.succeeds()
+    assert (status["protection"], status["progress"]["step"], status["lastCheckpoint"]["step"]) == ("Exact", 500, 500)
+    torch.testing.assert_close(run.weights()["weight"], torch.tensor([[2.0, -3.5]]), atol=0.02, rtol=0)
+    torch.testing.assert_close(ddpjob.load_weights(run.output), run.weights(), atol=0, rtol=0)

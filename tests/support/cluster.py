@@ -1,5 +1,6 @@
 """Drives the kind cluster with kubectl, as a user would."""
 
+import contextlib
 import functools
 import json
 import os
@@ -95,6 +96,16 @@ def signal_container(pod, name):
     """From its node, since PID 1 cannot be killed or stopped from inside."""
     container = pod["status"]["containerStatuses"][0]["containerID"].partition("://")[2]
     command("docker", "exec", pod["spec"]["nodeName"], "ctr", "-n", "k8s.io", "tasks", "kill", "-s", name, container)
+
+
+@contextlib.contextmanager
+def paused(node):
+    command("docker", "pause", node)
+    try:
+        yield
+    finally:
+        command("docker", "unpause", node)
+        kubectl("wait", "--for=condition=Ready", f"node/{node}", "--timeout=120s")
 
 
 class ClusterJob(Trainee):

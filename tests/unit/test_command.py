@@ -43,6 +43,10 @@ def test_a_dry_run_prints_a_manifest_with_the_arguments_as_typed(ddpjob):
     assert "would ship 1 file(s)" in said
 
 
+def test_submit_turns_protect_off_in_a_way_that_yaml_keeps(ddpjob):
+    assert yaml.safe_load(ddpjob("submit", "train.py", "--protect", "off", "--dry-run")[1])["spec"]["protect"] == "off"
+
+
 def test_options_override_a_manifest_whose_script_is_shipped(ddpjob):
     job = manifest({"script": "train.py", "nodes": 4, "resources": {"limits": {"cpu": "1"}}})
     job["metadata"] |= {"labels": {"team": "a"}, "uid": "old", "resourceVersion": "7"}

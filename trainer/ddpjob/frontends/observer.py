@@ -3,6 +3,7 @@
 It saves nothing and changes nothing. The agent gets the step, the pace and a way to ask for the stack.
 """
 
+import atexit
 import contextlib
 import os
 import time
@@ -13,7 +14,7 @@ from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ddpjob.session.agent_link import AgentLink
+from ddpjob.session.agent_link import EXIT_SECONDS, AgentLink
 from ddpjob.session.stopwatch import OwnTime
 from ddpjob.wire.counters import Counters
 from ddpjob.wire.messages import Capabilities, Hello
@@ -61,10 +62,15 @@ class _Observer:
         with contextlib.suppress(OSError, EOFError, KeyError):  # the script may have cleared its environment
             self._link = link = AgentLink(Hello(None, self._rank, Capabilities()))
             self._is_on, self._timer = True, _StepTimer(link.counters)
+            atexit.register(self._at_exit, link)
             for file in link.slot_files:
                 os.close(file)
             link.counters.step, link.counters.began_at = _steps_before(optimizer), time.monotonic_ns()
         return self._link
+
+    def _at_exit(self, link: AgentLink) -> None:
+        if self._is_on:
+            link.counters.allow(EXIT_SECONDS)
 
     def _turn_off(self) -> None:
         self._is_on = False

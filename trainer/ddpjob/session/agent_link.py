@@ -3,11 +3,16 @@
 import contextlib
 import faulthandler
 import os
+import signal
+import threading
 from typing import ClassVar
 
 from ddpjob.wire.channel import SOCKET_VARIABLE, Channel, Message
 from ddpjob.wire.counters import Counters
 from ddpjob.wire.messages import Hello, Welcome
+
+# An interpreter with torch takes a while to end, and that is no stall.
+EXIT_SECONDS = 30
 
 
 def has_agent() -> bool:
@@ -25,6 +30,9 @@ class AgentLink:
             os.set_inheritable(file, False)
         counters_file, stack_file, *self.slot_files = files
         for number, all_threads in zip(welcome.dump_signals, (False, True), strict=True):
+            if AgentLink.latest is None and threading.current_thread() is threading.main_thread():
+                # An ending interpreter puts this back. By default the signal would then kill it.
+                signal.signal(number, signal.SIG_IGN)
             faulthandler.register(number, stack_file, all_threads=all_threads)
         self.counters = Counters(counters_file)
         AgentLink.latest = self

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddpjob.errors import Error
 from ddpjob.session import output, resume
+from ddpjob.session.agent_link import EXIT_SECONDS
 from ddpjob.session.group import Group
 from ddpjob.session.keeper import keeper_for
 from ddpjob.session.registry import Registry
@@ -35,9 +36,6 @@ from ddpjob.wire.counters import Part
 from ddpjob.wire.last_words import LastWords
 from ddpjob.wire.messages import Inexact, Recording
 from ddpjob.wire.settings import JobSettings
-
-# An interpreter with torch takes a while to end, and that is no hang.
-_EXIT_SECONDS = 30
 
 
 def prepare_process() -> None:
@@ -249,7 +247,7 @@ class Session:
         if os.getpid() != pid:  # a fork of the script
             return
         self.is_closed = True
-        self.counters.allow(_EXIT_SECONDS)
+        self.counters.allow(EXIT_SECONDS)
         if is_clean := exits_cleanly():
             self.work()
             self._reports.end_step(self.cursor.step)
