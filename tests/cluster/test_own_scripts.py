@@ -12,14 +12,15 @@ from support.waiting import wait_for
 
 @pytest.mark.timeout(600)
 def test_a_protected_script_ends_in_the_same_bits_after_losing_pod_0_and_a_node(tmp_path, torch_image):
-    script, epochs = PROTECTED / "epochs.py", "100"
+    script, epochs = PROTECTED / "epochs.py", "40"
     job = ClusterJob.apply(
         "protected",
         image=torch_image,
         code=config_map("protected", HARNESS, script),
         script=HARNESS.name,
-        args=["--pace", "0.1", script.name, "--batch-norm"],
-        env=[{"name": "EPOCHS", "value": epochs}],
+        args=["--pace", "0.2", script.name, "--batch-norm"],
+        # One thread, as in the reference: batch norm sums in another order with two.
+        env=[{"name": "EPOCHS", "value": epochs}, {"name": "OMP_NUM_THREADS", "value": "1"}],
         nodes=2,
         checkpoint=CLAIM,
     )

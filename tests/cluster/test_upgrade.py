@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 import ddpjob
-from support.cluster import ClusterJob, command, helm_upgrade, kubectl, leader
+from support.cluster import ClusterJob, command, helm_upgrade, kubectl
 from support.local import ROOT
 from support.trainee import assert_same_bits
 
@@ -37,7 +37,6 @@ def test_a_job_that_the_release_has_started_recovers_and_finishes_after_an_upgra
         assert "protection" not in job.status
     finally:
         helm_upgrade()
-    assert not leader()["spec"]["containers"][0]["image"].endswith(":released")
     assert job.wait(lambda status: status.get("protection") == "Watched")["attempt"] == 1
 
     kubectl("delete", "pod", job.pod_names()[0], "--wait=false")

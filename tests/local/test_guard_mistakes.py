@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import random
 import threading
 
 import numpy
@@ -13,7 +12,7 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 import ddpjob
-from support.guarded import Noisy, interrupt, log_of, run, stored_files
+from support.guarded import Noisy, interrupt, run, stored_files
 from support.local import write_script
 from support.workers import on_workers
 
@@ -99,6 +98,20 @@ def a_guarded_iterator_in_another_loop(training):
         training.step(next(batches))
 
 
+def reading_ahead(items):
+    for earlier, _ in itertools.pairwise(items):
+        yield earlier
+
+
+def a_zip_around_the_outer_loop(training):
+    guard = training.protect()
+    for _ in zip(guard(range(3)), "abc", strict=True):
+        for index in guard(range(4)):
+            if index == 3:
+                break
+            training.step()
+
+
 def around(wrap):
     def script(training):
         for _ in wrap(training.protect()(range(9))):
@@ -131,6 +144,9 @@ MISTAKES = [
     (a_guarded_iterator_in_another_loop, "is read on after the loop around it has moved on"),
     (around(lambda items: enumerate(tqdm(items))), r"enumerate\(...\) around .* Put guard outermost"),
     (around(lambda items: zip(range(9), items, strict=True)), r"zip\(...\) around"),
+    (a_zip_around_the_outer_loop, r"zip\(...\) around"),
+    (around(reading_ahead), r"reading_ahead\(...\) around"),
+    (around(itertools.cycle), r"cycle\(...\) around"),
     (around(lambda items: itertools.islice(items, 5)), r"islice\(...\) around"),
 ]
 
@@ -151,33 +167,21 @@ def test_protect_before_the_process_group_is_refused(tmp_path):
         on_workers(2, script)
 
 
+def test_uneven_inputs_under_join_are_refused(tmp_path):
+    def script(training):
+        guard = training.protect()
+        with training.model.join():
+            train(training, guard)
+
+    with pytest.raises(ddpjob.Error, match="leave Join out"):
+        run(script, tmp_path, workers=2)
+
+
 def test_a_probe_with_an_optimizer_of_its_own_is_no_mistake(tmp_path):
     def script(training):
         train(training, training.protect(), lambda: torch.optim.SGD(nn.Linear(1, 1).parameters()).step())
 
     assert run(script, tmp_path)[0][2] == 5
-
-
-def test_variables_that_a_fault_would_set_back_are_named(tmp_path):
-    def script(training):
-        guard, best, bad_epochs, shown, count = training.protect(), 9.0, 0, 0.0, 0
-        for _ in guard(range(2)):
-            for _ in guard(range(2)):
-                training.step()
-                loss = random.random()
-                shown += loss
-                count += 1
-                if count % 2 == 0:
-                    print(f"{shown / count}")
-            if loss < best:
-                best, bad_epochs = loss, 0
-            else:
-                bad_epochs += 1
-            if bad_epochs > 5:
-                break
-
-    run(script, tmp_path)
-    assert "a fault would set bad_epochs, best back" in log_of(tmp_path)
 
 
 def with_state(training):

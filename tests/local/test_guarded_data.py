@@ -224,10 +224,13 @@ def test_a_loader_whose_length_has_changed_is_refused_and_nothing_is_touched(tmp
 
 def test_another_item_after_a_resume_is_admitted(tmp_path):
     def script(training):
-        batches, guard = list(Noisy().x.split(8)), training.protect()
+        def shuffled(batches=list(Noisy().x.split(8))):  # noqa: B006, B008
+            random.shuffle(batches)  # each order builds on the last, and the guard cannot see the list
+            return batches
+
+        guard = training.protect()
         for _ in guard(range(3)):
-            random.shuffle(batches)  # each order builds on the last, and the list is not protected
-            for x in guard(batches):
+            for x in guard(shuffled()):
                 training.step(x)
 
     interrupt(script, tmp_path, 15)

@@ -1,10 +1,13 @@
 """The shapes of loops under `ddpjob.protect`, and the objects that it restores."""
 
 import collections
+import contextlib
 import copy
 import json
 import random
 import shutil
+import sys
+import time
 from pathlib import Path
 
 import numpy
@@ -129,6 +132,7 @@ def test_containers_arrays_and_generators_are_restored_in_place(tmp_path):
             chances[2].shuffle(order)
             drawn = torch.rand((), generator=chances[0]).item() + chances[1].random() + order[0] + first
             recent.append(numpy.float32(drawn))
+            state["last"] = Point(mean.clone(), index)
             counts[index % 3, "rest"] += 1
             stopper.count += 1
             tags.add(index % 7)
@@ -204,6 +208,84 @@ def test_a_named_checkpoint_has_the_weights_of_that_moment_and_starts_another_ru
         lambda training: training.protect() and None, tmp_path / "second", workers=2, DDPJOB_INIT_FROM=source
     ):
         assert_same_bits(weights, saved)
+
+
+def test_a_named_checkpoint_on_one_ranks_own_decision_blocks_no_other(tmp_path):
+    def script(training):
+        guard = training.protect()
+        for index in guard(range(4)):
+            training.step()
+            if index == training.rank:
+                guard.save(f"rank-{training.rank}")
+
+    run(script, tmp_path, workers=2)
+    assert [path.name for path in tmp_path.glob("checkpoints/rank-*")] == ["rank-0"]
+
+
+def test_the_last_checkpoint_waits_for_a_rank_that_is_late(tmp_path, monkeypatch):
+    def script(training):
+        guard = training.protect()
+        for _ in guard(range(1)):
+            training.step()
+            time.sleep(training.rank)
+        return ddpjob.load_weights(tmp_path)
+
+    monkeypatch.setattr("ddpjob.session.set_saver._PARTS_SECONDS", 0.01)
+    for loaded, weights, _ in run(script, tmp_path, workers=2):
+        assert_same_bits(loaded, weights)
+
+
+def test_ranks_that_leave_a_loop_in_different_ways_are_told_that_it_has_no_checkpoint(tmp_path):
+    def script(training):
+        for index in training.protect()(range(3)):
+            training.step()
+            if index == 2 and training.rank == 1:
+                break
+        torch.distributed.barrier()
+
+    run(script, tmp_path, workers=2)
+    assert "step 3 has no checkpoint, since not every rank got there" in log_of(tmp_path)
+
+
+def test_a_script_that_exits_in_its_loop_has_not_finished(tmp_path):
+    def script(training, exits_at=None):
+        guard = training.protect()
+        for index in guard(range(9)):
+            training.step()
+            if index in (3, 5) and exits_at:
+                guard.save()
+            if index == exits_at:
+                sys.exit(75)
+
+    def exiting(training):
+        with contextlib.suppress(SystemExit):
+            script(training, exits_at=5)
+
+    run(exiting, tmp_path)
+    assert assert_resumes_exactly(script, tmp_path) == 5
+
+
+def test_steps_after_the_guarded_loop_are_not_saved_as_its_end(tmp_path):
+    def script(training):
+        guard = training.protect()
+        for _ in guard(range(3)):
+            training.step()
+        training.step()
+        guard.save() if training.folder else None
+
+    run(script, tmp_path)
+    assert "guard.save() does nothing here" in log_of(tmp_path)
+    assert assert_resumes_exactly(script, tmp_path) == 1
+
+
+def test_a_ddp_wrapper_around_several_protected_parts_keeps_its_order_of_sums(tmp_path):
+    def script(training):
+        whole, training.model = training.model, training.bare[0]
+        guard, training.model = training.protect(training.bare[3]), whole
+        for _ in guard(range(9)):
+            training.step()
+
+    assert_resumes_exactly(script, tmp_path, 5, workers=3)
 
 
 def test_a_compiled_model_resumes(tmp_path):

@@ -111,3 +111,20 @@ def test_a_request_for_its_stack_does_not_kill_a_worker_whose_interpreter_is_end
         getattr(libc, "__cxa_atexit")(getattr(libc, "raise"), signal.SIGRTMIN + 7, None)
     """
     assert start(write_script(tmp_path, script)).succeeds()["restarts"] == 0
+
+
+def test_a_step_that_is_compiled_into_one_graph_still_runs(start, tmp_path):
+    script = """
+        import torch
+
+        class Descent(torch.optim.Optimizer):
+            @torch.no_grad()
+            def step(self):
+                weight.sub_(weight.grad)
+
+        weight = torch.zeros(1, requires_grad=True)
+        weight.grad = torch.ones(1)
+        torch.compile(Descent([weight], {}).step, backend="eager", fullgraph=True)()
+        assert weight.item() == -1
+    """
+    start(write_script(tmp_path, script)).succeeds()

@@ -45,6 +45,9 @@ class _NoGuard:
 
 
 class Training:
+    # It counts the steps of one attempt. In a slot, the guard does not take it for a variable to restore.
+    __slots__ = ("__dict__", "steps_done")
+
     def __init__(self, folder, die_at=None):
         """Without a folder it is plain PyTorch. It dies in the step after `die_at`, once that has its checkpoint."""
         self.folder, self._die_at, self.steps_done = folder, die_at, 0

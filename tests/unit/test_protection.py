@@ -66,6 +66,8 @@ def test_one_inexact_node_makes_the_job_watched_for_good():
 def test_steps_before_the_call_to_protect_do_not_lower_the_protection():
     world = watched()
     assert world.status.protection == "Watched"
+    world.pod(0).set(protection=EXACT, uses_library=True, progress=Progress(1, 0, 1))
+    world.settle()
     assert tell(world, protection=EXACT, uses_library=True, progress=Progress(1, 0, 1)).protection == "Exact"
     world.crash(world.pod(1))
     world.settle()

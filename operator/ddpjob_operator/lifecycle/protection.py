@@ -12,14 +12,16 @@ def note_level(situation: Situation) -> None:
     status, reports = situation.status, situation.reports()
     if status.protection == "Watched" and not status.recovery.only_watched and status.progress is not None:
         return  # a run that may have gone astray once does not become exact again
-    if told := [report.protection for report in reports if report.protection]:
+    # On its way to `ddpjob.protect`, a script may have made a step that only the observer has seen.
+    in_library = [report for report in reports if report.uses_library]
+    if told := [report.protection for report in in_library or reports if report.protection]:
         weakest = min(told, key=lambda each: each.is_exact)
-        if status.protection == "Exact" and not any(report.uses_library for report in reports):
-            return  # a restarted script has made a step on its way to `ddpjob.protect`
+        if status.protection == "Exact" and not in_library:
+            return
         if status.protection == "Exact" and not weakest.is_exact:
             situation.events.append(Event("Inexact", weakest.reason, warning=True))
         status.protection, status.protection_reason = "Exact" if weakest.is_exact else "Watched", weakest.reason
-    elif any(report.uses_library for report in reports):
+    elif in_library:
         status.protection = "Watched"
         status.protection_reason = (
             "the job resumes, but its agents are of an earlier release, and do not say how exactly"

@@ -10,7 +10,6 @@ import time
 from typing import Any
 
 import torch
-from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -24,9 +23,7 @@ _SAMPLE_NANOSECONDS = 10**8
 
 
 def observe() -> None:
-    observer = _Observer()
-    # A compiled step must call the hook, and not trace it. Unlike torch.compiler.disable, this imports nothing now.
-    register_optimizer_step_post_hook(_disable_dynamo(lambda optimizer, *_: observer.after_step(optimizer)))
+    register_optimizer_step_post_hook(_Observer().after_step)
 
 
 class _Observer:
@@ -39,7 +36,9 @@ class _Observer:
         self._timer: _StepTimer | None = None
         os.register_at_fork(after_in_child=self._turn_off)
 
-    def after_step(self, optimizer: Optimizer) -> None:
+    def after_step(self, optimizer: Optimizer, *_: object) -> None:
+        if torch.compiler.is_compiling():  # counting would break the graph, which `fullgraph=True` forbids
+            return
         # A later link is that of `ddpjob.protect` or `ddpjob.init`, which do their own counting.
         if not self._is_on or AgentLink.latest is not self._link:
             return
@@ -111,4 +110,8 @@ class _StepTimer:
         if (first := next((each for each in trained if each.requires_grad and each.is_leaf), None)) is not None:
             self._own_time = self._own_time or OwnTime(self._counters, first.device)
             self._own_time.start_over()
-            self._hook = first.register_post_accumulate_grad_hook(self._own_time.pause)
+            self._hook = first.register_post_accumulate_grad_hook(self._after_backward)
+
+    def _after_backward(self, _: torch.Tensor) -> None:
+        if not torch.compiler.is_compiling() and not _is_capturing() and self._own_time is not None:
+            self._own_time.pause()

@@ -61,6 +61,11 @@ class Saver:
         if any(slot.pinned_for_names for slot in self._keeper.slots):  # the script may load it next
             self._keeper.wait_for_commits()
 
+    def after_abandoning_loop(self) -> None:
+        if self._schedule.is_requested:
+            self._schedule.is_requested = False
+            self._writer.log.warning("an exception has ended the loop before the safe point that save() waited for")
+
     def outside_loop(self, step: int) -> None:
         """Rank 0 only. The state may hold the script's later changes, so only a request stores it."""
         if self._schedule.is_requested and step == self._schedule.committed_step > 0:
@@ -110,7 +115,7 @@ class Saver:
     def _stall(self, waits_for_commits: bool, seconds_before: float = 0.0) -> Iterator[None]:
         """Times a snapshot, for the job's goodput and for the cadence."""
         if self._writer.device.type == "cuda":
-            torch.cuda.synchronize()  # finishing the queued steps is training, and no cost of the snapshot
+            torch.cuda.synchronize(self._writer.device)  # finishing the queued steps is training, and no stall
             if self._next_step_done is not None:
                 self._confirm()
         with self._stopwatch.snapshot():

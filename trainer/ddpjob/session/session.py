@@ -41,7 +41,10 @@ from ddpjob.wire.settings import JobSettings
 def prepare_process() -> None:
     """Before a front end looks at its arguments: from here on, an Error is shown without our frames."""
     if Session.active is not None:
-        raise Error(f"{Session.active.call} was called before in this process. Keep what it returned, and use that.")
+        raise Error(
+            f"{Session.active.call} was called before in this process. Keep what it returned, and use that. "
+            "To train several models in turn, as in a k-fold, run one job for each."
+        )
     LastWords().speak_when_uncaught()
 
 
@@ -151,7 +154,7 @@ class Session:
         if self._step_is_pending:  # it had no safe point, and still gets its line
             self._reports.end_step(self.cursor.step)
         self.cursor.step += count
-        self._step_is_pending = True
+        self._step_is_pending, self._wait_for_rank_0 = True, None
         counters.step = self.cursor.step
         self.stopwatch.end_step()
         counters.steps_done += count
@@ -186,8 +189,13 @@ class Session:
         self._saver.after_leaving_loop(self.cursor.step)
         self._let_rank_0_finish(all_wait=False)  # an exception on one rank alone comes this way too
 
+    def abandon_loop(self) -> None:
+        """The script has left the loop in a state that must not be saved."""
+        self._step_is_pending = False
+        self._saver.after_abandoning_loop()
+
     def wait_for_rank_0(self) -> None:
-        """Until it has saved what the last loop left behind."""
+        """Until it has saved what the last loop left behind, or the named checkpoint of this step."""
         wait, self._wait_for_rank_0 = self._wait_for_rank_0, None
         if wait is not None:
             wait()
@@ -209,8 +217,12 @@ class Session:
         check_name(name)
         if not self.is_resuming:
             step = self.cursor.step
-            with self.stopwatch.snapshot(), self.busy(SAVE_SECONDS):
-                self.group.main_first(f"save {name} {step}", lambda: self._writer.write_named(step, [name]))
+            if self.group.is_main:
+                with self.stopwatch.snapshot(), self.busy(SAVE_SECONDS):
+                    self.group.main_first(f"save {name} {step}", lambda: self._writer.write_named(step, [name]))
+            else:
+                # Only a rank that goes on to load waits. Rank 0 may not have made this call, if it goes by its loss.
+                self._wait_for_rank_0 = functools.partial(self.group.main_first, f"save {name} {step}", lambda: None)
 
     def report(self, values: Mapping[str, Any]) -> None:
         self._reports.add(values)

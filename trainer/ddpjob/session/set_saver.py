@@ -3,25 +3,25 @@
 import math
 import threading
 import time
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ddpjob.session.group import Group
 from ddpjob.session.saver import OwnState, Saver
 from ddpjob.session.schedule import Due, Schedule
 from ddpjob.session.stopwatch import Stopwatch
-from ddpjob.session.writer import Draft, Writer
+from ddpjob.session.writer import SAVE_SECONDS, Draft, Writer
 from ddpjob.snapshots.peers import Peers
-from ddpjob.snapshots.relay import CompleteSet, Part, Plan, Relay
+from ddpjob.snapshots.relay import CompleteSet, LostSet, Part, Place, Plan, Relay
 from ddpjob.snapshots.slots import Slot, State
 from ddpjob.state import rank_part
 
-# How long a rank waits for the others' parts. Not for ever: with uneven data they may be waiting for it.
+# How long a rank waits for the others' parts of a step. Not for ever: with uneven data they may be waiting for it.
 _PARTS_SECONDS = 10.0
 _RANK_0 = frozenset([0])
 
 
 class _Open(NamedTuple):
-    place: str
+    place: Place
     draft: Draft
     commits: bool
 
@@ -35,6 +35,7 @@ class SetSaver(Saver):
         # The snapshot from where the script has left its last loop.
         self._left_behind: Slot | None = None
         self._agreeing_seconds = 0.0
+        self._loops_ended = 0
         door = group.decide(0, lambda: Relay(group.size, is_one_node=group.size == group.local_size).door)
         self._peers = Peers(door, group.rank, self._finish)
 
@@ -51,7 +52,8 @@ class SetSaver(Saver):
         if plan is None:
             return
         self._peers.note_done(step)
-        self._contribute(f"step {step}", step, plan.holders, State.WHOLE, commit=due in (Due.COMMIT, Due.PAUSE))
+        place = Place("step", step, self._loops_ended)
+        self._contribute(place, plan.holders, State.WHOLE, commit=due in (Due.COMMIT, Due.PAUSE))
         if self._rank != 0 and self._schedule.expects_commit(step):
             self._schedule.note_commit(step)
         if plan.pauses:
@@ -59,21 +61,30 @@ class SetSaver(Saver):
             self._pause(step, says_so=due is Due.PAUSE)
 
     def at_loop_end(self, step: int) -> None:
+        place = self._end_loop("end of loop", step)
+        if self._rank_0_suffices:
+            super().at_loop_end(step)
+            return
         commit = self._schedule.is_requested or step > self._schedule.committed_step
         self._write_names(step)
         self._left_behind = None
-        self._contribute(f"end {step}", step, _RANK_0, State.WHOLE if commit else None, commit)
+        self._contribute(place, _RANK_0, State.WHOLE if commit else None, commit)
         with self._stopwatch.snapshot(counts_as_stall=False):
-            self._wait_for_parts()
+            self._wait_for_parts(SAVE_SECONDS)  # another rank may still be evaluating
             self._keeper.wait_for_commits()
 
     def after_leaving_loop(self, step: int) -> None:
+        place = self._end_loop("break", step)
         if self._rank_0_suffices:
             super().after_leaving_loop(step)
             return
         self._write_names(step)
         state = State.PROVISIONAL if self._schedule.is_requested or self._writer.has_spare_slot else None
-        self._left_behind = self._contribute(f"left {step}", step, _RANK_0, state, commit=False)
+        self._left_behind = self._contribute(place, _RANK_0, state, commit=False)
+
+    def after_abandoning_loop(self) -> None:
+        super().after_abandoning_loop()
+        self._loops_ended, self._left_behind = self._loops_ended + 1, None
 
     def outside_loop(self, step: int) -> None:
         if self._rank_0_suffices:
@@ -81,7 +92,9 @@ class SetSaver(Saver):
             return
         self._write_names(step)
         # The other ranks may not be here, so the checkpoint is the set that they gave as they left the loop.
-        if self._schedule.is_requested and self._left_behind is not None and self._wait_for_parts():
+        if self._schedule.is_requested and self._left_behind is not None and self._wait_for_parts(SAVE_SECONDS):
+            if self._left_behind.state is State.EMPTY:  # its set was lost
+                return
             self._left_behind.confirm()
             self._left_behind.pin_for_step(True)
             self._keeper.start_commit()
@@ -91,7 +104,7 @@ class SetSaver(Saver):
     def close(self, is_clean: bool) -> None:
         if is_clean:
             self._peers.close()
-            self._wait_for_parts()
+            self._wait_for_parts(SAVE_SECONDS if self._left_behind is not None else _PARTS_SECONDS)
         self._give_up_open_set(says_so=is_clean)
         super().close(is_clean)
 
@@ -99,6 +112,10 @@ class SetSaver(Saver):
     def _rank_0_suffices(self) -> bool:
         """DDP is about to replace the other ranks' own state with rank 0's."""
         return all(getattr(item, "follow_rank_0", False) for item in self._own.values())
+
+    def _end_loop(self, kind: Literal["end of loop", "break"], step: int) -> Place:
+        self._loops_ended += 1
+        return Place(kind, step, self._loops_ended - 1)
 
     def _plan_for(self, step: int, due: Due | None) -> Plan | None:
         # A rank that expects rank 0 to commit stops for that, so that the commit is of this very step.
@@ -110,15 +127,13 @@ class SetSaver(Saver):
         self._agreeing_seconds += time.perf_counter() - started
         return plan
 
-    def _contribute(
-        self, place: str, step: int, holders: frozenset[int], state: State | None, commit: bool
-    ) -> Slot | None:
+    def _contribute(self, place: Place, holders: frozenset[int], state: State | None, commit: bool) -> Slot | None:
         """Sends this rank's part. A holder first copies the replicated state, unless `state` is None."""
-        agreeing, self._agreeing_seconds = self._agreeing_seconds, 0.0
+        agreeing, self._agreeing_seconds, step = self._agreeing_seconds, 0.0, place.step
         if self._rank not in holders or state is None:
             self._peers.send(Part(place, holders, rank_part.pack(self._own)))
             return None
-        if not place.startswith("step"):  # no plan has made sure that the last set is through
+        if place.kind != "step":  # no plan has made sure that the last set is through
             self._wait_for_parts()
         commit |= self._give_up_open_set(says_so=True) and state is State.WHOLE
         if commit:
@@ -128,16 +143,29 @@ class SetSaver(Saver):
             self._open = draft and _Open(place, draft, commit)
             self._peers.send(Part(place, holders, rank_part.pack(self._own)))
             if draft is not None and draft.slot is None:
-                self._wait_for_parts()
+                self._wait_for_parts(SAVE_SECONDS if place.kind == "end of loop" else _PARTS_SECONDS)
                 self._give_up_open_set(says_so=True)
         return draft and draft.slot
 
-    def _finish(self, complete: CompleteSet) -> None:
+    def _finish(self, news: CompleteSet | LostSet) -> None:
         with self._finished:
-            if self._open is not None and self._open.place == complete.place:
-                self._open.draft.finish(complete.parts)
-                self._open = None
-                self._finished.notify_all()
+            if (waiting := self._open) is None or waiting.place != news.place:
+                return
+            try:
+                if isinstance(news, CompleteSet):
+                    waiting.draft.finish(news.parts)
+                elif waiting.commits and news.place.kind != "step":  # after a step, a rank's crash is the usual cause
+                    self._say_lost(waiting)
+            except OSError as error:
+                self._writer.report_problem(f"the ranks' state of step {news.place.step} cannot be kept: {error}")
+            self._open = None
+            self._finished.notify_all()
+
+    def _say_lost(self, lost: _Open) -> None:
+        self._writer.report_problem(
+            f"step {lost.place.step} has no checkpoint, since not every rank got there. "
+            "All ranks must take the same steps, and leave a loop in the same way"
+        )
 
     def _wait_for_parts(self, seconds: float = _PARTS_SECONDS) -> bool:
         with self._finished:
@@ -148,9 +176,7 @@ class SetSaver(Saver):
         with self._finished:
             lost, self._open = self._open, None
         if lost is not None and lost.commits and says_so:
-            self._writer.log.warning(
-                "no checkpoint at %r, since not every rank got there. All ranks must take the same steps", lost.place
-            )
+            self._say_lost(lost)
         return lost is not None and lost.commits
 
     def _write_names(self, step: int) -> None:

@@ -81,6 +81,12 @@ class Writer:
             if self._is_finite(captured := self._capture(False), step, thorough=True):
                 self._write_through(captured, Stamp(step, self._attempt, time.time()), names, [])
 
+    def report_problem(self, text: str) -> None:
+        """To the log, and to the job's status until the next commit succeeds."""
+        self.keeper.volume.problem = text
+        self.log.warning("%s", text)
+        self._report_volume()
+
     def _publish(self, slot: Slot, label: Label, state: State, commit: bool, parts: Sequence[bytes]) -> None:
         files = slot.append(label.files, _files_of(parts))
         slot.publish(dataclasses.replace(label, files=files), state, commit)

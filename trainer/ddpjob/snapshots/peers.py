@@ -7,13 +7,13 @@ import queue
 import threading
 from collections.abc import Callable
 
-from ddpjob.snapshots.relay import Ask, CompleteSet, Door, Part, Plan
+from ddpjob.snapshots.relay import Ask, CompleteSet, Door, LostSet, Part, Plan
 
 _FLUSH_SECONDS = 10
 
 
 class Peers:
-    def __init__(self, door: Door, rank: int, on_set: Callable[[CompleteSet], None]) -> None:
+    def __init__(self, door: Door, rank: int, on_set: Callable[[CompleteSet | LostSet], None]) -> None:
         """`on_set` runs in another thread."""
         self._line = door.enter(rank)
         self._on_set = on_set
@@ -81,8 +81,8 @@ class Peers:
                 self._is_cut_off = True
                 self._changed.notify_all()
 
-    def _hear(self, message: Ask | Plan | CompleteSet) -> None:
-        if isinstance(message, CompleteSet):
+    def _hear(self, message: Ask | Plan | CompleteSet | LostSet) -> None:
+        if isinstance(message, CompleteSet | LostSet):
             self._on_set(message)
             return
         with self._changed:

@@ -20,6 +20,7 @@ from collections.abc import Set
 from dataclasses import dataclass
 from multiprocessing import connection
 from multiprocessing.connection import Connection
+from typing import Literal
 
 _LOOPBACK = "127.0.0.1"
 _TOKEN_BYTES = 32
@@ -51,18 +52,34 @@ class Plan:
 
 
 @dataclass(frozen=True)
+class Place:
+    """In the script. Only parts from one place make a set."""
+
+    kind: Literal["step", "end of loop", "break"]
+    step: int
+    # How many loops the rank had ended before.
+    loop: int
+
+
+@dataclass(frozen=True)
 class Part:
-    # Names the place in the script. Only parts from one place make a set.
-    place: str
+    place: Place
     holders: frozenset[int]
     data: bytes
 
 
 @dataclass(frozen=True)
 class CompleteSet:
-    place: str
+    place: Place
     # By rank.
     parts: list[bytes]
+
+
+@dataclass(frozen=True)
+class LostSet:
+    """A rank whose part is missing has ended, or has left the loop in another way."""
+
+    place: Place
 
 
 @dataclass(frozen=True)
@@ -97,7 +114,8 @@ class Relay:
         self._size = size
         self._lines: dict[int, Connection] = {}
         self._offers: dict[int, Plan] = {}
-        self._sets: dict[str, dict[int, Part]] = {}
+        self._sets: dict[Place, dict[int, Part]] = {}
+        self._loops_ended = [0] * size
         threading.Thread(target=self._serve, name="ddpjob-relay", daemon=True).start()
 
     def _serve(self) -> None:
@@ -113,6 +131,7 @@ class Relay:
                 except (EOFError, OSError):
                     del self._lines[ranks[line]]
                 self._decide()
+                self._drop_lost_sets()
 
     def _admit(self, link: socket.socket) -> None:
         with link, contextlib.suppress(EOFError, OSError):
@@ -129,19 +148,26 @@ class Relay:
             return
         parts = self._sets.setdefault(message.place, {})
         parts[rank] = message
+        self._loops_ended[rank] = message.place.loop + (message.place.kind != "step")
         if len(parts) == self._size:
             del self._sets[message.place]
             holders = frozenset().union(*(part.holders for part in parts.values()))
             self._send(CompleteSet(message.place, [parts[each].data for each in range(self._size)]), holders)
-        if len(self._sets) > _OPEN_SETS:
-            del self._sets[next(iter(self._sets))]
+
+    def _drop_lost_sets(self) -> None:
+        for place, parts in list(self._sets.items()):
+            missing = (rank for rank in range(self._size) if rank not in parts)
+            is_lost = any(rank not in self._lines or self._loops_ended[rank] > place.loop for rank in missing)
+            if is_lost or len(self._sets) > _OPEN_SETS:
+                del self._sets[place]
+                self._send(LostSet(place), parts.keys())
 
     def _decide(self) -> None:
         if self._offers and self._offers.keys() >= self._lines.keys():
             plan, self._offers = functools.reduce(operator.or_, self._offers.values()), {}
             self._send(plan, self._lines.keys())
 
-    def _send(self, message: Ask | Plan | CompleteSet, ranks: Set[int]) -> None:
+    def _send(self, message: Ask | Plan | CompleteSet | LostSet, ranks: Set[int]) -> None:
         for rank in ranks & self._lines.keys():
             with contextlib.suppress(OSError):  # it has ended, which we read next
                 self._lines[rank].send(message)

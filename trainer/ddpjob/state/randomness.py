@@ -49,7 +49,10 @@ def default_generators() -> dict[str, Any]:
     if (numpy := sys.modules.get("numpy.random")) is not None:
         found["numpy"] = numpy.mtrand._rand
     if torch.cuda.is_initialized():
-        found["cuda"] = torch.cuda.default_generators[torch.cuda.current_device()]
+        # A script may train on another GPU than the current one. Reading a generator does not touch its device.
+        current = torch.cuda.current_device()
+        for index, generator in enumerate(torch.cuda.default_generators):
+            found["cuda" if index == current else f"cuda:{index}"] = generator
     return found
 
 

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 from ddpjob import errors
 from ddpjob.errors import Error
 from ddpjob.files import leave_file
-from ddpjob.frontends.guard import counting
+from ddpjob.frontends.guard import counting, frames
 from ddpjob.frontends.guard.loops import Stage
 from ddpjob.frontends.guard.nest import Nest
 from ddpjob.frontends.guard.objects import Protected
@@ -135,12 +135,17 @@ class Guard:
         """Commits a checkpoint at the next safe point, or at once after the loop. Rank 0's call counts.
 
         A named one is written at once, to `checkpoints/<name>`. It has the models and the optimizers, replaces the
-        last of that name, and is outside `keep`. Other ranks that call this wait for it. Not collective.
+        last of that name, and is outside `keep`. Not collective.
         """
         if name is not None:
             self._session.save_as(name)
-        elif self._nest.open or self._nest.place.loops:
+        elif self._nest.open or self._nest.end_step == self._session.cursor.step:
             self._session.save(None, is_in_loop=bool(self._nest.open))
+        elif self._nest.place.loops and self._session.group.is_main:
+            self._session.log.warning(
+                "guard.save() does nothing here, since no run could resume from this state: an exception has ended "
+                "the guarded loop, or steps have followed it. To keep the weights, give a name: guard.save('last')"
+            )
 
     def busy(self, seconds: float) -> contextlib.AbstractContextManager[None]:
         """A context for work without steps: the hang rule waits `seconds` longer. Not collective."""
@@ -192,5 +197,5 @@ class _Items:
         return item
 
     def __del__(self) -> None:
-        if "_loop" in vars(self):
-            self._nest.leave(self._loop)
+        if "_loop" in vars(self) and self._loop.is_open:
+            self._nest.leave(self._loop, Stage.LEFT if frames.is_breaking() else Stage.FAILED)

@@ -4,12 +4,12 @@ import gc
 from collections.abc import Callable
 from typing import Any
 
-from ddpjob.frontends.guard import variables
+from ddpjob.frontends.guard import frames
 
 
 def find_all(is_wanted: Callable[[type], bool]) -> list[Any]:
     """It asks about types alone, since `isinstance` would run the code of proxies and lazy modules."""
     everything = gc.get_objects()
-    everything += variables.script_variables().values()  # after `gc.freeze`, these are all that we can see
+    everything += frames.script_variables().values()  # after `gc.freeze`, these are all that we can see
     kinds = {id(kind) for kind in {id(kind): kind for kind in map(type, everything)}.values() if is_wanted(kind)}
     return list({id(each): each for each in everything if id(type(each)) in kinds}.values())

@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ddpjob.errors import Error
-from ddpjob.frontends.guard import census, counting, feeds, loader_parts, values, variables
+from ddpjob.frontends.guard import census, counting, feeds, frames, loader_parts, values
 from ddpjob.frontends.guard.loops import Loop
 from ddpjob.frontends.guard.objects import Protected, parameters_of
 from ddpjob.session.session import Session
@@ -27,7 +27,6 @@ class Checks:
         self._protected = protected
         self._sizes = self._optimizer_sizes()
         # By site.
-        self._carried: dict[str, list[str]] = {}
         self._checked: set[str] = set()
         self._warned: set[str] = set()
         self._strangers: dict[str, tuple[Any, object]] = {}
@@ -42,25 +41,22 @@ class Checks:
                     "Make it before the call to ddpjob.protect, and pass it too."
                 )
 
-    def at_first_fetch(self, loop: Loop) -> None:
-        if loop.name.site not in self._carried:
-            self._carried[loop.name.site] = variables.carried_by_current_loop(self._protected.covers)
-
-    def at_first_safe_point(self, loops: list[Loop], iterator: object) -> None:
+    def at_first_safe_point(self, loops: list[Loop]) -> None:
         """Of the last of `loops`, which are those that are open."""
         loop = loops[-1]
         for doubt in (each.doubt for each in loop.feed.passes if each.doubt):
             self._session.admit(doubt)
         self._refuse_shared_iterator(loop)
-        if loop.name.site not in self._checked:
-            self._checked.add(loop.name.site)
-            counting.refuse_other_counters(iterator, loop.name.site)
-        carried = {name for each in loops for name in self._carried.get(each.name.site, ())} - self._warned
-        if carried:
-            self._warned |= carried
-            self.warn(
-                f"a fault would set {', '.join(sorted(carried))} back, since a plain variable cannot be saved. If that "
-                "would change the training, use guard.step, or keep the value in a dict that you pass to ddpjob.protect"
+        unchecked = {
+            each.name.site: each.readers for each in loops if each.readers and each.name.site not in self._checked
+        }
+        if unchecked:
+            self._checked.update(unchecked)
+            counting.refuse_wrappers(unchecked)
+        if any(wrapper._join_config.enable for wrapper in self._protected.wrappers):
+            raise Error(
+                "under DDP's Join the ranks take different numbers of steps, so no step has the state of them all. "
+                "Give each rank the same number of batches, as DistributedSampler does, and leave Join out."
             )
         if len(loops) == 1 and loop.name.turn == 2:
             self.warn(
@@ -70,7 +66,7 @@ class Checks:
 
     def at_safe_point(self, count: int, loaders: Iterable[Any]) -> None:
         """`count` is how many this attempt has had."""
-        if count == 1:
+        if count == 1 and not self._session.stored_workers:  # a run that got past this check is not refused later
             self._strangers = {name: (each, self._digest(each)) for name, each in self._find_strangers(loaders)}
         for name, (each, digest) in self._strangers.items():
             if self._digest(each) != digest:
@@ -81,7 +77,15 @@ class Checks:
         if count == _COMPARED_UNTIL:
             self._strangers = {}
 
-    def before_saving(self) -> None:
+    def before_saving(self, loops: list[Loop]) -> None:
+        notes = (each.item["after"] for each in loops if each.item)
+        unsaved = {path for note in notes if note and note["variables"] for path in note["variables"]["unsaved"]}
+        if unsaved := unsaved - self._warned:
+            self._warned |= unsaved
+            self.warn(
+                f"a fault would set {', '.join(sorted(unsaved))} back, since only small and plain variables are saved "
+                "unasked. If that would change the result, pass the object to ddpjob.protect, or a dict that holds it"
+            )
         if self._optimizer_sizes() != self._sizes:
             self._session.admit(
                 "an optimizer has got more parameters since ddpjob.protect, so a restarted script cannot load its "
@@ -99,7 +103,7 @@ class Checks:
     def _loose_companions(self) -> list[str]:
         """The schedulers and loss scalers that are not protected."""
         found = census.find_all(lambda kind: issubclass(kind, LRScheduler | torch.amp.GradScaler))
-        found += filter(values.is_stateful, variables.script_variables().values())  # another library's scheduler
+        found += filter(values.is_stateful, frames.script_variables().values())  # another library's scheduler
         return [type(each).__name__ for each in found if self._is_companion(each) and not self._protected.covers(each)]
 
     def _is_companion(self, item: Any) -> bool:
@@ -112,7 +116,7 @@ class Checks:
     def _find_strangers(self, loaders: Iterable[Any]) -> Iterator[tuple[str, Any]]:
         known = [*randomness.default_generators().values()]
         known += [each for loader in loaders for each in loader_parts.generators_in(loader).values()]
-        for name, each in variables.script_variables().items():
+        for name, each in frames.script_variables().items():
             is_model = issubclass(type(each), torch.nn.Module) and not self._protected.covers(weights.unwrap(each))
             if is_model or (randomness.is_generator(each) and not self._protected.covers(each) and each not in known):
                 yield name, each

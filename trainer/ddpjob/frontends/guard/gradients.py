@@ -51,9 +51,9 @@ class _Habit:
     def look(self, optimizer: Optimizer) -> None:
         self.looks += 1
         having = [each for each in parameters_of(optimizer) if each.grad is not None and each.requires_grad]
+        self.size = sum(each.nbytes for each in having)  # not by their values, on which the ranks may disagree
         while having and not _is_nonzero(having[-1].grad):
             having.pop()
-        self.size = sum(each.nbytes for each in having)
         if having and self._probe is None and not self.carries_over:
             self._probe = _Probe(having, self.note_use)
 

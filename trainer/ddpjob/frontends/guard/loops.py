@@ -5,8 +5,10 @@ import enum
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
+from ddpjob.frontends.guard.counting import Readers
 from ddpjob.frontends.guard.feeds import Feed
 from ddpjob.frontends.guard.notes import Note
+from ddpjob.frontends.guard.variables import StoredVariables, Variables
 
 _END_NOTES_KEPT = 16
 
@@ -61,8 +63,10 @@ class Stage(enum.Enum):
 
     OPEN = "open"
     EXHAUSTED = "exhausted"
-    # By a `break`, a `return` or an exception.
+    # By a `break` or a `return`.
     LEFT = "left"
+    # By an exception, such as that of `sys.exit`.
+    FAILED = "failed"
     # The loop around it has moved on, while the script still holds its iterator.
     OVERTAKEN = "overtaken"
     # It is on the way to where the last attempt was, and has not found its item yet.
@@ -93,6 +97,9 @@ class Loop:
     stage: Stage = Stage.OPEN
     start: Note | None = None
     first_value: int | None = None
+    # Both from its first fetch on.
+    readers: Readers | None = None
+    variables: Variables | None = None
     # Of the current item. Only some items are noted, since that takes longer than a small step.
     index: int = -1
     item: Item | None = None
@@ -115,6 +122,9 @@ class Loop:
     @property
     def may_hold_training_loop(self) -> bool:
         return self.index < 0 or self.has_training_children or (self.has_children and not self.has_trained)
+
+    def read_variables(self) -> StoredVariables | None:
+        return None if self.variables is None else self.variables.read(has_ended=not self.is_open)
 
     def stored(self) -> StoredLoop:
         assert self.item is not None

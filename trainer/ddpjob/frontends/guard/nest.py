@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ddpjob.errors import Error
-from ddpjob.frontends.guard import census, feeds, variables
+from ddpjob.frontends.guard import census, counting, feeds, frames
 from ddpjob.frontends.guard.checks import Checks
 from ddpjob.frontends.guard.gradients import Gradients
 from ddpjob.frontends.guard.loaders import Loaders, is_loader, length_of
@@ -21,9 +21,9 @@ from ddpjob.frontends.guard.objects import Protected, parameters_of
 from ddpjob.frontends.guard.passes import Pass
 from ddpjob.frontends.guard.place import Place
 from ddpjob.frontends.guard.steps import ModelWatch, Steps
+from ddpjob.frontends.guard.variables import Variables
 from ddpjob.frontends.guard.way_back import WayBack
 from ddpjob.session.session import Session
-from ddpjob.state import weights
 
 _MAX_STEPS = 2**53
 
@@ -39,10 +39,12 @@ class Nest:
         self._steps = Steps(protected, self._after_step)
         self._watch = ModelWatch(protected)
         self._checks = Checks(session, protected)
-        self.notes = Notes(protected, self._loaders, self._cursor)
+        self.notes = Notes(protected, self._loaders, session)
         self.place = Place(session, protected, self._gradients)
         # Until a restarted script is back where it was.
         self.way_back: WayBack | None = None
+        # The step at which the last loop has ended, unless an exception has ended it.
+        self.end_step: int | None = None
         self._top: Siblings | None = None
         self._first_lengths: dict[str, int | None] = {}
         self._fetching: Loop | None = None
@@ -79,14 +81,15 @@ class Nest:
         if not self.open or self.open[-1] is not loop:
             self._return_to(loop)
         if loop.index < 0:
-            self._checks.at_first_fetch(loop)
+            loop.readers, frame = counting.readers_of(iterator), frames.loop_frame()
+            loop.variables = frame and Variables(self._protected, frame)
         if self.way_back is not None and len(self.open) <= self.way_back.depth + (loop.stage is Stage.SEEKING):
             return self._go_back(loop, self.way_back)
         session, step = self._session, self._cursor.step
         self._watch.stop()
         loop.model_has_run, loop.children = False, None
         self._stepped_last, self._steps.stepped = self._steps.stepped, set()
-        is_safe = step > loop.step_at_item and step > self._safe_step and self._allows_safe_point(loop, iterator)
+        is_safe = step > loop.step_at_item and step > self._safe_step and self._allows_safe_point(loop)
         saves = is_safe and session.wants_state()
         takes_notes = saves or loop.may_hold_training_loop
         before, mark = (self._note_for(loop), loop.feed.mark()) if takes_notes else (None, None)
@@ -94,9 +97,8 @@ class Nest:
         loop.index, loop.step_at_item, loop.item = loop.index + 1, step, None
         if takes_notes:
             fingerprint, state = feeds.fingerprint(value), loop.feed.state()
-            loop.item = Item(
-                before=before, after=self.notes.take(), mark=mark, feed_state=state, fingerprint=fingerprint
-            )
+            after = self.notes.take(loop.read_variables())
+            loop.item = Item(before=before, after=after, mark=mark, feed_state=state, fingerprint=fingerprint)
         if loop.has_training_children and len(self.open) == 1:
             session.counters.epoch = self._cursor.epoch = loop.index
         if is_safe:
@@ -107,31 +109,31 @@ class Nest:
             loop.item = None
         return value
 
-    def leave(self, loop: Loop) -> None:
+    def leave(self, loop: Loop, stage: Stage) -> None:
         """The script has let go of the loop's iterator."""
         if loop.is_open and not self._session.is_closed and os.getpid() == self._pid:
             self._return_to(loop)
-            self._end(loop, Stage.LEFT)
+            self._end(loop, stage)
 
     def leave_all(self) -> None:
         """At a clean exit. The script may have left a loop, and kept its iterator in a variable."""
         if self.open and self.way_back is None:
-            self.leave(self.open[0])
+            self.leave(self.open[0], Stage.LEFT)
 
     def _prepare(self) -> Siblings:
         """Before the first loop, when the script has made its wrappers and its loaders. Collective."""
         session, protected = self._session, self._protected
         self._checks.before_first_loop()
-        names = {id(value): name for name, value in variables.script_variables().items()}
+        names = {id(value): name for name, value in frames.script_variables().items()}
         loaders = self._loaders.name_all(census.find_all(is_loader), names)
         self._first_lengths = {key: length_of(loader) for key, loader in loaders.items()}
         if self.way_back is not None:
             self.way_back.check_lengths(self._first_lengths)
             self.place.lengths = {key: self._first_lengths.get(key) for key in self.way_back.stored["lengths"]}
-        order = {id(module): index for index, module in enumerate(protected.modules())}
+        order = {id(each): index for index, each in enumerate(protected.parameters())}
         wrappers = census.find_all(lambda kind: issubclass(kind, DistributedDataParallel))
-        wrappers = [each for each in wrappers if id(weights.unwrap(each)) in order]
-        protected.wrappers = sorted(wrappers, key=lambda each: order[id(weights.unwrap(each))])
+        held = {each: sorted(order[key] for key in map(id, each.parameters()) if key in order) for each in wrappers}
+        protected.wrappers = sorted(filter(held.get, wrappers), key=held.__getitem__)
         for wrapper in protected.wrappers:
             session.track_wrapper(wrapper)
         trained = [each for each in parameters_of(protected.optimizers[0]) if each.requires_grad]
@@ -197,10 +199,10 @@ class Nest:
             self._fetching = None
             session.work()
 
-    def _allows_safe_point(self, loop: Loop, iterator: object) -> bool:
+    def _allows_safe_point(self, loop: Loop) -> bool:
         if not loop.has_safe_points:
             loop.has_safe_points = True
-            self._checks.at_first_safe_point(self.open, iterator)
+            self._checks.at_first_safe_point(self.open)
             self.place.lengths |= {
                 each.key: self._first_lengths[each.key] for each in loop.feed.passes if each.key in self._first_lengths
             }
@@ -224,7 +226,7 @@ class Nest:
         self._checks.at_safe_point(count, self._loaders)
         saves = self._gradients.at_safe_point(loop.name.site, self._stepped_last, saves) and saves
         if saves:
-            self._checks.before_saving()
+            self._checks.before_saving(self.open)
             self.place.loops = self.open.copy()
             self._session.counters.total_steps = self._estimate_total_steps(loop)
         self._session.safe_point(lambda: saves)
@@ -249,7 +251,7 @@ class Nest:
             if parent is not None:
                 parent.model_has_run = True  # as in an evaluation
             return
-        end = self.notes.take()
+        end = self.notes.take(loop.read_variables())
         loop.siblings.add_trained(loop.name, end)
         stepped, self._steps.stepped = self._steps.stepped or self._stepped_last, set()
         if parent is not None:
@@ -260,7 +262,10 @@ class Nest:
         loop.item = Item(before=None, after=end, mark=None, feed_state=None, fingerprint=0)
         self.place.loops = [loop]
         self._gradients.at_loop_end(stepped)
-        if self._cursor.step > loop.first_step and stage is Stage.EXHAUSTED:
+        self.end_step = None if stage is Stage.FAILED else self._cursor.step
+        if stage is Stage.FAILED:  # a step may be half done, so the last safe point stays the place to resume
+            self._session.abandon_loop()
+        elif self._cursor.step > loop.first_step and stage is Stage.EXHAUSTED:
             self._session.counters.total_steps = self._cursor.step
             self._session.end_loop(all_wait=False)
         elif self._cursor.step > loop.first_step:

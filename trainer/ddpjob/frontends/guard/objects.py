@@ -58,7 +58,7 @@ class Protected:
     def parameters(self) -> list[torch.nn.Parameter]:
         return [parameter for model in self.models for parameter in model.parameters()]
 
-    def _tensors(self) -> list[torch.Tensor]:
+    def tensors(self) -> list[torch.Tensor]:
         return [*self.parameters(), *(buffer for model in self.models for buffer in model.buffers())]
 
     def _add(self, item: Any, key: str, name: str) -> None:
@@ -66,7 +66,7 @@ class Protected:
             return
         if isinstance(item, DataLoader):
             return  # every loader is looked after anyway
-        holder = None if values.is_replicated(item) else Holder(name, item, self._tensors)
+        holder = None if values.is_replicated(item) else Holder(name, item, self.tensors)
         for each in holder.originals.values() if holder else [item]:
             if isinstance(each, torch.nn.Module):
                 self._add_model(weights.unwrap(each))

@@ -54,11 +54,10 @@ class Steps:
 
 
 class ModelWatch:
-    """Tells whether a model that trains has run. Its hook is gone during a step, and sits on no model."""
+    """Tells whether a protected model has run. Its hook is gone during a step, and sits on no model."""
 
     def __init__(self, protected: Protected) -> None:
-        trained = {id(each) for optimizer in protected.optimizers for each in parameters_of(optimizer)}
-        self._modules = {id(each) for each in protected.modules() if not trained.isdisjoint(map(id, each.parameters()))}
+        self._modules = {id(each) for each in protected.modules() if next(each.parameters(), None) is not None}
         self._hook: Any = None
         self._has_run = False
         warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")

@@ -15,7 +15,9 @@ import torch
 from ddpjob.errors import Error
 from ddpjob.state import layout, randomness
 
-_PLAIN = frozenset([type(None), bool, int, float, str])
+# A larger object, such as a moving average of the weights, is not copied into notes.
+SMALL_BYTES = 2**20
+PLAIN = frozenset([type(None), bool, int, float, str])
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 # What can be built again from its name.
 _BUILDERS: dict[str, Any] = {
@@ -42,7 +44,7 @@ def is_replicated(item: object) -> bool:
 
 def walk(item: Any, path: str) -> Iterator[tuple[str, Any]]:
     """`item`, and all that its lists and dicts hold."""
-    if type(item) in _PLAIN:
+    if type(item) in PLAIN:
         return
     yield path, item
     if isinstance(item, dict | list | tuple | collections.deque) and not is_stateful(item):
@@ -64,7 +66,7 @@ class Holder:
         # A feed has put it where it belongs, and a second restore would move it.
         self.is_placed = False
         self._weights = weights
-        if type(root) in _PLAIN or (is_numpy(root) and not hasattr(root, "__len__")):
+        if type(root) in PLAIN or (is_numpy(root) and not hasattr(root, "__len__")):
             raise Error(
                 f"{name} is a {type(root).__name__}, which ddpjob.protect cannot change in place. Keep it in a dict, "
                 "as in state = {'best': 0.0}, and pass that."
@@ -137,7 +139,7 @@ class _Freezer:
         self._bytes_left = most_bytes
 
     def freeze(self, value: Any, path: str) -> Any:
-        if type(value) in _PLAIN or type(value) in _LOADABLE:
+        if type(value) in PLAIN or type(value) in _LOADABLE:
             return value
         at = self._paths.get(id(value))
         described = {"at": at, "type": type(value).__name__}
@@ -162,8 +164,9 @@ class _Freezer:
             pairs = [[self.freeze(key, path), self.freeze(item, f"{path}[{key!r}]")] for key, item in value.items()]
             factory = getattr(value, "default_factory", None) if at is None else None
             return {**described, "is": "mapping", "of": pairs, "option": factory and factory.__name__}
-        items = [item if type(item) in _PLAIN else self.freeze(item, f"{path}[{n}]") for n, item in enumerate(value)]
-        return {**described, "is": "sequence", "of": items, "option": getattr(value, "maxlen", None)}
+        items = [item if type(item) in PLAIN else self.freeze(item, f"{path}[{n}]") for n, item in enumerate(value)]
+        option = type(value).__module__ if _is_named_tuple(type(value)) else getattr(value, "maxlen", None)
+        return {**described, "is": "sequence", "of": items, "option": option}
 
     @functools.cached_property
     def _weight_indices(self) -> dict[object, int]:
@@ -185,15 +188,24 @@ def _memory_of(tensor: torch.Tensor) -> object:
 
 def is_numpy(value: Any) -> bool:
     numpy = sys.modules.get("numpy")
-    return numpy is not None and isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind not in "OV"
+    return numpy is not None and issubclass(type(value), numpy.ndarray | numpy.generic) and value.dtype.kind not in "OV"
+
+
+def _is_named_tuple(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, tuple) and hasattr(kind, "_make")
 
 
 def _can_build(value: Any) -> bool:
+    if _is_named_tuple(kind := type(value)):
+        return getattr(sys.modules.get(kind.__module__), kind.__name__, None) is kind
     return type(value) in _BUILDERS.values() and getattr(value, "default_factory", None) in (None, *_BUILDERS.values())
 
 
 def _build(state: dict[str, Any], items: Sequence[Any] = ()) -> Any:
-    kind, option = _BUILDERS[state["type"]], state["option"]
+    option = state["option"]
+    if state["type"] not in _BUILDERS and _is_named_tuple(named := vars(sys.modules[option])[state["type"]]):
+        return named._make(items)
+    kind = _BUILDERS[state["type"]]
     if kind is collections.defaultdict:
         return kind(option and _BUILDERS[option])
     return kind(items, option) if kind is collections.deque else kind(items)

@@ -55,7 +55,12 @@ class WayBack:
         loop.start, loop.index, loop.item = stored["start"], index, item
         if not self._goes_on(loop, stored):
             self._restore(self._loops[-1]["item"])
-            self._session.log.info("the loop in %s has nothing left to do", loop.name.site)
+            why = (
+                "was left by a break, and stays left"
+                if stored["stage"] == Stage.LEFT.value
+                else "has nothing left to do"
+            )
+            self._session.log.info("the loop in %s %s", loop.name.site, why)
             loop.stage = Stage.LEFT if stored["stage"] == Stage.LEFT.value else Stage.EXHAUSTED
             raise StopIteration
         self._notes.put_back(stored["start"])

@@ -91,7 +91,7 @@ class Process:
         prepared = list(objects)
         for index, item in enumerate(objects):
             if isinstance(item, DataLoader) and train:
-                loader = ShareLoader(item, self._group, self._training_pass, None, False, (1, 1), self.session.log)
+                loader = ShareLoader(item, self._group, self._training_pass, None, False, (1, 1), self.session)
                 prepared[index] = loader.take_share(self.rank, self.world_size)
             elif isinstance(item, DataLoader):
                 prepared[index] = EvaluationLoader(item, self._group, self._evaluation_pass)

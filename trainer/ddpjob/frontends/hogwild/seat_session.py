@@ -47,6 +47,10 @@ class SeatSession:
         if name in self._stored:
             item.load_state_dict(self._stored.pop(name))
 
+    def admit(self, reason: str) -> None:
+        """The job's status says already that Hogwild is not exact."""
+        self.log.warning("%s", reason)
+
     def begin_loop(self) -> None:
         self._counts_from = 0
 

@@ -68,7 +68,7 @@ class Loop:
                 yield cursor.epoch
                 self._leave_step()
                 if self._pass is _Pass.CUT_SHORT:
-                    self._session.log.warning(
+                    self._session.admit(
                         "a resumed or accumulating epoch was cut short. If that went by a count of batches, the run "
                         "now differs from an undisturbed one: count with run.step"
                     )

@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import logging
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -17,13 +16,13 @@ from ddpjob.frontends.loop.models import Mode, Prepared, Replicated
 
 
 class Stepper:
-    def __init__(self, mode: Mode, log: logging.Logger) -> None:
+    def __init__(self, mode: Mode, admit: Callable[[str], None]) -> None:
         self.models: list[Prepared] = []
         self.scaler = torch.GradScaler(mode.device_type) if mode.half is torch.float16 else None
         # The micro-batch that the loop's body is working on.
         self.share: Share | None = None
         self._mode = mode
-        self._log = log
+        self._admit = admit
         self._optimizers: list[Optimizer] = []
         self._undo = contextlib.ExitStack()
         self._weight_hooks: list[Any] = []
@@ -223,7 +222,7 @@ class Stepper:
             raise Error(f"{name} would step on gradients that precision='fp16' has scaled. Give it to run.prepare.")
         if not self._warned:
             self._warned = True
-            self._log.warning("%s loses its state on a resume. Give it to run.prepare", name)
+            self._admit(f"{name} loses its state on a resume. Give it to run.prepare")
 
     def _cannot_accumulate(self, what: str, fix: str) -> Error:
         return Error(

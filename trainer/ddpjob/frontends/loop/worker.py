@@ -27,10 +27,16 @@ class Worker:
         self.session = session
         self.rank, self.world_size = group.rank, group.size
         self.mode = models.Mode(group.device.type, models.PRECISIONS[precision], session.stopwatch.own_time)
-        self.body = Stepper(self.mode, session.log)
+        self.body = Stepper(self.mode, session.admit)
         self.loop = Loop(session, self.body, group.rank, self.seed)
         self._min_size = min(group.size, settings.min_nodes * group.local_size if settings.min_nodes else group.size)
         self._init_from = None if session.is_resuming else settings.init_from
+        if group.size != session.cursor.full_size:
+            session.admit(
+                f"the run began with {session.cursor.full_size} worker(s), and {group.size} now train. Its steps have "
+                "the same samples, but sums, dropout and batch norm differ",
+                is_news=False,
+            )
         if self.body.scaler is not None:
             session.track(Kind.SCALER, self.body.scaler)
 
@@ -64,7 +70,7 @@ class Worker:
             elif isinstance(item, DataLoader):
                 sizes = self.session.cursor.full_size, self._min_size
                 prepared[index] = TrainingLoader(
-                    item, self._group, self.loop.training_pass, global_batch_size, accumulate, sizes, self.session.log
+                    item, self._group, self.loop.training_pass, global_batch_size, accumulate, sizes, self.session
                 )
                 self.session.track(Kind.LOADER, prepared[index])
             elif all(hasattr(item, name) for name in ("optimizer", "step", "state_dict", "load_state_dict")):

@@ -1,7 +1,6 @@
 """The loaders that `prepare` returns."""
 
 import dataclasses
-import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +12,7 @@ from ddpjob.frontends.loop.data.order import batching_of
 from ddpjob.frontends.loop.data.plan import Split
 from ddpjob.frontends.loop.data.sources import Batches, Pass, source_for
 from ddpjob.frontends.loop.data.transfer import on_device
+from ddpjob.frontends.loop.roles import LoopSession
 from ddpjob.session.group import Group
 
 
@@ -67,14 +67,14 @@ class TrainingLoader(Loader):
         global_batch_size: int | None,
         accumulate: bool,
         sizes: tuple[int, int],
-        log: logging.Logger,
+        session: LoopSession,
     ) -> None:
         """`sizes` are the job's workers at its first start, and the fewest that it may have."""
         super().__init__(original, group, iterate)
         full_size, self._min_size = sizes
         self._accumulate = accumulate
         self._follows_checkpoint = accumulate and global_batch_size is None
-        self._log = log
+        self._session = session
         per_worker = self._split.batch_size
         self._set_global_batch(global_batch_size or per_worker * (full_size if accumulate else group.size))
         if not accumulate and self.global_batch_size > per_worker * self._min_size and global_batch_size:
@@ -128,10 +128,10 @@ class TrainingLoader(Loader):
             raise ValueError(f"the dataset's length was {state['length']} and is now {self._source.length}")
         stored = state["global_batch_size"]
         if self._follows_checkpoint and stored != self.global_batch_size:
-            self._log.info("keeping this run's global batch of %d; global_batch_size= would change it", stored)
+            self._session.log.info("keeping this run's global batch of %d; global_batch_size= would change it", stored)
             self._set_global_batch(stored)
         elif stored != self.global_batch_size:
-            self._log.warning("the global batch was %d and is now %d", stored, self.global_batch_size)
+            self._session.admit(f"the global batch was {stored} and is now {self.global_batch_size}")
 
     def _steps_in(self, length: int) -> int:
         return self._split.steps_in(length)

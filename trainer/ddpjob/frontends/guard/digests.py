@@ -1,0 +1,82 @@
+"""Tells cheaply whether one of the script's values has changed, in place or between two attempts."""
+
+import collections
+import itertools
+import sys
+import sysconfig
+import zlib
+from typing import Any, NamedTuple
+
+import torch
+
+from ddpjob.frontends.guard import feeds, values
+from ddpjob.frontends.guard.objects import Protected
+from ddpjob.state import layout, randomness, weights
+
+# Of a container, from each end.
+_SAMPLED = 32
+_DEPTH = 3
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+
+class Digest(NamedTuple):
+    # From a sample. It is the same in every process.
+    content: int
+    # torch counts a tensor's changes, also those outside the sample.
+    changes: int
+    has_tensors: bool
+
+
+class Digester:
+    def __init__(self, protected: Protected) -> None:
+        self._protected = protected
+        self._weights = {each.data_ptr() for each in protected.tensors() if layout.can_hold(each)}
+        self._changes, self._has_tensors = 0, False
+
+    def digest(self, value: Any) -> Digest | None:
+        """None for a value that it cannot look into, or that is protected."""
+        self._changes, self._has_tensors = 0, False
+        if (sample := self._sample(value, _DEPTH)) is None:
+            return None
+        return Digest(zlib.crc32(repr(sample).encode(errors="backslashreplace")), self._changes, self._has_tensors)
+
+    def _sample(self, value: Any, depth: int) -> Any:
+        kind = type(value)  # `isinstance` would run the code of proxies and lazy modules
+        if kind in values.PLAIN:
+            return [value[:4096] if kind is str else value]
+        if issubclass(kind, torch.Tensor) or values.is_numpy(value):
+            return self._sample_numbers(value)
+        if issubclass(kind, torch.nn.Module):
+            own = (each for each in weights.unwrap(value).parameters() if not self._protected.covers(each))
+            return self._sample(list(own) or None, depth=1) if not self._protected.covers(value) else None
+        if randomness.is_generator(value):
+            return None if self._protected.covers(value) else randomness.state_of(value)
+        if issubclass(kind, set | frozenset):
+            return None if self._protected.covers(value) else len(value)
+        if is_record(kind) and not self._protected.covers(value):
+            value = getattr(value, "__dict__", {})
+        elif not issubclass(kind, dict | list | tuple | collections.deque) or self._protected.covers(value):
+            return None
+        items = value.values() if isinstance(value, dict) else value
+        ends = itertools.chain(itertools.islice(items, _SAMPLED), itertools.islice(reversed(items), _SAMPLED))
+        return len(items), [self._sample(each, depth - 1) for each in itertools.islice(ends, len(items) * bool(depth))]
+
+    def _sample_numbers(self, value: Any) -> int | None:
+        if self._protected.covers(value):
+            return None
+        if isinstance(value, torch.Tensor):
+            if value.is_meta or not layout.can_hold(value) or value.data_ptr() in self._weights:
+                return None
+            self._changes += 0 if value.is_inference() else value._version
+        self._has_tensors |= value.ndim > 0
+        return feeds.fingerprint(value)
+
+
+def is_record(kind: type) -> bool:
+    """A class of the script's own, such as a meter, whose attributes are as good as variables."""
+    if issubclass(kind, type | torch.utils.data.Dataset | torch.utils.data.Sampler | torch.utils.data.DataLoader):
+        return False  # the feeds find the place in the data
+    if kind.__name__ in ("Namespace", "SimpleNamespace") or kind.__module__ == "__main__":
+        return True
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return file is not None and not file.startswith(_INSTALLED) and not kind.__module__.startswith("ddpjob.frontends")
