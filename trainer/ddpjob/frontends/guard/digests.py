@@ -1,6 +1,7 @@
 """Tells cheaply whether one of the script's values has changed, in place or between two attempts."""
 
 import collections
+import contextlib
 import itertools
 import sys
 import sysconfig
@@ -16,7 +17,7 @@ from ddpjob.state import layout, randomness, weights
 # Of a container, from each end.
 _SAMPLED = 32
 _DEPTH = 3
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_INSTALLED = (sysconfig.get_path("stdlib") + "/", "/site-packages/", "/dist-packages/")
 
 
 class Digest(NamedTuple):
@@ -36,7 +37,10 @@ class Digester:
     def digest(self, value: Any) -> Digest | None:
         """None for a value that it cannot look into, or that is protected."""
         self._changes, self._has_tensors = 0, False
-        if (sample := self._sample(value, _DEPTH)) is None:
+        sample = None
+        with contextlib.suppress(RuntimeError):  # another thread is changing it
+            sample = self._sample(value, _DEPTH)
+        if sample is None:
             return None
         return Digest(zlib.crc32(repr(sample).encode(errors="backslashreplace")), self._changes, self._has_tensors)
 
@@ -79,4 +83,6 @@ def is_record(kind: type) -> bool:
     if kind.__name__ in ("Namespace", "SimpleNamespace") or kind.__module__ == "__main__":
         return True
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return file is not None and not file.startswith(_INSTALLED) and not kind.__module__.startswith("ddpjob.frontends")
+    return (
+        file is not None and not kind.__module__.startswith("ddpjob.") and not any(each in file for each in _INSTALLED)
+    )

@@ -233,9 +233,14 @@ def _sample(item: Any, depth: int) -> Any:
         return item[:_SAMPLED]
     if isinstance(item, int | float):
         return item
-    if (isinstance(item, torch.Tensor) and layout.can_hold(item)) or values.is_numpy(item):
-        flat = item.reshape(-1)
-        return tuple(item.shape), flat[:: len(flat) // _SAMPLED + 1].tolist()
+    if values.is_numpy(item):
+        return item.shape, item.flat[:: item.size // _SAMPLED + 1].tolist()
+    if isinstance(item, torch.Tensor) and layout.can_hold(item):
+        stride = item.numel() // _SAMPLED + 1
+        if item.is_contiguous():
+            return tuple(item.shape), item.detach().view(-1)[::stride].tolist()
+        places = torch.arange(0, item.numel(), stride, device=item.device)  # flattening would copy all of it
+        return tuple(item.shape), item.detach()[torch.unravel_index(places, item.shape)].tolist()
     if dataclasses.is_dataclass(item):
         item = [getattr(item, field.name, None) for field in dataclasses.fields(item)]
     if depth and isinstance(item, Mapping | list | tuple):

@@ -84,7 +84,7 @@ class Variables:
         parts = content if type(content) is list and len(content) == 1 else [content]
         if any(isinstance(each, Sized) and not _is_short(each) for each in parts):
             return False
-        with contextlib.suppress(Error):
+        with contextlib.suppress(Error, RuntimeError):
             holder = Holder(path, content, self._protected.tensors)
             is_plain = not any(map(values.is_stateful, holder.originals.values()))
             if is_plain and (copy := holder.copy_if_small(values.SMALL_BYTES)) is not None:
