@@ -2,6 +2,7 @@
 
 import json
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -27,16 +28,16 @@ def launch(system: str) -> dict[str, float]:
 
 
 def main() -> None:
-    options = parser_for(__doc__, repeats=5, words=list(MOST_MICROSECONDS)).parse_args()
+    options = parser_for(__doc__, repeats=7, words=list(MOST_MICROSECONDS)).parse_args()
     results = in_turn(["torchrun", *([options.only] if options.only else MOST_MICROSECONDS)], options.repeats, launch)
-    print_head("Loop over", "System", "Step, µs", "Fastest launch ÷ torchrun's", "Added, µs", "Target")
+    print_head("Loop over", "System", "Step, µs", "÷ torchrun's", "Added, µs", "Target")
     for loop in results["torchrun"][0]:
-        plain = min(each[loop] for each in results["torchrun"])
+        plain = statistics.median(each[loop] for each in results["torchrun"])
         for system, launches in results.items():
             steps = [each[loop] for each in launches]
-            added = min(steps) - plain
+            added = statistics.median(steps) - plain
             verdict = Target("at most", MOST_MICROSECONDS[system]).verdict(added) if system != "torchrun" else ""
-            print_row(loop, system, spread(steps, ".1f"), f"{min(steps) / plain:.2f}", f"{added:.1f}", verdict)
+            print_row(loop, system, spread(steps, ".1f"), f"{1 + added / plain:.2f}", f"{added:.1f}", verdict)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-STEPS = 20_000
+STEPS = 50_000
 
 dist.init_process_group("gloo")
 model = torch.nn.Linear(1, 1, bias=False)

@@ -291,6 +291,7 @@ def test_a_ddp_wrapper_around_several_protected_parts_keeps_its_order_of_sums(tm
 def test_a_compiled_model_resumes(tmp_path):
     def script(training):
         training.model = torch.compile(training.model, backend="eager")
+        training.optimizer.step = torch.compile(training.optimizer.step, backend="eager")
         epochs(3)(training)
 
     assert_resumes_exactly(script, tmp_path, 4)

@@ -229,3 +229,10 @@ def test_three_or_more_workers_with_batch_norm_resume_to_the_same_bits(tmp_path,
     ):
         assert first_step == 5
         assert_same_bits(resumed, expected)
+
+
+def test_a_run_at_another_size_no_longer_says_that_it_is_exact(start):
+    example = ("-m", "ddpjob.examples.linear_regression", "--epochs")
+    assert start("--workers-per-node", 2, *example, 1).succeeds()["protection"] == "Exact"
+    status = start(*example, 2).succeeds()
+    assert (status["protection"], "began with 2 worker(s)" in status["protectionReason"]) == ("Watched", True)

@@ -70,7 +70,8 @@ class Reports:
         if self._row and self._keeps_lines:
             self._rows.append((step, self._row))
         self._row = {}
-        self._write_rows(wait=False)
+        if self._rows or self._backlog:
+            self._write_rows(wait=False)
 
     def discard_row(self) -> None:
         self._row = {}

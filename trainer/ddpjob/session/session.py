@@ -8,6 +8,7 @@ import contextlib
 import functools
 import os
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -158,7 +159,7 @@ class Session:
         counters.step = self.cursor.step
         self.stopwatch.end_step()
         counters.steps_done += count
-        counters.note_progress()
+        counters.last_progress = time.monotonic_ns()
 
     def wants_state(self) -> bool:
         """Whether a safe point here will save. For a front end that must note something first."""

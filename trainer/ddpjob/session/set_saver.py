@@ -119,9 +119,10 @@ class SetSaver(Saver):
 
     def _plan_for(self, step: int, due: Due | None) -> Plan | None:
         # A rank that expects rank 0 to commit stops for that, so that the commit is of this very step.
-        holders = [self._rank] * (due is not None) + [0] * self._schedule.expects_commit(step)
-        if not holders:
+        expects_commit = self._schedule.expects_commit(step)
+        if due is None and not expects_commit:
             return self._peers.plan_for(step, None)
+        holders = [self._rank] * (due is not None) + [0] * expects_commit
         started = time.perf_counter()
         plan = self._peers.plan_for(step, Plan(step, frozenset(holders), pauses=due is Due.PAUSE))
         self._agreeing_seconds += time.perf_counter() - started

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from ddpjob.wire.counters import Counters, Part
 
 # A script with a loop of its own never ends a step.
 _MAX_MARKS = 4096
+# Looking up an enum's member is slow, and each step needs these.
+_USEFUL, _REPEATED = Part.USEFUL, Part.REPEATED
 
 
 class OwnTime:
@@ -21,6 +23,7 @@ class OwnTime:
         self._counters = counters
         self._device = device
         self._on_gpu = device.type == "cuda"
+        self._now: Callable[[], Any] = self._record_event if self._on_gpu else time.monotonic_ns
         # Starts and stops in turn. On a GPU they are events, since the host runs ahead of the device.
         self._marks: list[Any] = []
         self._finished: collections.deque[list[Any]] = collections.deque(maxlen=64)
@@ -41,21 +44,21 @@ class OwnTime:
         self._marks = [self._now()]
 
     def end_step(self) -> None:
-        self.pause()
-        self._finished.append(self._marks)
-        self.start_over()
-        while self._finished and (not self._on_gpu or all(mark.query() for mark in self._finished[0])):
+        marks, now = self._marks, self._now()
+        self._marks = [now]
+        if len(marks) % 2:
+            marks.append(now)
+        if not self._on_gpu:
+            self._counters.add_own_time(sum(marks[1::2]) - sum(marks[::2]))
+            return
+        self._finished.append(marks)
+        while self._finished and all(mark.query() for mark in self._finished[0]):
             marks = self._finished.popleft()
-            if self._on_gpu:
-                spans = zip(marks[::2], marks[1::2], strict=True)
-                self._counters.add_own_time(int(1e6 * sum(start.elapsed_time(stop) for start, stop in spans)))
-            else:
-                self._counters.add_own_time(sum(marks[1::2]) - sum(marks[::2]))
+            spans = zip(marks[::2], marks[1::2], strict=True)
+            self._counters.add_own_time(int(1e6 * sum(start.elapsed_time(stop) for start, stop in spans)))
 
-    def _now(self) -> Any:
-        if self._on_gpu:
-            return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
-        return time.monotonic_ns()
+    def _record_event(self) -> Any:
+        return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
 
 
 def _unread() -> OwnTime:
@@ -80,7 +83,7 @@ class Stopwatch:
         self.own_time.start_over()
 
     def work(self) -> None:
-        self.switch(Part.REPEATED if self._counters.step < self._furthest_step else Part.USEFUL)
+        self.switch(_REPEATED if self._counters.step < self._furthest_step else _USEFUL)
 
     def switch(self, part: Part) -> int:
         """Returns how long the last part ran."""

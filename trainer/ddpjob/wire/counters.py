@@ -4,12 +4,13 @@ A write costs a step next to nothing, and the agent can read them from a worker 
 """
 
 import contextlib
+import ctypes
 import enum
+import inspect
 import mmap
 import os
 import time
 from collections.abc import Iterator
-from typing import overload
 
 _SIZE = mmap.PAGESIZE
 _OWN_TIMES = range(32, 64)
@@ -24,49 +25,43 @@ class Part(enum.IntEnum):
     REPEATED = 19
 
 
-class _Cell:
-    def __init__(self, index: int) -> None:
-        self._index = index
+class Counters(ctypes.Structure):
+    """A ctypes field is read and written several times as fast as a property."""
 
-    @overload
-    def __get__(self, counters: None, owner: type) -> "_Cell": ...
-    @overload
-    def __get__(self, counters: "Counters", owner: type) -> int: ...
-    def __get__(self, counters: "Counters | None", owner: type) -> "int | _Cell":
-        return self if counters is None else counters.cells[self._index]
-
-    def __set__(self, counters: "Counters", value: int) -> None:
-        counters.cells[self._index] = value
-
-
-class Counters:
-    step = _Cell(0)
-    epoch = _Cell(1)
-    passed_step = _Cell(2)
+    step: int
+    epoch: int
+    passed_step: int
     # Since this worker started.
-    steps_done = _Cell(3)
-    samples_done = _Cell(4)
+    steps_done: int
+    samples_done: int
     # Both by `time.monotonic_ns`, which all processes of a machine share.
-    last_progress = _Cell(5)
-    busy_until = _Cell(6)
+    last_progress: int
+    busy_until: int
+    _unused: int
     # The only cell that the agent writes.
-    pause_wanted = _Cell(8)
+    pause_wanted: int
     # Where the first loop began, and where the current one will end, or 0.
-    first_step = _Cell(9)
-    total_steps = _Cell(10)
+    first_step: int
+    total_steps: int
     # By `time.monotonic_ns`: the start of the first loop, and the end of the last step.
-    began_at = _Cell(11)
-    stepped_at = _Cell(12)
+    began_at: int
+    stepped_at: int
     # The last snapshot's nanoseconds.
-    last_stall = _Cell(13)
-    gpu_memory = _Cell(14)
-    _own_times_added = _Cell(15)
+    last_stall: int
+    gpu_memory: int
+    _own_times_added: int
 
-    def __init__(self, file: int = -1) -> None:
+    def __new__(cls, file: int = -1) -> "Counters":
         """Maps `file`, or private memory where no agent is reading."""
         if file >= 0:
             os.ftruncate(file, _SIZE)
-        self.cells = memoryview(mmap.mmap(file, _SIZE)).cast("q")
+        counters = cls.from_buffer(memory := mmap.mmap(file, _SIZE))
+        counters.cells = memoryview(memory).cast("q")
+        return counters
+
+    def __init__(self, file: int = -1) -> None:
+        """That of a Structure would write its argument into the first field."""
+        self.cells: memoryview
 
     def seconds(self, part: Part) -> float:
         return self.cells[part] / 1e9
@@ -100,3 +95,6 @@ class Counters:
         finally:
             self.note_progress()
             self.busy_until = outer
+
+
+Counters._fields_ = [(name, ctypes.c_int64) for name in inspect.get_annotations(Counters)]

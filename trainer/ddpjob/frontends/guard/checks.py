@@ -18,7 +18,7 @@ from ddpjob.session.session import Session
 from ddpjob.state import randomness, weights
 
 # What changes between the first safe point and these is state. Later, a change may be a copy for an evaluation.
-_COMPARED_UNTIL = 3
+FIRST_SAFE_POINTS = 3
 
 
 class Checks:
@@ -64,7 +64,7 @@ class Checks:
                 "of that loop again, with nothing in the inner one. Guard it too: for epoch in guard(range(...))"
             )
 
-    def at_safe_point(self, count: int, loaders: Iterable[Any]) -> None:
+    def at_early_safe_point(self, count: int, loaders: Iterable[Any]) -> None:
         """`count` is how many this attempt has had."""
         if count == 1 and not self._session.stored_workers:  # a run that got past this check is not refused later
             self._strangers = {name: (each, self._digest(each)) for name, each in self._find_strangers(loaders)}
@@ -74,7 +74,7 @@ class Checks:
                     f"{name} (a {type(each).__name__}) changes while the script trains, and ddpjob.protect did not get "
                     f"it, so a fault would set it back. Pass it too: ddpjob.protect(..., {name})."
                 )
-        if count == _COMPARED_UNTIL:
+        if count == FIRST_SAFE_POINTS:
             self._strangers = {}
 
     def before_saving(self, loops: list[Loop]) -> None:

@@ -48,6 +48,10 @@ class _Habit:
     def may_carry_over(self) -> bool:
         return self.carries_over is not False or (self.looks <= _FIRST_PROBES and self.size <= _SMALL_BYTES)
 
+    @property
+    def is_probing(self) -> bool:
+        return self._probe is not None
+
     def look(self, optimizer: Optimizer) -> None:
         self.looks += 1
         having = [each for each in parameters_of(optimizer) if each.grad is not None and each.requires_grad]
@@ -70,24 +74,35 @@ class Gradients:
         self._habits: dict[tuple[int, bool, str], _Habit] = collections.defaultdict(_Habit)
         # By optimizer, at the current safe point.
         self._current: list[_Habit] = []
+        # What `_current` was chosen by, and whether one of them still probes.
+        self._last_point: tuple[str, set[int]] | None = None
+        self._is_looking = True
 
     def at_safe_point(self, site: str, stepped: set[int], saves: bool) -> bool:
         """`stepped` has the ids of the optimizers that have just stepped. False if a save should wait for a probe."""
-        self._current = [self._habits[id(each), id(each) in stepped, site] for each in self._optimizers]
+        if (site, stepped) != self._last_point:
+            self._last_point = site, set(stepped)
+            self._current = [self._habits[id(each), id(each) in stepped, site] for each in self._optimizers]
+        elif not saves and not self._is_looking:  # the usual step
+            return True
         may_save = True
         for optimizer, habit in zip(self._optimizers, self._current, strict=True):
             if saves or habit.looks <= _FIRST_PROBES:
                 habit.look(optimizer)
                 may_save &= habit.looks > 1 or habit.size <= _SMALL_BYTES
+        self._is_looking = any(habit.looks <= _FIRST_PROBES or habit.is_probing for habit in self._current)
         return may_save
 
     def after_step(self, optimizer: Optimizer) -> None:
+        if not self._is_looking:
+            return
         for each, habit in zip(self._optimizers, self._current, strict=False):
             if each is optimizer:
                 habit.note_use()
 
     def at_loop_end(self, stepped: set[int]) -> None:
         """The gradients that a loop leaves behind fare as those between its steps did."""
+        self._last_point = None
         if not self._current:
             self._current = [_Habit() for _ in self._optimizers]
         for index, optimizer in enumerate(self._optimizers):

@@ -105,11 +105,14 @@ class Loaders:
             (DataLoader, "__init__", self._make_loader),
             (DataLoader, "__iter__", self._begin_pass),
             (_BaseDataLoaderIter, "__init__", self._make_iterator),
-            (_BaseDataLoaderIter, "_next_index", self._next_index),
-            (_BaseDataLoaderIter, "__next__", self._next_batch),
         ]
         for owner, name, hook in hooks:
             setattr(owner, name, _hooked(getattr(owner, name), hook))
+        # These run in every step, where passing `*arguments` on costs microseconds.
+        iterator: Any = _BaseDataLoaderIter
+        next_index, next_batch = iterator._next_index, iterator.__next__
+        iterator._next_index = lambda each: self._next_index(next_index, each)
+        iterator.__next__ = lambda each: self._next_batch(next_batch, each)
 
     @property
     def _is_training_thread(self) -> bool:

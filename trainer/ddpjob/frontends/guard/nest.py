@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from ddpjob.errors import Error
 from ddpjob.frontends.guard import census, counting, feeds, frames
-from ddpjob.frontends.guard.checks import Checks
+from ddpjob.frontends.guard.checks import FIRST_SAFE_POINTS, Checks
 from ddpjob.frontends.guard.gradients import Gradients
 from ddpjob.frontends.guard.loaders import Loaders, is_loader, length_of
 from ddpjob.frontends.guard.loops import Item, Loop, Siblings, Stage
@@ -187,7 +187,7 @@ class Nest:
     def _fetch(self, loop: Loop) -> Any:
         session = self._session
         session.counters.note_progress()
-        if loop.has_trained:
+        if is_timed := loop.has_trained and loop.feed.may_draw:  # a range takes no time
             session.wait_for_data()
         self._fetching = loop
         try:
@@ -197,7 +197,8 @@ class Nest:
             raise
         finally:
             self._fetching = None
-            session.work()
+            if is_timed:
+                session.work()
 
     def _allows_safe_point(self, loop: Loop) -> bool:
         if not loop.has_safe_points:
@@ -223,7 +224,8 @@ class Nest:
     def _safe_point(self, loop: Loop, saves: bool) -> None:
         self._safe_step = self._cursor.step
         self._loaders.safe_points = self._steps.safe_points = count = self._steps.safe_points + 1
-        self._checks.at_safe_point(count, self._loaders)
+        if count <= FIRST_SAFE_POINTS:
+            self._checks.at_early_safe_point(count, self._loaders)
         saves = self._gradients.at_safe_point(loop.name.site, self._stepped_last, saves) and saves
         if saves:
             self._checks.before_saving(self.open)

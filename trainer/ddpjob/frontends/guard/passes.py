@@ -58,7 +58,7 @@ class Pass:
         return not self._repeats
 
     def next_index(self, indices: Any) -> Any:
-        jump, group = self.jump, max(1, self.processes)
+        jump, group = self.jump, self.processes or 1
         if jump is not None and self._requested and not self._requested % group:
             self.jump, self._repeats = None, max(0, jump["to"] - self._requested)
             if self._repeats:
@@ -81,7 +81,8 @@ class Pass:
                 self.is_exhausted = True
                 raise
         self._stand_in = batch if self._repeats else None
-        self._inbox.states.pop(self.batches_given - 3 * self.processes - _RUN_UP - 1, None)
+        if self.processes:
+            self._inbox.states.pop(self.batches_given - 3 * self.processes - _RUN_UP - 1, None)
         self.batches_given += 1
         return batch
 

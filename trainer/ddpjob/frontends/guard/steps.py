@@ -30,8 +30,17 @@ class Steps:
         self._pid = os.getpid()
         register_optimizer_step_post_hook(self._after_step)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if torch.compiler.is_compiling():  # only then, since `disable` costs microseconds
+            self._count_outside_graph(optimizer)
+        else:
+            self._count(optimizer)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _count_outside_graph(self, optimizer: Optimizer) -> None:
+        self._count(optimizer)
+
+    def _count(self, optimizer: Optimizer) -> None:
         if id(optimizer) not in self._known:
             self._check_stranger(optimizer)
             return
