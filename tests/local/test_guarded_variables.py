@@ -165,8 +165,12 @@ def a_large_tensor(training):
         scores[0] += 1
 
 
+class OwnModel(torch.nn.Sequential):
+    pass
+
+
 def a_model_that_changes_late(training):
-    guard, average = training.protect(), copy.deepcopy(training.bare)
+    guard, average = training.protect(), OwnModel(*copy.deepcopy(training.bare))
     for index in guard(range(12)):
         training.step()
         if index > 4:

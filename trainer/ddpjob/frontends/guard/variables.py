@@ -71,7 +71,7 @@ class Variables:
                 if digest.has_tensors and name in uses.read and not has_ended:
                     stored["inputs"][path] = digest.content
                 continue
-            if is_same_object and _has_variables(value, path):
+            if is_same_object and _has_variables(value, path) and not isinstance(value, torch.nn.Module):
                 continue  # its attributes come next
             replaced.add(path)
             group, content = (stored["changed"], value) if is_same_object else (stored["assigned"], [value])
