@@ -1,3 +1,4 @@
+import itertools
 import os
 
 import torch
@@ -27,7 +28,8 @@ def training(folder, epochs, kind):
         optimizer, scaler = torch.optim.Adam(model.parameters(), lr=0.01), torch.amp.GradScaler(kind, growth_interval=5)
         loader, total = DataLoader(X, 4, sampler=sampler), {"loss": torch.zeros((), device=device)}
         guard = ddpjob.protect(model, optimizer, scaler, total=total, output_dir=folder) if folder else iter
-        steps = 0
+        # A resume would restore a plain number, and this must count the steps of one attempt.
+        steps = itertools.count()
         for epoch in guard(range(epochs)):
             sampler.set_epoch(epoch)
             for x in guard(loader):
@@ -37,8 +39,8 @@ def training(folder, epochs, kind):
                 scaler.update()
                 optimizer.zero_grad()
                 total["loss"] += loss.detach()
-                steps += 1
-        return steps, {key: tensor.cpu() for key, tensor in {**bare.state_dict(), **total}.items()}
+                next(steps)
+        return next(steps), {key: tensor.cpu() for key, tensor in {**bare.state_dict(), **total}.items()}
 
     return train
 
