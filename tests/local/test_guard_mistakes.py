@@ -112,6 +112,18 @@ def a_zip_around_the_outer_loop(training):
             training.step()
 
 
+def two_guarded_loops_side_by_side(training):
+    guard = training.protect()
+    for _ in zip(guard(range(3)), guard(range(3)), strict=True):
+        training.step()
+
+
+def a_guarded_loop_that_is_never_read(training):
+    unread = iter(training.protect()(range(3)))
+    training.step()
+    return unread
+
+
 def around(wrap):
     def script(training):
         for _ in wrap(training.protect()(range(9))):
@@ -142,6 +154,8 @@ MISTAKES = [
     (an_iterator_from_before_protect, "is read across the items of a guarded loop"),
     (an_iterator_for_several_loops, "reads on in an iterator that an earlier loop has begun"),
     (a_guarded_iterator_in_another_loop, "is read on after the loop around it has moved on"),
+    (two_guarded_loops_side_by_side, "has begun before the one in .* has given an item"),
+    (a_guarded_loop_that_is_never_read, "has stepped outside every guarded loop"),
     (around(lambda items: enumerate(tqdm(items))), r"enumerate\(...\) around .* Put guard outermost"),
     (around(lambda items: zip(range(9), items, strict=True)), r"zip\(...\) around"),
     (a_zip_around_the_outer_loop, r"zip\(...\) around"),

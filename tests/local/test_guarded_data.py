@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset, WeightedRandomSampler
 from tqdm import tqdm
+from tqdm.auto import tqdm as auto_tqdm
 
 import ddpjob
 from support.guarded import Noisy, assert_resumes_exactly, interrupt, log_of, run, stored_files
@@ -63,6 +64,7 @@ WRAPPERS = {
     "guard(enumerate)": lambda guard, loader: guard(enumerate(loader, 1)),
     "tqdm(enumerate(guard))": lambda guard, loader: tqdm(enumerate(guard(loader)), total=len(loader)),
     "guard(enumerate(tqdm))": lambda guard, loader: guard(enumerate(tqdm(loader))),
+    "guard(enumerate(tqdm.auto))": lambda guard, loader: guard(enumerate(auto_tqdm(loader))),
     "guard(zip)": lambda guard, loader: guard(zip(range(35), loader, strict=False)),
     "guard(islice)": lambda guard, loader: guard(itertools.islice(enumerate(loader), 35)),
 }
@@ -77,7 +79,39 @@ def test_a_wrapped_loader_counts_on(tmp_path, wrapper):
             for index, x in WRAPPERS[wrapper](guard, loader):
                 training.step(x * (1 + index / 40))
 
-    assert_resumes_exactly(script, tmp_path, 66)
+    assert (
+        assert_resumes_exactly(script, tmp_path, 66) == (105 if "zip" in wrapper or "islice" in wrapper else 120) - 66
+    )
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "with a generator", "persistent", "stream"])
+def test_an_iterator_that_is_never_read_costs_no_safe_point(tmp_path, kind):
+    """The bar of tqdm.auto makes one, and then another for the loop."""
+
+    def script(training):
+        loader, validation, guard = LOADERS[kind](), DataLoader(Noisy(6), 2, shuffle=True), training.protect()
+        for _ in auto_tqdm(guard(range(3))):
+            batches, held_out = auto_tqdm(guard(loader)), auto_tqdm(guard(validation))
+            for x in batches:
+                training.step(x)
+            score = sum(training.bare(x).sum().item() for x in held_out)
+        return score
+
+    assert assert_resumes_exactly(script, tmp_path, 2, 40, 71) == 49
+    assert "WARNING" not in log_of(tmp_path)
+
+
+def test_a_model_that_runs_between_the_bar_and_its_loop_is_noticed(tmp_path):
+    def script(training):
+        guard = training.protect()
+        for _ in guard(range(3)):
+            bar = auto_tqdm(guard(range(4)))
+            scale = training.bare(torch.ones(3)).item()
+            for _ in bar:
+                training.step(scale * torch.randn(4, 3))
+
+    assert assert_resumes_exactly(script, tmp_path, 6) == 8
+    assert "the model runs above the loop" in log_of(tmp_path)
 
 
 def test_a_loader_skips_in_its_sampler(tmp_path):

@@ -58,7 +58,7 @@ class Checks:
                 "under DDP's Join the ranks take different numbers of steps, so no step has the state of them all. "
                 "Give each rank the same number of batches, as DistributedSampler does, and leave Join out."
             )
-        if len(loops) == 1 and loop.name.turn == 2:
+        if len(loops) == 1 and any(name[0] == loop.name.site for name, _ in loop.siblings.trained):
             self.warn(
                 f"the guarded loop in {loop.name.site} is inside a loop that is not guarded. A resume runs all rounds "
                 "of that loop again, with nothing in the inner one. Guard it too: for epoch in guard(range(...))"

@@ -69,6 +69,8 @@ class Stage(enum.Enum):
     FAILED = "failed"
     # The loop around it has moved on, while the script still holds its iterator.
     OVERTAKEN = "overtaken"
+    # Another loop has begun before this one was asked for an item.
+    UNREAD = "unread"
     # It is on the way to where the last attempt was, and has not found its item yet.
     SEEKING = "seeking"
     # An earlier attempt has finished it.
@@ -118,6 +120,10 @@ class Loop:
     @property
     def is_open(self) -> bool:
         return self.stage in (Stage.OPEN, Stage.SEEKING)
+
+    @property
+    def is_unread(self) -> bool:
+        return self.readers is None
 
     @property
     def may_hold_training_loop(self) -> bool:

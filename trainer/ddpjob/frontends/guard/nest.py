@@ -53,6 +53,10 @@ class Nest:
         self._pid = os.getpid()
 
     def begin(self, source: Any, site: str) -> Loop:
+        if self.open and self.open[-1].is_unread:  # tqdm.auto makes an iterator that it never reads, and then another
+            unread = self.open.pop()
+            unread.stage = Stage.UNREAD
+            unread.feed.close()
         top, parent = self._top or self._prepare(), self.open[-1] if self.open else None
         if parent is not None:
             parent.model_has_run |= self._watch.stop()
@@ -74,6 +78,7 @@ class Nest:
             except BaseException:
                 self.open.pop()
                 raise
+            self._watch.start()  # until its first item, the script is still above this loop
         return loop
 
     def advance(self, loop: Loop, iterator: object) -> Any:
@@ -81,8 +86,7 @@ class Nest:
         if not self.open or self.open[-1] is not loop:
             self._return_to(loop)
         if loop.index < 0:
-            loop.readers, frame = counting.readers_of(iterator), frames.loop_frame()
-            loop.variables = frame and Variables(self._protected, frame)
+            self._before_first_item(loop, iterator)
         if self.way_back is not None and len(self.open) <= self.way_back.depth + (loop.stage is Stage.SEEKING):
             return self._go_back(loop, self.way_back)
         session, step = self._session, self._cursor.step
@@ -144,7 +148,18 @@ class Nest:
         self._top = Siblings()
         return self._top
 
+    def _before_first_item(self, loop: Loop, iterator: object) -> None:
+        loop.readers, frame = counting.readers_of(iterator), frames.loop_frame()
+        loop.variables = frame and Variables(self._protected, frame)
+        if self._watch.stop() and len(self.open) > 1:
+            self.open[-2].model_has_run, loop.can_be_found = True, False
+
     def _return_to(self, loop: Loop) -> None:
+        if loop.stage is Stage.UNREAD:
+            raise Error(
+                f"another guarded loop has begun before the one in {loop.name.site} has given an item. Call guard in "
+                "the for statement itself. To read two things side by side, write guard(zip(first, second))."
+            )
         if loop.stage is Stage.OVERTAKEN:
             raise Error(
                 f"the guarded loop in {loop.name.site} is read on after the loop around it has moved on. Guarded loops "
@@ -279,7 +294,7 @@ class Nest:
             if self.open or not self.way_back.stored["loops"][0]["siblings"]["trained"]:
                 raise self.way_back.lost()
             return  # between two loops that are both behind us
-        if not self.open and not self.place.loops:
+        if not self.place.loops and (not self.open or self.open[0].is_unread):
             raise Error(
                 "an optimizer has stepped outside every guarded loop, so nothing would be saved. Wrap the loops in "
                 "what ddpjob.protect has returned: for epoch in guard(range(...)), and for batch in guard(loader)."
