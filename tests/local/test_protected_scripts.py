@@ -1,5 +1,6 @@
 """With `protect` and faults, a script ends in the same bits as without both under plain torchrun."""
 
+import itertools
 import os
 import random
 import re
@@ -12,7 +13,7 @@ from support.protected import HARNESS, PROTECTED, results_in, under_torchrun
 from support.trainee import FULL_STORMS, assert_same_bits
 from support.waiting import wait_for
 
-KILLS = 12 if FULL_STORMS else 4
+KILLS, EVERY_STEPS = (12, 2) if FULL_STORMS else (4, 3)
 
 
 def train_with_kills(start, name, *arguments, nodes=1, workers=2, harness=()):
@@ -25,12 +26,14 @@ def train_with_kills(start, name, *arguments, nodes=1, workers=2, harness=()):
         args=[*kills, *harness, PROTECTED / f"{name}.py", *arguments],
         nodes=nodes,
         workersPerNode=workers // nodes,
-        checkpoint={"everySteps": 2 if FULL_STORMS else 3},
+        checkpoint={"everySteps": EVERY_STEPS},
         failurePolicy={"maxRestarts": KILLS},
     )
     status = run.succeeds()
     assert (status["restarts"], status["protection"]) == (KILLS, "Exact"), run.describe()
     assert len(set(re.findall(r"resuming at step (\d+)", run.printed))) >= KILLS // 2, run.describe()
+    lost = [killed["lastStep"] - resumed["firstStep"] for killed, resumed in itertools.pairwise(status["attempts"])]
+    assert max(lost) <= 2 * EVERY_STEPS, run.describe()  # a kill may cut the newest save short
     assert "WARNING" not in run.printed
     return results_in(run.output, workers)
 
