@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import json
+import multiprocessing.connection
 import random
 import shutil
 import sys
@@ -16,6 +17,8 @@ import torch
 from torch import nn
 
 import ddpjob
+from ddpjob.session.session import Session
+from ddpjob.snapshots.relay import Part
 from support.guarded import Training, assert_resumes_exactly, interrupt, log_of, run
 from support.trainee import assert_same_bits
 from support.workers import on_one_worker
@@ -233,6 +236,29 @@ def test_the_last_checkpoint_waits_for_a_rank_that_is_late(tmp_path, monkeypatch
     monkeypatch.setattr("ddpjob.session.set_saver._PARTS_SECONDS", 0.01)
     for loaded, weights, _ in run(script, tmp_path, workers=2):
         assert_same_bits(loaded, weights)
+
+
+def test_a_commit_waits_for_a_slow_part_though_the_next_snapshot_is_planned_already(tmp_path, monkeypatch):
+    send = multiprocessing.connection.Connection.send
+
+    def send_parts_slowly(line, message):
+        time.sleep(0.3 * isinstance(message, Part))
+        send(line, message)
+
+    def script(training):
+        guard = training.protect()
+        for _ in guard(range(4)):
+            training.step()
+            if guard.step == 2:
+                guard.save()
+            if guard.step == 2 and training.rank == 1:  # its own snapshot falls due once rank 0 has gone on
+                time.sleep(0.3)
+                Session.active._schedule.cadence.due_at = 0
+
+    monkeypatch.setattr(multiprocessing.connection.Connection, "send", send_parts_slowly)
+    run(script, tmp_path, workers=2)
+    assert "has no checkpoint" not in log_of(tmp_path)
+    assert list(tmp_path.glob("checkpoints/step-2-*"))
 
 
 def test_ranks_that_leave_a_loop_in_different_ways_are_told_that_it_has_no_checkpoint(tmp_path):

@@ -134,8 +134,7 @@ class SetSaver(Saver):
         if self._rank not in holders or state is None:
             self._peers.send(Part(place, holders, rank_part.pack(self._own)))
             return None
-        if place.kind != "step":  # no plan has made sure that the last set is through
-            self._wait_for_parts()
+        self._wait_for_parts()  # the last set may still be on its way
         commit |= self._give_up_open_set(says_so=True) and state is State.WHOLE
         if commit:
             self._schedule.note_commit(step)
