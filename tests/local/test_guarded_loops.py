@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import json
+import math
 import multiprocessing.connection
 import random
 import shutil
@@ -259,6 +260,21 @@ def test_a_commit_waits_for_a_slow_part_though_the_next_snapshot_is_planned_alre
     run(script, tmp_path, workers=2)
     assert "has no checkpoint" not in log_of(tmp_path)
     assert list(tmp_path.glob("checkpoints/step-2-*"))
+
+
+def test_rank_0_does_not_wait_for_parts_that_a_rank_far_ahead_has_sent_in_vain(tmp_path, monkeypatch):
+    def script(training):
+        training.model = training.bare  # no collective holds rank 1 back
+        for index in training.protect()(range(9)):
+            if index == 0 and training.rank == 0:
+                time.sleep(0.5)
+            if index == 7:
+                torch.distributed.barrier()
+            training.step()
+
+    monkeypatch.setattr("ddpjob.session.set_saver.SetSaver._wait_for_parts.__defaults__", (math.inf,))
+    run(script, tmp_path, die_at=100, workers=2)
+    assert list(tmp_path.glob("checkpoints/step-9-*"))
 
 
 def test_ranks_that_leave_a_loop_in_different_ways_are_told_that_it_has_no_checkpoint(tmp_path):

@@ -77,7 +77,7 @@ class CompleteSet:
 
 @dataclass(frozen=True)
 class LostSet:
-    """A rank whose part is missing has ended, or has left the loop in another way."""
+    """A rank whose part is missing has ended, is past that step, or has left the loop in another way."""
 
     place: Place
 
@@ -116,6 +116,7 @@ class Relay:
         self._offers: dict[int, Plan] = {}
         self._sets: dict[Place, dict[int, Part]] = {}
         self._loops_ended = [0] * size
+        self._last_steps = [0] * size
         threading.Thread(target=self._serve, name="ddpjob-relay", daemon=True).start()
 
     def _serve(self) -> None:
@@ -149,6 +150,7 @@ class Relay:
         parts = self._sets.setdefault(message.place, {})
         parts[rank] = message
         self._loops_ended[rank] = message.place.loop + (message.place.kind != "step")
+        self._last_steps[rank] = message.place.step
         if len(parts) == self._size:
             del self._sets[message.place]
             holders = frozenset().union(*(part.holders for part in parts.values()))
@@ -157,10 +159,12 @@ class Relay:
     def _drop_lost_sets(self) -> None:
         for place, parts in list(self._sets.items()):
             missing = (rank for rank in range(self._size) if rank not in parts)
-            is_lost = any(rank not in self._lines or self._loops_ended[rank] > place.loop for rank in missing)
-            if is_lost or len(self._sets) > _OPEN_SETS:
+            if any(self._has_passed(rank, place) for rank in missing) or len(self._sets) > _OPEN_SETS:
                 del self._sets[place]
                 self._send(LostSet(place), parts.keys())
+
+    def _has_passed(self, rank: int, place: Place) -> bool:
+        return rank not in self._lines or self._loops_ended[rank] > place.loop or self._last_steps[rank] > place.step
 
     def _decide(self) -> None:
         if self._offers and self._offers.keys() >= self._lines.keys():
