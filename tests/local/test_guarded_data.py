@@ -59,12 +59,18 @@ def test_a_loader_gives_the_same_batches_after_a_resume(tmp_path, kind):
     assert assert_resumes_exactly(script, tmp_path, 2, 40, 71, 79) == 41
 
 
+def looked_at(items):
+    items.unread = iter(items)
+    return items
+
+
 WRAPPERS = {
     "enumerate(guard)": lambda guard, loader: enumerate(guard(loader), 1),
     "guard(enumerate)": lambda guard, loader: guard(enumerate(loader, 1)),
     "tqdm(enumerate(guard))": lambda guard, loader: tqdm(enumerate(guard(loader)), total=len(loader)),
     "guard(enumerate(tqdm))": lambda guard, loader: guard(enumerate(tqdm(loader))),
     "guard(enumerate(tqdm.auto))": lambda guard, loader: guard(enumerate(auto_tqdm(loader))),
+    "another eager wrapper": lambda guard, loader: enumerate(looked_at(guard(loader))),
     "guard(zip)": lambda guard, loader: guard(zip(range(35), loader, strict=False)),
     "guard(islice)": lambda guard, loader: guard(itertools.islice(enumerate(loader), 35)),
 }
@@ -99,6 +105,45 @@ def test_an_iterator_that_is_never_read_costs_no_safe_point(tmp_path, kind):
 
     assert assert_resumes_exactly(script, tmp_path, 2, 40, 71) == 49
     assert "WARNING" not in log_of(tmp_path)
+
+
+def test_a_bar_on_rank_0_alone_resumes_with_more_workers(tmp_path):
+    def script(training):
+        guard = training.protect()
+        for _ in guard(range(3)):
+            for _ in (auto_tqdm if training.rank == 0 else iter)(guard(range(4))):
+                training.step()
+
+    interrupt(script, tmp_path, 6)
+    assert [done for _, _, done in run(script, tmp_path, workers=2)] == [6, 6]
+
+
+@pytest.mark.parametrize("place", ["above", "below"])
+def test_persistent_processes_keep_their_state_through_a_pass_that_is_never_read(tmp_path, place):
+    def script(training):
+        validation, sums = DataLoader(Noisy(8), 2, num_workers=2, persistent_workers=True), []
+        guard = training.protect(sums)
+        for epoch in guard(range(4)):
+            bar = auto_tqdm(guard(validation)) if place == "above" else None
+            for _ in guard(range(4)):
+                training.step()
+            bar = bar or auto_tqdm(validation)
+            if epoch % 2:
+                sums.append(sum(x.sum().item() for x in bar))
+        return sums
+
+    assert assert_resumes_exactly(script, tmp_path, 6, 13) == 3
+
+
+def test_a_persistent_pass_from_before_the_first_loop_leads_on_to_the_next(tmp_path):
+    def script(training):
+        loader, guard = LOADERS["persistent"](), training.protect()
+        for _, x in guard(enumerate(loader)):
+            training.step(x)
+        for _, x in guard(enumerate(loader)):
+            training.step(x)
+
+    assert assert_resumes_exactly(script, tmp_path, 20, 60) == 20
 
 
 def test_a_model_that_runs_between_the_bar_and_its_loop_is_noticed(tmp_path):

@@ -159,6 +159,11 @@ class Guarded(Generic[Item]):
         self._guarded = nest, source, site
 
     def __iter__(self) -> Iterator[Item]:
+        # The bar of tqdm.auto makes an iterator that it never reads. As a loop, that would give the next one another
+        # name on the ranks that have a bar.
+        if sys._getframe(1).f_globals.get("__name__") == "tqdm.asyncio":
+            source: Iterable[Item] = self._guarded[1]
+            return iter(source)
         return _Items(*self._guarded)
 
     def __len__(self) -> int:

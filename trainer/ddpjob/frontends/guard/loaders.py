@@ -167,7 +167,15 @@ class Loaders:
                 this.batches_given += 1
                 return original(iterator)
             self._on_read(this)
+            if not this.batches_given:
+                self._forget_restored(iterator)
         return original(iterator) if this is None else this.next_batch(original, iterator)
+
+    def _forget_restored(self, iterator: Any) -> None:
+        """That state was saved in case this pass is never read. Now the processes go on from where they are."""
+        for loader, record in list(self._records.items()):
+            if vars(loader).get("_iterator") is iterator:
+                record.restored = None
 
 
 def _hooked(original: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:

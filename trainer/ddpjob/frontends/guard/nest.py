@@ -53,7 +53,7 @@ class Nest:
         self._pid = os.getpid()
 
     def begin(self, source: Any, site: str) -> Loop:
-        if self.open and self.open[-1].is_unread:  # tqdm.auto makes an iterator that it never reads, and then another
+        if self.open and self.open[-1].is_unread:  # it is not around this loop, and may never be read
             unread = self.open.pop()
             unread.stage = Stage.UNREAD
             unread.feed.close()

@@ -50,7 +50,7 @@ class Pass:
 
     @property
     def is_open(self) -> bool:
-        return not self.is_exhausted and (self.reader.is_open if self.reader else not self.batches_given)
+        return not self.is_exhausted and self.reader is not None and self.reader.is_open
 
     @property
     def is_loading(self) -> bool:
