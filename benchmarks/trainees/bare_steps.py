@@ -1,4 +1,4 @@
-"""Steps with next to no work in them, so that a few microseconds show. Prints the median step of each loop."""
+"""Steps with next to no work in them, so that a few microseconds show. Prints each loop's step at its best."""
 
 import itertools
 import json
@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 STEPS = 50_000
+# A shared machine's speed changes for seconds at a time, by more than what is measured. So the fastest block counts.
+BLOCK = 500
 
 dist.init_process_group("gloo")
 model = torch.nn.Linear(1, 1, bias=False)
@@ -30,7 +32,8 @@ for name, source in loops.items():
     for _ in guard(source):
         optimizer.step()
         moments.append(time.perf_counter_ns())
-    medians[name] = statistics.median(b - a for a, b in itertools.pairwise(moments)) / 1e3
+    steps = [after - before for before, after in itertools.pairwise(moments)]
+    medians[name] = min(statistics.median(steps[end - BLOCK : end]) for end in range(BLOCK, STEPS, BLOCK)) / 1e3
 if dist.get_rank() == 0:
     print("MEDIANS", json.dumps(medians))
 dist.barrier()
