@@ -146,13 +146,14 @@ def test_a_persistent_pass_from_before_the_first_loop_leads_on_to_the_next(tmp_p
     assert assert_resumes_exactly(script, tmp_path, 20, 60) == 20
 
 
-def test_a_model_that_runs_between_the_bar_and_its_loop_is_noticed(tmp_path):
+@pytest.mark.parametrize("wrap", [auto_tqdm, enumerate])
+def test_a_model_that_runs_between_a_wrapper_and_its_loop_is_noticed(tmp_path, wrap):
     def script(training):
         guard = training.protect()
         for _ in guard(range(3)):
-            bar = auto_tqdm(guard(range(4)))
+            items = wrap(guard(range(4)))
             scale = training.bare(torch.ones(3)).item()
-            for _ in bar:
+            for _ in items:
                 training.step(scale * torch.randn(4, 3))
 
     assert assert_resumes_exactly(script, tmp_path, 6) == 8
