@@ -272,8 +272,8 @@ def test_rank_0_does_not_wait_for_parts_that_a_rank_far_ahead_has_sent_in_vain(t
                 torch.distributed.barrier()
             training.step()
 
-    monkeypatch.setattr("ddpjob.session.set_saver.SetSaver._wait_for_parts.__defaults__", (math.inf,))
-    run(script, tmp_path, die_at=100, workers=2)
+    monkeypatch.setattr("ddpjob.session.set_saver._PARTS_SECONDS", math.inf)
+    run(script, tmp_path, die_at=100, workers=2)  # it commits every step, and ends long before it would die
     assert list(tmp_path.glob("checkpoints/step-9-*"))
 
 

@@ -104,8 +104,9 @@ class SetSaver(Saver):
     def close(self, is_clean: bool) -> None:
         if is_clean:
             self._peers.close()
-            self._wait_for_parts(SAVE_SECONDS if self._left_behind is not None else _PARTS_SECONDS)
-        self._give_up_open_set(says_so=is_clean)
+            self._settle_open_set(SAVE_SECONDS if self._left_behind is not None else _PARTS_SECONDS)
+        else:
+            self._take_open_set()
         super().close(is_clean)
 
     @property
@@ -134,8 +135,7 @@ class SetSaver(Saver):
         if self._rank not in holders or state is None:
             self._peers.send(Part(place, holders, rank_part.pack(self._own)))
             return None
-        self._wait_for_parts()  # the last set may still be on its way
-        commit |= self._give_up_open_set(says_so=True) and state is State.WHOLE
+        commit |= self._settle_open_set(_PARTS_SECONDS) and state is State.WHOLE
         if commit:
             self._schedule.note_commit(step)
         with self._stall(commit, agreeing):
@@ -143,8 +143,7 @@ class SetSaver(Saver):
             self._open = draft and _Open(place, draft, commit)
             self._peers.send(Part(place, holders, rank_part.pack(self._own)))
             if draft is not None and draft.slot is None:
-                self._wait_for_parts(SAVE_SECONDS if place.kind == "end of loop" else _PARTS_SECONDS)
-                self._give_up_open_set(says_so=True)
+                self._settle_open_set(SAVE_SECONDS if place.kind == "end of loop" else _PARTS_SECONDS)
         return draft and draft.slot
 
     def _finish(self, news: CompleteSet | LostSet) -> None:
@@ -167,17 +166,22 @@ class SetSaver(Saver):
             "All ranks must take the same steps, and leave a loop in the same way"
         )
 
-    def _wait_for_parts(self, seconds: float = _PARTS_SECONDS) -> bool:
+    def _wait_for_parts(self, seconds: float) -> bool:
         with self._finished:
             return self._finished.wait_for(lambda: self._open is None, min(seconds, threading.TIMEOUT_MAX))
 
-    def _give_up_open_set(self, says_so: bool) -> bool:
-        """True if it was to be committed."""
+    def _settle_open_set(self, seconds: float) -> bool:
+        """Waits for parts that are still on their way, and then gives their set up. True if a commit was lost."""
+        self._wait_for_parts(seconds)
+        if (lost := self._take_open_set()) is None or not lost.commits:
+            return False
+        self._say_lost(lost)
+        return True
+
+    def _take_open_set(self) -> _Open | None:
         with self._finished:
-            lost, self._open = self._open, None
-        if lost is not None and lost.commits and says_so:
-            self._say_lost(lost)
-        return lost is not None and lost.commits
+            waiting, self._open = self._open, None
+        return waiting
 
     def _write_names(self, step: int) -> None:
         if names := self._schedule.take_names():
@@ -186,8 +190,7 @@ class SetSaver(Saver):
 
     def _save(self, step: int, state: State, commit: bool) -> Slot | None:
         """This rank alone. It may need the slot that waits for parts."""
-        self._wait_for_parts()
-        self._give_up_open_set(says_so=True)
+        self._settle_open_set(_PARTS_SECONDS)
         return super()._save(step, state, commit)
 
     def _parts_at_hand(self) -> list[bytes]:
