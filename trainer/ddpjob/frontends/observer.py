@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from ddpjob.session.agent_link import EXIT_SECONDS, AgentLink
 from ddpjob.session.stopwatch import OwnTime
 from ddpjob.wire.counters import Counters
-from ddpjob.wire.messages import Capabilities, Hello
+from ddpjob.wire.messages import Capabilities, Hello, Inexact
 
 # A rank's own time takes a hook in the backward pass, so only one step in this long is timed.
 _SAMPLE_NANOSECONDS = 10**8
@@ -62,6 +62,8 @@ class _Observer:
             self._link = link = AgentLink(Hello(None, self._rank, Capabilities()))
             self._is_on, self._timer = True, _StepTimer(link.counters)
             atexit.register(self._at_exit, link)
+            if AgentLink.why_watched is not None:
+                link.tell(Inexact(AgentLink.why_watched))
             for file in link.slot_files:
                 os.close(file)
             link.counters.step, link.counters.began_at = _steps_before(optimizer), time.monotonic_ns()

@@ -22,6 +22,8 @@ def has_agent() -> bool:
 class AgentLink:
     # The agent listens to a worker's last link alone.
     latest: ClassVar["AgentLink | None"] = None
+    # From a front end that cannot protect the script. The observer passes it on.
+    why_watched: ClassVar[str | None] = None
 
     def __init__(self, hello: Hello) -> None:
         self.channel = Channel.connect(os.environ[SOCKET_VARIABLE])

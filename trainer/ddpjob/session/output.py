@@ -8,6 +8,9 @@ import tempfile
 from pathlib import Path
 
 from ddpjob.errors import Error
+from ddpjob.files import leave_file
+from ddpjob.session.group import Group
+from ddpjob.wire.settings import SEED_FILE, JobSettings
 
 
 def make_folder(chosen: str | os.PathLike[str] | None) -> Path:
@@ -19,6 +22,12 @@ def make_folder(chosen: str | os.PathLike[str] | None) -> Path:
     except OSError as error:
         raise Error(f"cannot write to the output folder {folder}: {error.strerror}. Choose another one.") from None
     return folder
+
+
+def leave_seed(settings: JobSettings, group: Group) -> None:
+    """So that a script with no seed of its own starts the same in later attempts and jobs."""
+    if settings.seed is not None and settings.output_dir is not None and group.local_rank == 0:
+        leave_file(Path(settings.output_dir, SEED_FILE), f"{settings.seed}\n")
 
 
 class _LogFile(logging.FileHandler):

@@ -20,17 +20,23 @@ _MAY_GO = (Kind.SCALER, Kind.BUCKETS, Kind.BUFFERS)
 class Registry:
     """Objects are matched with a checkpoint's by their kind and their order, or by their name."""
 
-    def __init__(self, cursor: Cursor, stored: Stored | None, log: logging.Logger) -> None:
+    def __init__(self, cursor: Cursor, stored: Stored | None, log: logging.Logger, restores_early: bool = True) -> None:
+        """Without `restores_early`, only `finish_resume` changes an object."""
         # The replicated ones, and those that are this rank's own.
         self.objects: dict[Key, Any] = {}
         self.own: dict[Key, Any] = {}
         self._cursor = cursor
         self._stored = stored
         self._log = log
+        self._restores_early = restores_early
 
     @property
     def is_resuming(self) -> bool:
         return self._stored is not None
+
+    @property
+    def stored(self) -> Stored | None:
+        return self._stored
 
     @property
     def restores_at_once(self) -> bool:
@@ -49,6 +55,8 @@ class Registry:
         if kind is not Kind.MODEL:
             check_new(key, item, self.objects)
         self.objects[key] = item
+        if not self._restores_early:
+            return
         if self._stored is not None and self.restores_at_once:
             self._restore(self._stored, key)
         elif self._stored is not None and kind is Kind.MODEL:
@@ -73,12 +81,13 @@ class Registry:
                 f"{stored.origin} holds {', '.join(missing)}, which the script has not prepared, registered or "
                 "protected. Do that before the loop, or use another output folder."
             )
+        is_second_time = self._restores_early and self._cursor.loop == 0
         for key, item in self.objects.items():
-            if self._cursor.loop == 0 and key.kind is Kind.OPTIMIZER and not thorough:
+            if is_second_time and key.kind is Kind.OPTIMIZER and not thorough:
                 # A new scheduler resets the learning rate, and preparing the model may have moved it.
                 groups = stored.state_of(key, part="param_groups")
                 _load_optimizer(item, {"state": item.state_dict()["state"], "param_groups": groups})
-            elif self._cursor.loop > 0 or (key in stored.objects and key.kind is not Kind.LOADER):
+            elif not is_second_time or (key in stored.objects and key.kind is not Kind.LOADER):
                 self._restore(stored, key)
         for key, item in self.own.items():
             if stored.part and key in own_keys:

@@ -23,7 +23,7 @@ class Saver:
 
     def __init__(self, rank: int, own: OwnState, schedule: Schedule, writer: Writer, stopwatch: Stopwatch) -> None:
         self._rank = rank
-        self._own = own
+        self.own = own
         self._schedule = schedule
         self._writer = writer
         self._keeper = writer.keeper
@@ -80,7 +80,7 @@ class Saver:
         self._keeper.close(commits_provisional=is_clean and self._schedule.is_requested)  # `save()`, then `break`
 
     def _parts_at_hand(self) -> list[bytes]:
-        return [rank_part.pack(self._own)] if self._own else []
+        return [rank_part.pack(self.own)] if self.own else []
 
     def _save_and_wait(self, step: int, commit: bool) -> None:
         if commit or self._schedule.names:

@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ddpjob.errors import Error
 from ddpjob.session import output, resume
 from ddpjob.session.agent_link import EXIT_SECONDS
+from ddpjob.session.call_states import CallStates
 from ddpjob.session.group import Group
 from ddpjob.session.keeper import keeper_for
 from ddpjob.session.registry import Registry
@@ -97,6 +98,7 @@ class Session:
         self.registry = Registry(self.cursor, stored, self.log)
         self.stopwatch = Stopwatch(self.counters, group.device, settings.furthest_step)
         self._keeper = keeper
+        self.calls = CallStates(group, keeper, self.log)
         self._reports = Reports(keeper, group.device, group.rank in (0, group.local_size), self.log)
         if group.is_main:
             folder, lines = str(self.output_dir), stored.lines if stored else ""
@@ -115,6 +117,12 @@ class Session:
     def is_resuming(self) -> bool:
         """There is a stored state, and `restore` has not been called yet."""
         return self.registry.is_resuming
+
+    def replace_registry(self, stored: resume.Stored | None) -> None:
+        """Forgets the tracked objects. Those that are tracked next get their state from `stored`, in `restore`."""
+        self.registry = Registry(self.cursor, stored, self.log, restores_early=False)
+        self.stored_workers = stored.workers if stored else 0
+        self._saver.own = self.registry.own
 
     def track(self, kind: Kind, item: Any, name: str | None = None) -> None:
         """Makes `item` part of the state. Collective."""

@@ -112,7 +112,7 @@ class SetSaver(Saver):
     @property
     def _rank_0_suffices(self) -> bool:
         """DDP is about to replace the other ranks' own state with rank 0's."""
-        return all(getattr(item, "follow_rank_0", False) for item in self._own.values())
+        return all(getattr(item, "follow_rank_0", False) for item in self.own.values())
 
     def _end_loop(self, kind: Literal["end of loop", "break"], step: int) -> Place:
         self._loops_ended += 1
@@ -133,7 +133,7 @@ class SetSaver(Saver):
         """Sends this rank's part. A holder first copies the replicated state, unless `state` is None."""
         agreeing, self._agreeing_seconds, step = self._agreeing_seconds, 0.0, place.step
         if self._rank not in holders or state is None:
-            self._peers.send(Part(place, holders, rank_part.pack(self._own)))
+            self._peers.send(Part(place, holders, rank_part.pack(self.own)))
             return None
         commit |= self._settle_open_set(_PARTS_SECONDS) and state is State.WHOLE
         if commit:
@@ -141,7 +141,7 @@ class SetSaver(Saver):
         with self._stall(commit, agreeing):
             draft = self._writer.begin(step, state, commit)
             self._open = draft and _Open(place, draft, commit)
-            self._peers.send(Part(place, holders, rank_part.pack(self._own)))
+            self._peers.send(Part(place, holders, rank_part.pack(self.own)))
             if draft is not None and draft.slot is None:
                 self._settle_open_set(SAVE_SECONDS if place.kind == "end of loop" else _PARTS_SECONDS)
         return draft and draft.slot

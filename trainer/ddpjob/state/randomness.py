@@ -20,15 +20,33 @@ def is_generator(item: object) -> bool:
 
 
 def state_of(generator: Any) -> str:
+    return as_text(raw_state(generator))
+
+
+def raw_state(generator: Any) -> Any:
+    """In the generator's own form, which is quick enough to be read in every step."""
     if isinstance(generator, torch.Generator):
-        return layout.as_bytes(generator.get_state()).hex()
+        return generator.get_state()
     if isinstance(generator, random.Random):
-        return json.dumps(generator.getstate())
+        return generator.getstate()
     if hasattr(generator, "get_state"):
-        state = generator.get_state(legacy=False)
-    else:
-        state = getattr(generator, "bit_generator", generator).state
-    return json.dumps(state, default=lambda array: array.tolist())
+        return generator.get_state(legacy=False)
+    return getattr(generator, "bit_generator", generator).state
+
+
+def as_text(raw: Any) -> str:
+    if isinstance(raw, torch.Tensor):
+        return layout.as_bytes(raw).hex()
+    return json.dumps(raw, default=lambda array: array.tolist())
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    """Of two raw states of one generator."""
+    if isinstance(first, torch.Tensor):
+        return torch.equal(first, second)
+    if isinstance(first, dict):
+        return all(are_equal(part, second[name]) for name, part in first.items())
+    return bool(first.tobytes() == second.tobytes() if hasattr(first, "tobytes") else first == second)
 
 
 def set_state(generator: Any, text: str) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from ddpjob.storage.store import Store
 
 _COMPILED = "_orig_mod."
 _KEYS_SHOWN = 5
+_SHARDED = ("DTensor", "FlatParameter", "ShardedTensor", "FullyShardedDataParallel", "ZeroRedundancyOptimizer")
 
 
 def unwrap(model: torch.nn.Module, *more_wrappers: type[torch.nn.Module]) -> torch.nn.Module:
@@ -37,6 +38,15 @@ def own_state(model: torch.nn.Module) -> dict[str, Any]:
 
 def own_parameters(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
     return {name.replace(_COMPILED, ""): parameter for name, parameter in model.named_parameters()}
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def first_sharded(parts: Iterable[object]) -> str | None:
+    """The class of the first module, parameter or optimizer of which each rank holds only a share."""
+    return next((type(part).__name__ for part in parts if type(part).__name__ in _SHARDED), None)
 
 
 def load_into(model: torch.nn.Module, weights: Mapping[str, Any], origin: object) -> None:

@@ -10,12 +10,12 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from ddpjob.errors import Error
-from ddpjob.storage.manifest import MANIFEST, Damaged, FileRecord, Manifest, read_manifest, verify
+from ddpjob.storage.manifest import CHUNK_BYTES, MANIFEST, Damaged, FileRecord, Manifest, read_manifest, verify
 
 Contents = Mapping[str, Iterable[bytes | memoryview]]
 
@@ -109,6 +109,13 @@ class Store:
         _sync(self.folder)
         _sweep(versions, stamp.step, [old for old in versions.glob("step-*") if _time_of(old) < stamp.time])
 
+    def keep_newest(self, name: str) -> None:
+        """Copies the newest checkpoint to a named one, which later commits leave alone. Raises OSError."""
+        if (found := self._whole_from(0)) is not None:
+            manifest = read_manifest(found[1])
+            contents = {file: _chunks_of(found[1] / file) for file in manifest.files}
+            self.commit_named(name, Stamp(manifest.step, manifest.attempt, manifest.time), contents)
+
     def _whole_from(self, step: int) -> tuple[int, Path] | None:
         """A whole checkpoint of `step` or later."""
         for found, folder in _newest_first(self.folder):
@@ -165,6 +172,12 @@ def _write(target: Path, stamp: Stamp, contents: Contents) -> None:
         shutil.rmtree(unfinished, ignore_errors=True)
         raise
     _sync(target.parent)
+
+
+def _chunks_of(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while chunk := file.read(CHUNK_BYTES):
+            yield chunk
 
 
 def _write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> FileRecord:

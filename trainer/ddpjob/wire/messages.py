@@ -41,7 +41,7 @@ class Welcome(Message):
 
 @dataclass(frozen=True)
 class Inexact(Message):
-    """The worker resumes, but not to the same bits."""
+    """The worker resumes, but not to the same bits. Or it says why it is only watched."""
 
     reason: str
 

@@ -1,7 +1,8 @@
-"""What `spec.protect: auto` sets up in a worker before its script starts: a seed, and the observer."""
+"""What `spec.protect: auto` sets up in a worker before its script starts: a seed, the observer and the front ends."""
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import importlib
 import importlib.util
@@ -14,6 +15,11 @@ from pathlib import Path
 from types import ModuleType
 
 from ddpjob.wire.settings import SEED_FILE, JobSettings
+
+# By the module that has a framework's trainer. The warm process never imports one, since they read RANK at import.
+_FRONT_ENDS = {
+    "transformers.trainer": "ddpjob.frontends.hugging_face",
+}
 
 
 def derive_seed(*key: object) -> int:
@@ -34,6 +40,12 @@ def install() -> None:
     _after_import("numpy.random", lambda numpy: numpy.seed(derive_seed(seed, "numpy") % 2**32))
     _after_import("torch", lambda torch: torch.manual_seed(seed))
     _after_import("torch", lambda _: importlib.import_module("ddpjob.frontends.observer").observe())
+    for module, front_end in _FRONT_ENDS.items():
+        _after_import(module, functools.partial(_adapt, front_end))
+
+
+def _adapt(front_end: str, module: ModuleType) -> None:
+    importlib.import_module(front_end).install(module)
 
 
 def _after_import(name: str, action: Callable[[ModuleType], object]) -> None:

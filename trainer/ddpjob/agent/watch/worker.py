@@ -20,7 +20,7 @@ class JoinedWorker:
     # Where its faulthandler writes, which works even while it is stuck in C.
     stack_file: int
     call: str = ""
-    # Why a fault may change its result, though it resumes.
+    # Why a fault may change its result, or why it is only watched.
     inexact: str | None = None
     # By `time.monotonic`.
     left_at: float | None = None
@@ -40,7 +40,9 @@ def protection_of(joined: Collection[JoinedWorker]) -> Protection | None:
     if not joined:
         return None
     if not (resuming := [worker for worker in joined if worker.capabilities.resumes]):
-        return Protection(False, "after a fault the script starts from the top. With ddpjob.protect it would resume")
+        obstacle = next((worker.inexact for worker in joined if worker.inexact), None)
+        why = f", since {obstacle}" if obstacle else ". With ddpjob.protect it would resume"
+        return Protection(False, f"after a fault the script starts from the top{why}")
     doubt = next((worker.inexact for worker in resuming if worker.inexact), None)
     return Protection(doubt is None, doubt or f"the script calls {resuming[0].call}")
 

@@ -10,21 +10,20 @@ from typing import Any, Generic, TypeVar
 
 from ddpjob import errors
 from ddpjob.errors import Error
-from ddpjob.files import leave_file
 from ddpjob.frontends.guard import counting, frames
 from ddpjob.frontends.guard.loops import Stage
 from ddpjob.frontends.guard.nest import Nest
 from ddpjob.frontends.guard.objects import Protected
 from ddpjob.frontends.guard.place import StoredPlace
 from ddpjob.frontends.guard.way_back import WayBack
-from ddpjob.session import loading
+from ddpjob.session import loading, output
 from ddpjob.session.group import Group
 from ddpjob.session.session import Session, exits_cleanly, prepare_process
 from ddpjob.state.buffers import Buffers
 from ddpjob.state.cursor import Cursor
 from ddpjob.state.keys import Key, Kind
 from ddpjob.wire.last_words import LastWords
-from ddpjob.wire.settings import SEED_FILE, JobSettings
+from ddpjob.wire.settings import JobSettings
 
 Item = TypeVar("Item")
 
@@ -42,8 +41,7 @@ def protect(*objects: Any, output_dir: str | os.PathLike[str] | None = None, **n
     protected, settings = Protected(objects, named), JobSettings.from_environment()
     group = Group.adopt(protected.device)
     session = Session("ddpjob.protect", group, settings, output_dir, Cursor(0, group.size))
-    if settings.seed is not None and settings.output_dir is not None and group.local_rank == 0:
-        leave_file(Path(settings.output_dir, SEED_FILE), f"{settings.seed}\n")
+    output.leave_seed(settings, group)
     if settings.init_from and not session.is_resuming and protected.models:
         loading.start_from(settings.init_from, protected.models[0], group, session.log)
     for model in protected.models:

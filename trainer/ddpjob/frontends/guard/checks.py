@@ -11,11 +11,13 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ddpjob.errors import Error
-from ddpjob.frontends.guard import census, counting, feeds, frames, loader_parts, values
+from ddpjob.frontends.guard import census, counting, frames
 from ddpjob.frontends.guard.loops import Loop
-from ddpjob.frontends.guard.objects import Protected, parameters_of
+from ddpjob.frontends.guard.objects import Protected
+from ddpjob.frontends.rewind import feeds, loader_parts, values
 from ddpjob.session.session import Session
 from ddpjob.state import randomness, weights
+from ddpjob.state.weights import parameters_of
 
 # What changes between the first safe point and these is state. Later, a change may be a copy for an evaluation.
 FIRST_SAFE_POINTS = 3

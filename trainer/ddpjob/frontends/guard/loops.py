@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
 from ddpjob.frontends.guard.counting import Readers
-from ddpjob.frontends.guard.feeds import Feed
 from ddpjob.frontends.guard.notes import Note
 from ddpjob.frontends.guard.variables import StoredVariables, Variables
+from ddpjob.frontends.rewind.feeds import Feed
 
 _END_NOTES_KEPT = 16
 

@@ -11,19 +11,21 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ddpjob.errors import Error
-from ddpjob.frontends.guard import census, counting, feeds, frames
+from ddpjob.frontends.guard import census, counting, frames
 from ddpjob.frontends.guard.checks import FIRST_SAFE_POINTS, Checks
-from ddpjob.frontends.guard.gradients import Gradients
-from ddpjob.frontends.guard.loaders import Loaders, is_loader, length_of
 from ddpjob.frontends.guard.loops import Item, Loop, Siblings, Stage
 from ddpjob.frontends.guard.notes import Note, Notes
-from ddpjob.frontends.guard.objects import Protected, parameters_of
-from ddpjob.frontends.guard.passes import Pass
+from ddpjob.frontends.guard.objects import Protected
 from ddpjob.frontends.guard.place import Place
 from ddpjob.frontends.guard.steps import ModelWatch, Steps
 from ddpjob.frontends.guard.variables import Variables
 from ddpjob.frontends.guard.way_back import WayBack
+from ddpjob.frontends.rewind import feeds
+from ddpjob.frontends.rewind.gradients import Gradients
+from ddpjob.frontends.rewind.loaders import Loaders, is_loader, length_of
+from ddpjob.frontends.rewind.passes import Pass
 from ddpjob.session.session import Session
+from ddpjob.state.weights import parameters_of
 
 _MAX_STEPS = 2**53
 

@@ -2,9 +2,10 @@
 
 from typing import Any, TypedDict
 
-from ddpjob.frontends.guard import values, variables
-from ddpjob.frontends.guard.loaders import Loaders
+from ddpjob.frontends.guard import variables
 from ddpjob.frontends.guard.objects import Protected
+from ddpjob.frontends.rewind import values
+from ddpjob.frontends.rewind.loaders import Loaders
 from ddpjob.session.session import Session
 from ddpjob.state import randomness
 

@@ -9,11 +9,10 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from ddpjob.errors import Error
-from ddpjob.frontends.guard import values
-from ddpjob.frontends.guard.values import Holder
+from ddpjob.frontends.rewind import values
+from ddpjob.frontends.rewind.values import Holder
 from ddpjob.state import randomness, weights
-
-_SHARDED = ("DTensor", "FlatParameter", "ShardedTensor", "FullyShardedDataParallel", "ZeroRedundancyOptimizer")
+from ddpjob.state.weights import parameters_of
 
 
 class Protected:
@@ -109,12 +108,8 @@ class Protected:
                 self._cover_parts(part)
 
 
-def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _refuse_sharded(parts: Iterable[object]) -> None:
-    if sharded := next((type(part).__name__ for part in parts if type(part).__name__ in _SHARDED), None):
+    if sharded := weights.first_sharded(parts):
         raise Error(
             f"ddpjob.protect cannot save sharded state, and found a {sharded}. "
             "Use DistributedDataParallel, or leave out ddpjob.protect and let the script save by itself."

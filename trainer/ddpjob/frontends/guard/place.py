@@ -4,9 +4,9 @@ from typing import Any, TypedDict
 
 import torch
 
-from ddpjob.frontends.guard.gradients import Gradients
 from ddpjob.frontends.guard.loops import Loop, StoredLoop
 from ddpjob.frontends.guard.objects import Protected
+from ddpjob.frontends.rewind.gradients import Gradients
 from ddpjob.session.session import Session
 
 

@@ -10,8 +10,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ddpjob.errors import Error
-from ddpjob.frontends.guard.objects import Protected, parameters_of
+from ddpjob.frontends.guard.objects import Protected
 from ddpjob.state import weights
+from ddpjob.state.weights import parameters_of
 
 _SEEN_AT = "_ddpjob_seen_at"
 

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple, TypedDict
 import torch
 
 from ddpjob.errors import Error
-from ddpjob.frontends.guard import flow, frames, values
-from ddpjob.frontends.guard.digests import Digest, Digester, is_record
+from ddpjob.frontends.guard import flow, frames
 from ddpjob.frontends.guard.objects import Protected
-from ddpjob.frontends.guard.values import Holder
+from ddpjob.frontends.rewind import values
+from ddpjob.frontends.rewind.digests import Digest, Digester, is_record
+from ddpjob.frontends.rewind.values import Holder
 
 _MOST_ITEMS = 2**17
 _ATTRIBUTE_DEPTH = 2

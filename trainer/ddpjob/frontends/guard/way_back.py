@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from ddpjob.errors import Error
-from ddpjob.frontends.guard import feeds
 from ddpjob.frontends.guard.loops import Item, Loop, Name, Stage, StoredLoop
 from ddpjob.frontends.guard.notes import Notes
 from ddpjob.frontends.guard.objects import Protected
 from ddpjob.frontends.guard.place import StoredPlace
+from ddpjob.frontends.rewind import feeds
 from ddpjob.session.session import Session
 
 _START_OVER = "use another output folder, with checkpoint.initFrom if you want to start from the stored weights"

@@ -111,15 +111,15 @@ class Holder:
         if kind == "numpy":
             return _thaw_array(content, original)
         if kind == "tensor":
-            return content.clone() if original is None else _refill_tensor(original, content)
+            return content.clone() if original is None else refill_tensor(original, content)
         if kind == "mapping":
             pairs = {self._thaw(key): self._thaw(item) for key, item in content}
-            return _refill(_build(state) if original is None else original, pairs)
+            return refill(_build(state) if original is None else original, pairs)
         if kind == "sequence":
             items = [self._thaw(item) for item in content]
             if original is None:
                 return _build(state, items)
-            return original if isinstance(original, tuple | frozenset) else _refill(original, items)
+            return original if isinstance(original, tuple | frozenset) else refill(original, items)
         original = self.originals[state["at"]]
         if kind == "stateful":
             if type(original).__name__ != state["type"]:
@@ -211,7 +211,7 @@ def _build(state: dict[str, Any], items: Sequence[Any] = ()) -> Any:
     return kind(items, option) if kind is collections.deque else kind(items)
 
 
-def _refill(container: Any, content: Any) -> Any:
+def refill(container: Any, content: Any) -> Any:
     container.clear()
     if isinstance(container, dict):
         for key, item in content.items():  # one by one, since a Counter's `update` adds
@@ -221,7 +221,7 @@ def _refill(container: Any, content: Any) -> Any:
     return container
 
 
-def _refill_tensor(original: torch.Tensor, stored: torch.Tensor) -> torch.Tensor:
+def refill_tensor(original: torch.Tensor, stored: torch.Tensor) -> torch.Tensor:
     if original.shape == stored.shape:
         return original.copy_(stored)
     original.data = stored.to(original.device, copy=True)

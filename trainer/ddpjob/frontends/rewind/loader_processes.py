@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
-from ddpjob.frontends.guard import loader_parts
+from ddpjob.frontends.rewind import loader_parts
 from ddpjob.state import randomness
 
 States = dict[str, str]

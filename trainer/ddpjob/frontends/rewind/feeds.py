@@ -1,4 +1,4 @@
-"""Reads what the script has passed to `guard(...)`, and finds an item in it again after a fault."""
+"""Reads what a training loop reads, and finds an item in it again after a fault."""
 
 import collections
 import dataclasses
@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ddpjob.frontends.guard import loader_parts, values
-from ddpjob.frontends.guard.loaders import is_loader, length_of
-from ddpjob.frontends.guard.passes import Jump, Pass
+from ddpjob.frontends.rewind import loader_parts, values
+from ddpjob.frontends.rewind.loaders import is_loader, length_of
+from ddpjob.frontends.rewind.passes import Jump, Pass
 from ddpjob.state import layout, randomness
 
 _FIXED: tuple[type, ...] = (range, list, tuple, itertools.count, type(iter(range(0))), type(iter([])), type(iter(())))
@@ -47,10 +47,10 @@ def _only_reads_ahead(item: object) -> bool:
     return type(item).__name__ == "DataLoaderShard"
 
 
-def _is_loader(source: object) -> bool:
+def is_plain_loader(source: object) -> bool:
     """One whose batches come straight from torch's own iterator."""
     if _only_reads_ahead(source):
-        return _is_loader(vars(source)["base_dataloader"])
+        return is_plain_loader(vars(source)["base_dataloader"])
     if isinstance(source, _BaseDataLoaderIter):
         return type(source).__module__ == _BaseDataLoaderIter.__module__
     return getattr(type(source), "__iter__", None) is torch.utils.data.DataLoader.__iter__
@@ -60,7 +60,7 @@ def feed_for(source: Any) -> "Feed":
     behind = sources_behind(source)
     if all(type(each) in _FIXED for each in behind):
         return FixedFeed(source, behind)
-    if all(type(each) in _FIXED or _is_loader(each) for each in behind):
+    if all(type(each) in _FIXED or is_plain_loader(each) for each in behind):
         return (ReadAheadFeed if any(map(_only_reads_ahead, behind)) else LoaderFeed)(source, behind)
     if values.is_stateful(source) and not (is_loader(type(source)) and hasattr(source, "base_dataloader")):
         return SeekingFeed(source, behind)

@@ -17,9 +17,9 @@ from typing import Any, TypedDict
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ddpjob.frontends.guard import loader_parts
-from ddpjob.frontends.guard.loader_processes import States
-from ddpjob.frontends.guard.passes import Pass
+from ddpjob.frontends.rewind import loader_parts
+from ddpjob.frontends.rewind.loader_processes import States
+from ddpjob.frontends.rewind.passes import Pass
 from ddpjob.state import randomness
 
 _PASS, _EARLIER_PASS = "_ddpjob_pass", "_ddpjob_earlier_pass"
@@ -77,6 +77,13 @@ class Loaders:
             key = self._records.setdefault(loader, _Record()).key = f"{kind} {counts[kind]}"
             named[key] = loader
         return named
+
+    def rename(self, loaders: Mapping[str, Any]) -> None:
+        """From now on only these have keys."""
+        for record in self._records.values():
+            record.key = None
+        for key, loader in loaders.items():
+            self._records.setdefault(loader, _Record()).key = key
 
     def read(self) -> dict[str, Any]:
         state = {}

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypedDict
 
 from torch.utils.data import IterableDataset
 
-from ddpjob.frontends.guard.loader_processes import Inbox, Request, States, Ticket
+from ddpjob.frontends.rewind.loader_processes import Inbox, Request, States, Ticket
 
 # Batches before the wanted one that are really loaded. A wrapper such as Accelerate's reads one ahead.
 _RUN_UP = 4

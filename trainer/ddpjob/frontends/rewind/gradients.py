@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.optim import Optimizer
 
-from ddpjob.frontends.guard.objects import parameters_of
+from ddpjob.state.weights import parameters_of
 
 _FIRST_PROBES = 16
 # Up to this size they are saved until the first probes have all answered.

@@ -6,12 +6,11 @@ import itertools
 import sys
 import sysconfig
 import zlib
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from ddpjob.frontends.guard import feeds, values
-from ddpjob.frontends.guard.objects import Protected
+from ddpjob.frontends.rewind import feeds, values
 from ddpjob.state import layout, randomness, weights
 
 # Of a container, from each end.
@@ -28,8 +27,16 @@ class Digest(NamedTuple):
     has_tensors: bool
 
 
+class Saved(Protocol):
+    """The objects that a resume restores anyway."""
+
+    def covers(self, item: object) -> bool: ...
+
+    def tensors(self) -> list[torch.Tensor]: ...
+
+
 class Digester:
-    def __init__(self, protected: Protected) -> None:
+    def __init__(self, protected: Saved) -> None:
         self._protected = protected
         self._weights = {each.data_ptr() for each in protected.tensors() if layout.can_hold(each)}
         self._changes, self._has_tensors = 0, False

@@ -1,0 +1,28 @@
+"""Wraps a framework's methods for as long as a call runs."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+
+class Patches(contextlib.ExitStack):
+    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """`wrapper` gets the original, and then the arguments. On an instance it sits outside a subclass's override."""
+        own = vars(owner)
+        self.callback(
+            functools.partial(setattr, owner, name, own[name]) if name in own else lambda: own.pop(name, None)
+        )
+        setattr(owner, name, functools.partial(wrapper, getattr(owner, name)))
+
+    def silence(self, owner: Any, *names: str) -> None:
+        for name in names:
+            self.wrap(owner, name, lambda *_, **__: None)
+
+
+def unknown_release(package: str, version: str, oldest: tuple[int, int], newest: tuple[int, int]) -> str | None:
+    """The reason to leave a release alone, since the front ends lean on private methods."""
+    if oldest <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= newest:
+        return None
+    return f"ddpjob knows {package} {oldest[0]}.{oldest[1]} to {newest[0]}.{newest[1]}, and this is {version}"

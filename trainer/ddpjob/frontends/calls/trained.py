@@ -1,0 +1,95 @@
+"""The model and the optimizers of one call, and what their `state_dict`s leave out."""
+
+from collections.abc import Sequence
+from typing import TypedDict
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from ddpjob.errors import Error
+from ddpjob.frontends.rewind import feeds
+from ddpjob.state import trees, weights
+from ddpjob.state.weights import parameters_of
+
+
+class StoredTrained(TypedDict):
+    # One character for each parameter.
+    requires_grad: str
+    # By optimizer and group, each parameter's place in `Trained.parameters`.
+    groups: list[list[list[int]]]
+    # Parameters that an optimizer trains and the model does not hold, such as those of a loss function.
+    loose: list[torch.Tensor]
+    syncs_buffers: bool
+
+
+class Trained:
+    def __init__(self, model: torch.nn.Module, wrapper: torch.nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        """`wrapper` is what the framework calls, and may be the model itself."""
+        self.model = weights.unwrap(model)
+        self.ddp = next((each for each in wrapper.modules() if isinstance(each, DistributedDataParallel)), None)
+        self.optimizers = list(optimizers)
+        self._ids = set(map(id, (*self.model.modules(), *self.model.parameters(), *self.model.buffers())))
+        self._loose = [each for one in optimizers for each in parameters_of(one) if id(each) not in self._ids]
+        self._ids.update(map(id, (*wrapper.modules(), *optimizers, *self._loose)))
+
+    def covers(self, item: object) -> bool:
+        is_wrapper = issubclass(type(item), Optimizer) and id(vars(item).get("optimizer")) in self._ids
+        return id(item) in self._ids or is_wrapper
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [*self.model.parameters(), *self._loose]
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [*self.parameters(), *self.model.buffers()]
+
+    def why_unsavable(self) -> str | None:
+        """Ask after a step, when the optimizers have their state."""
+        if sharded := weights.first_sharded([*self.optimizers, *self.model.modules(), *self.parameters()]):
+            return f"ddpjob cannot save the sharded state of a {sharded}"
+        try:
+            items: list[torch.nn.Module | Optimizer] = [self.model, *self.optimizers]
+            for item in items:
+                trees.split(item.state_dict(), "", {}, type(item).__name__)
+        except Error as error:
+            return str(error).partition(". ")[0]
+        return None
+
+    def read(self) -> StoredTrained:
+        parameters = self.parameters()
+        places = {id(each): place for place, each in enumerate(parameters)}
+        return StoredTrained(
+            requires_grad="".join("01"[each.requires_grad] for each in parameters),
+            groups=[
+                [[places.get(id(each), -1) for each in group["params"]] for group in optimizer.param_groups]
+                for optimizer in self.optimizers
+            ],
+            loose=self._loose,
+            syncs_buffers=self.ddp is None or self.ddp.require_forward_param_sync,
+        )
+
+    @torch.no_grad()
+    def write(self, state: StoredTrained) -> None:
+        """Before the optimizers are loaded. A callback may have thawed layers, and added them as groups."""
+        parameters = self.parameters()
+        if len(parameters) != len(state["requires_grad"]):
+            return  # loading the model names the difference
+        for parameter, flag in zip(parameters, state["requires_grad"], strict=True):
+            parameter.requires_grad_(flag == "1")
+        for parameter, stored in zip(self._loose, state["loose"], strict=False):
+            parameter.copy_(stored)
+        for optimizer, groups, now in zip(self.optimizers, state["groups"], self.read()["groups"], strict=False):
+            if groups != now and all(-1 not in group for group in groups):
+                optimizer.param_groups[:] = [{"params": [parameters[place] for place in group]} for group in groups]
+        if self.ddp is not None:
+            self.ddp.require_forward_param_sync = state["syncs_buffers"]
+
+
+def describe(model: torch.nn.Module) -> dict[str, object]:
+    """What tells a model from another at the start of a call."""
+    ready = [each for each in model.parameters() if not torch.nn.parameter.is_lazy(each) and not each.is_meta]
+    return {
+        "the model's class": type(weights.unwrap(model)).__name__,
+        "the number of parameters": sum(each.numel() for each in ready),
+        "a checksum of the starting weights": feeds.fingerprint(ready[:: len(ready) // 15 + 1] + ready[-1:]),
+    }

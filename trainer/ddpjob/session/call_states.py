@@ -1,0 +1,52 @@
+"""A script may train several times, as with two calls of `train()`. This finds the stored state of each call.
+
+The newest state belongs to one call. When the next call begins, that state is copied to the named checkpoint
+`call-<n>`, so that a restarted script can load it in place of training.
+"""
+
+import logging
+
+from ddpjob.errors import Error
+from ddpjob.session.group import Group
+from ddpjob.session.keeper import Keeper
+from ddpjob.session.resume import Stored
+from ddpjob.state import layout
+from ddpjob.storage.manifest import Damaged, verify
+
+
+def _name(index: int) -> str:
+    return f"call-{index + 1}"
+
+
+class CallStates:
+    def __init__(self, group: Group, keeper: Keeper, log: logging.Logger) -> None:
+        self._group = group
+        self._keeper = keeper
+        self._log = log
+
+    def keep(self, index: int) -> None:
+        """Before the call after `index` saves anything. Collective."""
+        self._group.decide(0, lambda: self._copy_newest(index))
+
+    def kept(self, index: int) -> Stored | None:
+        """Collective."""
+        folder, files = self._keeper.volume.store.folder / _name(index), {}
+
+        def open_folder() -> bool:
+            try:
+                files.update({name: layout.map_file(folder / name) for name in verify(folder).files})
+            except Damaged as damage:
+                self._log.warning("the checkpoint %s cannot be used: %s", folder, damage)
+            return bool(files)
+
+        if not self._group.decide(0, open_folder):
+            return None
+        stored = Stored(self._group, 0, files, f"the checkpoint {folder}")
+        return stored if stored.cursor.loop == index else None
+
+    def _copy_newest(self, index: int) -> None:
+        self._keeper.wait_for_commits()
+        try:
+            self._keeper.volume.store.keep_newest(_name(index))
+        except (OSError, Error) as error:
+            self._log.warning("%s could not be written, so a restart repeats that call: %s", _name(index), error)
