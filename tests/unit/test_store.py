@@ -95,8 +95,8 @@ def test_a_newer_format_is_refused_and_left_untouched(tmp_path):
     store = Store(tmp_path, keep=2)
     commit(store, 1)
     manifest = commit(store, 2) / "manifest.json"
-    manifest.write_text(json.dumps({"format": 3}))
-    with pytest.raises(ddpjob.Error, match="has format 3, and this ddpjob reads formats up to 2"):
+    manifest.write_text(json.dumps({"format": 4}))
+    with pytest.raises(ddpjob.Error, match="has format 4, and this ddpjob reads formats up to 3"):
         newest_step(store)
     assert names(store) == ["step-1-a1", "step-2-a1"]
 

@@ -2,15 +2,22 @@
 
 import hashlib
 import json
+import re
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ddpjob.errors import Error
 
-FORMAT = 2
+FORMAT = 3
+# A checkpoint that needs no file outside its folder keeps this format, so that earlier releases still read it.
+_SELF_CONTAINED_FORMAT = 2
 MANIFEST = "manifest.json"
 MODEL_FILE = "model.safetensors"
 STATE_FILE = "state.pt"
+# It lists the files of frozen weights that a checkpoint needs. No checkpoint's name can begin as their folder's does.
+FROZEN_LIST = "frozen.json"
+FROZEN_FOLDER = "_frozen"
 CHUNK_BYTES = 2**20
 
 
@@ -28,6 +35,11 @@ class FileRecord:
     size: int
     sha256: str
 
+    @property
+    def frozen_name(self) -> str:
+        """A file of frozen weights is named by its contents."""
+        return f"{self.sha256}.safetensors"
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -38,7 +50,8 @@ class Manifest:
     files: dict[str, FileRecord]
 
     def as_json(self) -> str:
-        return json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n"
+        number = FORMAT if FROZEN_LIST in self.files else _SELF_CONTAINED_FORMAT
+        return json.dumps({"format": number, **asdict(self)}, indent=2) + "\n"
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -63,19 +76,54 @@ def read_manifest(folder: Path) -> Manifest:
         raise Damaged(f"{MANIFEST} is not a checkpoint's manifest") from None
 
 
+def frozen_list(files: Iterable[FileRecord]) -> bytes:
+    return json.dumps([asdict(file) for file in files], indent=2).encode() + b"\n"
+
+
+def read_frozen_list(data: bytes) -> list[FileRecord]:
+    try:
+        files = [FileRecord(int(each["size"]), each["sha256"]) for each in json.loads(data)]
+        if not all(re.fullmatch("[0-9a-f]{64}", file.sha256) for file in files):
+            raise ValueError
+    except (ValueError, KeyError, TypeError, OverflowError):
+        raise Damaged(f"{FROZEN_LIST} is not a list of files") from None
+    return files
+
+
+def frozen_files(folder: Path) -> dict[Path, FileRecord]:
+    """Where the frozen weights of a checkpoint should be. Raises Damaged."""
+    try:
+        files = read_frozen_list((folder / FROZEN_LIST).read_bytes())
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise Damaged(f"{FROZEN_LIST} cannot be read: {error.strerror}") from None
+    checkpoints = folder.resolve().parent
+    if checkpoints.parent.name == "named" and not (checkpoints / FROZEN_FOLDER).is_dir():
+        checkpoints = checkpoints.parent.parent
+    return {checkpoints / FROZEN_FOLDER / file.frozen_name: file for file in files}
+
+
 def verify(folder: Path) -> Manifest:
-    """Reads every byte. Raises Damaged unless the folder is whole."""
+    """Reads every byte, also of its frozen weights. Raises Damaged unless the checkpoint is whole."""
     manifest = read_manifest(folder)
     for name, record in manifest.files.items():
-        digest = hashlib.sha256()
-        try:
-            if (size := (folder / name).stat().st_size) != record.size:
-                raise Damaged(f"{name} has {size} bytes instead of {record.size}")
-            with (folder / name).open("rb") as file:
-                while chunk := file.read(CHUNK_BYTES):
-                    digest.update(chunk)
-        except (OSError, ValueError) as error:
-            raise Damaged(f"{name} cannot be read: {getattr(error, 'strerror', error)}") from None
-        if digest.hexdigest() != record.sha256:
-            raise Damaged(f"{name} does not match its checksum")
+        check_file(folder / name, record, name)
+    for path, record in frozen_files(folder).items():
+        check_file(path, record, f"the file of its frozen weights, {path},")
     return manifest
+
+
+def check_file(path: Path, record: FileRecord, name: str) -> None:
+    """Raises Damaged, which calls the file `name`."""
+    digest = hashlib.sha256()
+    try:
+        if (size := path.stat().st_size) != record.size:
+            raise Damaged(f"{name} has {size} bytes instead of {record.size}")
+        with path.open("rb") as file:
+            while chunk := file.read(CHUNK_BYTES):
+                digest.update(chunk)
+    except (OSError, ValueError) as error:
+        raise Damaged(f"{name} cannot be read: {getattr(error, 'strerror', error)}") from None
+    if digest.hexdigest() != record.sha256:
+        raise Damaged(f"{name} does not match its checksum")

@@ -5,8 +5,7 @@ by a rename, and is never rewritten.
 """
 
 import contextlib
-import hashlib
-import os
+import errno
 import re
 import shutil
 import uuid
@@ -15,7 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ddpjob.errors import Error
-from ddpjob.storage.manifest import CHUNK_BYTES, MANIFEST, Damaged, FileRecord, Manifest, read_manifest, verify
+from ddpjob.storage.frozen_folder import FrozenFolder
+from ddpjob.storage.manifest import CHUNK_BYTES, MANIFEST, Damaged, Manifest, frozen_files, read_manifest, verify
+from ddpjob.storage.syncing import sync, write_file
 
 Contents = Mapping[str, Iterable[bytes | memoryview]]
 
@@ -48,6 +49,7 @@ def check_name(name: str) -> None:
 class Store:
     def __init__(self, output_dir: Path, keep: int = 1) -> None:
         self.folder = output_dir / "checkpoints"
+        self.frozen = FrozenFolder(self.folder)
         self._keep = keep
 
     def newest_whole(self, warn: Callable[[str], None]) -> tuple[Path, Manifest] | None:
@@ -91,6 +93,7 @@ class Store:
         # Later steps do not count toward `keep`: they may be damaged ones that the resume skipped.
         older = [folder for step, folder in _newest_first(self.folder) if step <= stamp.step and folder != target]
         _sweep(self.folder, stamp.step, older[self._keep - 1 :])
+        self.frozen.sweep(target)
         return stamp.step, target
 
     def commit_named(self, name: str, stamp: Stamp, contents: Contents) -> None:
@@ -106,7 +109,7 @@ class Store:
         if link.is_dir() and not link.is_symlink():  # a copy of the output folder that followed links
             link.rename(versions / f"step-copied-{uuid.uuid4().hex[:8]}")
         fresh.replace(link)
-        _sync(self.folder)
+        sync(self.folder)
         _sweep(versions, stamp.step, [old for old in versions.glob("step-*") if _time_of(old) < stamp.time])
 
     def keep_newest(self, name: str) -> None:
@@ -163,15 +166,16 @@ def _write(target: Path, stamp: Stamp, contents: Contents) -> None:
     unfinished = target.with_name(f".tmp-{stamp.step}-{uuid.uuid4().hex}")
     unfinished.mkdir(parents=True)
     try:
-        files = {name: _write_file(unfinished / name, chunks) for name, chunks in contents.items()}
+        files = {name: write_file(unfinished / name, chunks) for name, chunks in contents.items()}
+        _check_frozen(unfinished)
         manifest = Manifest(stamp.step, stamp.attempt, stamp.time, files)
-        _write_file(unfinished / MANIFEST, [manifest.as_json().encode()])
-        _sync(unfinished)
+        write_file(unfinished / MANIFEST, [manifest.as_json().encode()])
+        sync(unfinished)
         unfinished.rename(target)
     except BaseException:
         shutil.rmtree(unfinished, ignore_errors=True)
         raise
-    _sync(target.parent)
+    sync(target.parent)
 
 
 def _chunks_of(path: Path) -> Iterator[bytes]:
@@ -180,24 +184,14 @@ def _chunks_of(path: Path) -> Iterator[bytes]:
             yield chunk
 
 
-def _write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> FileRecord:
-    digest = hashlib.sha256()
-    with path.open("xb") as file:
-        for chunk in chunks:
-            digest.update(chunk)
-            file.write(chunk)
-        file.flush()
-        os.fsync(file.fileno())
-        return FileRecord(file.tell(), digest.hexdigest())
-
-
-def _sync(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # some network file systems cannot sync a folder
-        handle = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(handle)
-        finally:
-            os.close(handle)
+def _check_frozen(folder: Path) -> None:
+    """A checkpoint without its frozen weights must not push out an earlier one."""
+    try:
+        for path, record in frozen_files(folder).items():
+            if not path.exists() or path.stat().st_size != record.size:
+                raise Damaged(f"the file of its frozen weights, {path}, is missing or cut short")
+    except Damaged as damage:
+        raise OSError(errno.ENOENT, str(damage)) from None
 
 
 def _sweep(parent: Path, step: int, outdated: list[Path]) -> None:
