@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from ddpjob.errors import Error
+from ddpjob.session import model_state
 from ddpjob.session.resume import Stored
-from ddpjob.state import trees, weights
+from ddpjob.state import trees
 from ddpjob.state.cursor import Cursor
+from ddpjob.state.frozen import FrozenPart
 from ddpjob.state.keys import Key, Kind
 
 # They come and go with the precision and the number of workers.
@@ -25,6 +27,7 @@ class Registry:
         # The replicated ones, and those that are this rank's own.
         self.objects: dict[Key, Any] = {}
         self.own: dict[Key, Any] = {}
+        self.frozen: dict[Key, FrozenPart] = {}
         self._cursor = cursor
         self._stored = stored
         self._log = log
@@ -54,6 +57,8 @@ class Registry:
             return
         if kind is not Kind.MODEL:
             check_new(key, item, self.objects)
+        else:
+            self.frozen[key] = FrozenPart(item)
         self.objects[key] = item
         if not self._restores_early:
             return
@@ -108,7 +113,7 @@ class Registry:
                 )
             return
         if kind is Kind.MODEL:
-            weights.load_into(item, stored.state_of(key, borrow=True), stored.origin)
+            model_state.restore(item, self.frozen[key], stored, key)
             return
         was, now = stored.objects[key].class_name, type(item).__name__
         try:

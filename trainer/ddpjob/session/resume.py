@@ -4,6 +4,7 @@ import itertools
 import logging
 import mmap
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,16 @@ from ddpjob.state.capture import FIRST_CALL, REGISTERED_FILE
 from ddpjob.state.cursor import Cursor
 from ddpjob.state.keys import Key
 from ddpjob.state.rank_part import RankPart
-from ddpjob.storage.manifest import STATE_FILE, rank_file
+from ddpjob.storage.manifest import (
+    FROZEN_LIST,
+    STATE_FILE,
+    Damaged,
+    FileRecord,
+    Manifest,
+    frozen_files,
+    rank_file,
+    read_frozen_list,
+)
 from ddpjob.storage.store import Store
 
 Files = dict[str, memoryview]
@@ -27,6 +37,8 @@ class StoredObject(NamedTuple):
     # Where its tensors are, and the rest of its state.
     file: str
     rest: Any
+    # A model's `frozen.History`.
+    frozen: dict[str, Any]
 
 
 class Stored:
@@ -36,7 +48,7 @@ class Stored:
         """`is_shared` says that every rank has `files`, so that none needs a broadcast."""
         self.origin = origin
         self._is_shared = is_shared
-        self._group = group
+        self.group = group
         self._source = source
         self._files = files
         rest, self._entries, part_sizes = group.decide(source, self._describe)
@@ -44,7 +56,7 @@ class Stored:
         try:
             self.cursor = Cursor(**contents["cursor"])
             self.objects = {
-                Key.parse(key): StoredObject(each["class"], each["file"], each["state"])
+                Key.parse(key): StoredObject(each["class"], each["file"], each["state"], each.get("frozen", {}))
                 for key, each in contents["objects"].items()
             }
             self.lines = str(contents.get("lines", ""))
@@ -58,37 +70,37 @@ class Stored:
 
     def state_of(self, key: Key, borrow: bool = False, part: str | None = None) -> Any:
         """Collective. `borrow` skips a copy, for a caller that does not keep the tensors."""
-        _, file, rest = self.objects[key]
+        _, file, rest, _ = self.objects[key]
+        return trees.join(rest if part is None else rest[part], lambda name: self.tensor(file, name, borrow))
 
-        def fetch(name: str) -> torch.Tensor:
-            entry: layout.Entry = self._entries[file][name]
-            if self._is_shared or self._group.rank == self._source:
-                tensor = entry.view(self._files[file])
-                tensor = tensor if borrow else tensor.clone()
-            else:
-                tensor = torch.empty(entry.shape, dtype=entry.dtype)
-            if entry.size and not self._is_shared:
-                self._group.broadcast(tensor.view(-1).view(torch.uint8), self._source)
-            return tensor.to(self._group.device) if file == REGISTERED_FILE and name in self._on_gpu else tensor
-
-        return trees.join(rest if part is None else rest[part], fetch)
+    def tensor(self, file: str, name: str, borrow: bool) -> torch.Tensor:
+        """Collective."""
+        entry: layout.Entry = self._entries[file][name]
+        if self._is_shared or self.group.rank == self._source:
+            tensor = entry.view(self._files[file])
+            tensor = tensor if borrow else tensor.clone()
+        else:
+            tensor = torch.empty(entry.shape, dtype=entry.dtype)
+        if entry.size and not self._is_shared:
+            self.group.broadcast(tensor.view(-1).view(torch.uint8), self._source)
+        return tensor.to(self.group.device) if file == REGISTERED_FILE and name in self._on_gpu else tensor
 
     def release(self) -> None:
         """Collective. No rank may write a snapshot into memory that another is still reading."""
         if self._is_shared:
-            self._group.exchange(None)
+            self.group.exchange(None)
 
     def _describe(self) -> tuple[bytes, dict[str, dict[str, layout.Entry]], list[int]]:
         parts = list(itertools.takewhile(self._files.__contains__, map(rank_file, itertools.count())))
         try:
-            shared = self._files.keys() - {STATE_FILE, *parts}
+            shared = self._files.keys() - {STATE_FILE, FROZEN_LIST, *parts}
             entries = {name: layout.read_entries(self._files[name]) for name in shared}
         except ValueError as error:
             raise Error(f"a file of {self.origin} was not written by ddpjob: {error}.") from None
         return bytes(self._files[STATE_FILE]), entries, [len(self._files[name]) for name in parts]
 
     def _fetch_part(self, sizes: list[int]) -> bytes:
-        group = self._group
+        group = self.group
         own = group.rank if group.rank < len(sizes) else 0
         if self._is_shared:
             return bytes(self._files[rank_file(own)])
@@ -100,6 +112,12 @@ class Stored:
         return found
 
 
+def files_of(folder: Path, manifest: Manifest) -> Files:
+    """Of a checkpoint that was found whole, with those of its frozen weights."""
+    paths = [*(folder / name for name in manifest.files), *frozen_files(folder)]
+    return {path.name: layout.map_file(path) for path in paths}
+
+
 def find(group: Group, slots: Sequence[Slot], store: Store, log: logging.Logger) -> Stored | None:
     """Collective. A slot or a checkpoint is whole only with every rank's part, so what this finds is complete."""
     slot = newest(slots)
@@ -107,6 +125,8 @@ def find(group: Group, slots: Sequence[Slot], store: Store, log: logging.Logger)
     steps = [-1 if stamp is None else stamp.step for stamp in stamps]
     holder = steps.index(max(steps))  # rank 0 wins a tie
     files: Files = {}
+    if steps[holder] >= 0 and (damage := group.decide(holder, lambda: _frozen_damage(slot, store))):
+        return _find_without_snapshot(group, slots, store, log, f"the snapshot of step {steps[holder]}", damage)
 
     def open_volume() -> str | None:
         if (step := store.newest_step()) is None or step <= steps[holder]:
@@ -114,7 +134,7 @@ def find(group: Group, slots: Sequence[Slot], store: Store, log: logging.Logger)
         found = store.newest_whole(log.warning)
         if found is None or found[1].step <= steps[holder]:
             return None
-        files.update({name: layout.map_file(found[0] / name) for name in found[1].files})
+        files.update(files_of(*found))
         return str(found[0])
 
     def try_volume() -> str | None:
@@ -134,4 +154,34 @@ def find(group: Group, slots: Sequence[Slot], store: Store, log: logging.Logger)
     if slot is not None and (is_shared or group.rank == holder):
         memory = memoryview(mmap.mmap(slot.file, 0))
         files = {name: memory[offset : offset + size] for name, (offset, size) in slot.label.files.items()}
+        files |= {each.frozen_name: layout.map_file(store.frozen.path / each.frozen_name) for each in _frozen_of(slot)}
     return Stored(group, holder, files, f"the snapshot of rank {holder}", is_shared)
+
+
+def _frozen_of(slot: Slot | None) -> list[FileRecord]:
+    chunks = slot and slot.contents().get(FROZEN_LIST)
+    return read_frozen_list(b"".join(chunks)) if chunks else []
+
+
+def _frozen_damage(slot: Slot | None, store: Store) -> str | None:
+    try:
+        for file in _frozen_of(slot):
+            store.frozen.verify(file)
+    except Damaged as damage:
+        return str(damage)
+    return None
+
+
+def _find_without_snapshot(
+    group: Group, slots: Sequence[Slot], store: Store, log: logging.Logger, snapshot: str, damage: str
+) -> Stored:
+    if group.is_main:
+        log.warning("skipping %s: %s", snapshot, damage)
+    if (stored := find(group, [], store, log)) is None:
+        raise Error(
+            f"{snapshot} is damaged, and there is no checkpoint: {damage}. "
+            "Restore that file from a backup, or start the job anew."
+        )
+    for slot in slots:  # or it would count as newer than this attempt's snapshots
+        slot.clear()
+    return stored

@@ -19,6 +19,7 @@ from ddpjob.errors import Error
 from ddpjob.session import output, resume
 from ddpjob.session.agent_link import EXIT_SECONDS
 from ddpjob.session.call_states import CallStates
+from ddpjob.session.freezer import Freezer
 from ddpjob.session.group import Group
 from ddpjob.session.keeper import keeper_for
 from ddpjob.session.registry import Registry
@@ -29,7 +30,7 @@ from ddpjob.session.set_saver import SetSaver
 from ddpjob.session.stopwatch import Stopwatch
 from ddpjob.session.writer import SAVE_SECONDS, Writer
 from ddpjob.state import buckets
-from ddpjob.state.capture import Capture, capture
+from ddpjob.state.capture import FIRST_CALL, Capture, capture
 from ddpjob.state.cursor import Cursor
 from ddpjob.state.keys import Kind
 from ddpjob.storage.store import Store, check_name
@@ -106,6 +107,7 @@ class Session:
             self._reports.pipe = keeper.record(recording)
         self._schedule = Schedule(group, keeper, settings, self.cursor.step)
         self._writer = Writer(keeper, group.device, settings.attempt, self._capture, self.log)
+        self._freezer = Freezer(volume.store.frozen, self._writer.report_problem, self.admit)
         self._saver = Saver(group.rank, self.registry.own, self._schedule, self._writer, self.stopwatch)
         # A step is finished, but code that belongs to it may still run.
         self._step_is_pending = False
@@ -150,6 +152,7 @@ class Session:
         if self.is_resuming:  # an earlier attempt has reported all this, at the step of that time
             self._reports.discard_row()
         self.registry.finish_resume(thorough)
+        self._freezer.after_resume(self.registry.frozen.values())
 
     def begin_loop(self) -> None:
         counters, step = self.counters, self.cursor.step
@@ -195,7 +198,8 @@ class Session:
         """The script has left the loop, by a `break` or an exception."""
         self._step_is_pending = False
         self._reports.end_step(self.cursor.step)
-        self._saver.after_leaving_loop(self.cursor.step)
+        with self._freezer.reading_all():  # this snapshot may become the last checkpoint
+            self._saver.after_leaving_loop(self.cursor.step)
         self._let_rank_0_finish(all_wait=False)  # an exception on one rank alone comes this way too
 
     def abandon_loop(self) -> None:
@@ -259,10 +263,12 @@ class Session:
         if all_wait or self.group.is_main:
             self.wait_for_rank_0()
 
-    def _capture(self, commit: bool) -> Capture:
+    def _capture(self, commit: bool, thorough: bool) -> Capture:
         # Rank 0's snapshots last only as long as its agent, which has the lines.
         lines = self._reports.before_snapshot(carries_lines=commit or not self.group.is_main)
-        return capture(self.cursor, self.registry.objects, lines, self.call)
+        frozen = {} if self.call == FIRST_CALL else self.registry.frozen  # people read the files of a `Run`
+        seconds = self._freezer.before_capture(frozen.values(), thorough)
+        return capture(self.cursor, self.registry.objects, lines, self.call, frozen, seconds)
 
     def _close(self, pid: int) -> None:
         if os.getpid() != pid:  # a fork of the script

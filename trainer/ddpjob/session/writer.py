@@ -38,10 +38,10 @@ class Writer:
         keeper: Keeper,
         device: torch.device,
         attempt: int,
-        capture: Callable[[bool], Capture],
+        capture: Callable[[bool, bool], Capture],
         log: logging.Logger,
     ) -> None:
-        """`capture` is told whether the state is for a commit."""
+        """`capture` is told whether the state is for a commit, and whether it goes to the volume at all."""
         self.keeper = keeper
         self.device = device
         self.log = log
@@ -59,8 +59,9 @@ class Writer:
         """Copies the replicated state. None if it cannot be saved now."""
         stamp = Stamp(step, self._attempt, time.time())
         with torch.no_grad(), self.keeper.counters.busy(SAVE_SECONDS):
-            captured = self._capture(commit)
-            if not self._is_finite(captured, step, thorough=commit or bool(names)):
+            thorough = commit or bool(names)
+            captured = self._capture(commit, thorough)
+            if not self._is_finite(captured, step, thorough):
                 return None
             if self.slots is not None:
                 if (slot := self.slots.free_slot()) is None:
@@ -78,7 +79,7 @@ class Writer:
     def write_named(self, step: int, names: Sequence[str]) -> None:
         """Past the slots, which keep what they hold."""
         with torch.no_grad():
-            if self._is_finite(captured := self._capture(False), step, thorough=True):
+            if self._is_finite(captured := self._capture(False, True), step, thorough=True):
                 self._write_through(captured, Stamp(step, self._attempt, time.time()), names, [])
 
     def report_problem(self, text: str) -> None:

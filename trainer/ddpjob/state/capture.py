@@ -3,14 +3,16 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from types import MappingProxyType
 from typing import Any
 
 import torch
 
 from ddpjob.state import layout, trees, weights
 from ddpjob.state.cursor import Cursor
+from ddpjob.state.frozen import FrozenPart, History
 from ddpjob.state.keys import FIRST_MODEL, Key, Kind
-from ddpjob.storage.manifest import MODEL_FILE, STATE_FILE
+from ddpjob.storage.manifest import FROZEN_LIST, MODEL_FILE, STATE_FILE, frozen_list
 from ddpjob.storage.store import Contents
 
 OPTIMIZER_FILE = "optimizer.safetensors"
@@ -29,9 +31,18 @@ class Capture:
     rest: bytes
     # A NaN in an optimizer's state is in the weights too, so a look at a third of the state finds it.
     weights_show_nan: bool
+    # It names the files that hold the frozen weights. Empty if the capture has all weights.
+    frozen_list: bytes = b""
+    # Spent on work that the next snapshot will not repeat.
+    set_up_seconds: float = 0.0
+
+    @property
+    def small_files(self) -> dict[str, bytes]:
+        return {STATE_FILE: self.rest, **({FROZEN_LIST: self.frozen_list} if self.frozen_list else {})}
 
     def contents(self) -> Contents:
-        return {**{name: layout.chunks(tensors) for name, tensors in self.tensors.items()}, STATE_FILE: [self.rest]}
+        small = {name: [data] for name, data in self.small_files.items()}
+        return {**{name: layout.chunks(tensors) for name, tensors in self.tensors.items()}, **small}
 
     def first_non_finite(self, thorough: bool) -> str | None:
         """Only trained weights must be finite. A mask or a running maximum may be infinite, but never NaN."""
@@ -46,21 +57,35 @@ class Capture:
         return None
 
 
-def capture(cursor: Cursor, objects: Mapping[Key, Any], lines: str = "", call: str = FIRST_CALL) -> Capture:
+def capture(
+    cursor: Cursor,
+    objects: Mapping[Key, Any],
+    lines: str = "",
+    call: str = FIRST_CALL,
+    frozen: Mapping[Key, FrozenPart] = MappingProxyType({}),
+    set_up_seconds: float = 0.0,
+) -> Capture:
     """`lines` are those of metrics.jsonl that may not be on the volume yet. `call` is the script's way in."""
     files: dict[str, dict[str, torch.Tensor]] = {MODEL_FILE: {}, OPTIMIZER_FILE: {}}
     stored = {}
     for key, item in objects.items():
         file, path = _place_of(key)
         state = weights.own_state(item) if key.kind is Kind.MODEL else item.state_dict()
+        if key in frozen:
+            state |= {name: each.as_stored() for name, each in frozen[key].references.items()}
         rest = trees.split(state, path, files.setdefault(file, {}), str(key))
         stored[str(key)] = {"class": type(item).__name__, "file": file, "state": rest}
+        if key in frozen and frozen[key].history != History():
+            stored[str(key)]["frozen"] = asdict(frozen[key].history)
     # Models and optimizers move what they load. Other objects may just keep it.
     on_gpu = [key for key, tensor in files.get(REGISTERED_FILE, {}).items() if not tensor.is_cpu]
     if not files.get(REGISTERED_FILE):
         files.pop(REGISTERED_FILE, None)
     rest = trees.dump({"cursor": asdict(cursor), "objects": stored, "on_gpu": on_gpu, "lines": lines, "call": call})
-    return Capture(files, rest, _weights_show_nan(objects, files))
+    shared = dict.fromkeys(part.file for part in frozen.values() if part.file is not None)
+    return Capture(
+        files, rest, _weights_show_nan(objects, files), frozen_list(shared) if shared else b"", set_up_seconds
+    )
 
 
 def _place_of(key: Key) -> tuple[str, str]:

@@ -1,7 +1,6 @@
 """Copies a capture into a slot."""
 
 import mmap
-import os
 import time
 from collections.abc import Sequence
 
@@ -12,7 +11,6 @@ from ddpjob.snapshots.slots import HEADER_BYTES, Slot, newest
 from ddpjob.state import layout
 from ddpjob.state.capture import Capture
 from ddpjob.state.pinning import PinnedCopier
-from ddpjob.storage.manifest import STATE_FILE
 
 # Training needs room to breathe as well.
 _USABLE_MEMORY = 0.8
@@ -46,13 +44,13 @@ class SlotWriter:
         """Leaves the slot unpublished, and returns each file's offset and size."""
         shape = [(key, tensor.dtype, tensor.shape) for file in state.tensors.values() for key, tensor in file.items()]
         started = time.perf_counter()
-        if shape != self._shape or self._rest_offset + len(state.rest) > self._size:
+        if shape != self._shape or self._rest_offset + len(state.rest) + len(state.frozen_list) > self._size:
             self._arrange(state)
             self._shape = shape
         slot.clear()
         if slot not in self._views:
             self._views[slot] = self._map(state, slot)
-        self.set_up_seconds = time.perf_counter() - started
+        self.set_up_seconds = time.perf_counter() - started + state.set_up_seconds
         sources = (tensor for file in state.tensors.values() for tensor in file.values())
         pairs = zip(self._views[slot], sources, strict=True)
         if self._from_gpu is not None:
@@ -60,8 +58,11 @@ class SlotWriter:
         else:
             for view, tensor in pairs:
                 view.copy_(tensor)
-        os.pwrite(slot.file, state.rest, self._rest_offset)
-        return {**self._spans, STATE_FILE: (self._rest_offset, len(state.rest))}
+        spans, offset = dict(self._spans), self._rest_offset
+        for name, data in state.small_files.items():
+            spans[name] = offset, len(data)
+            offset += slot.write(data, offset)
+        return spans
 
     def _arrange(self, state: Capture) -> None:
         if self._from_gpu is not None:

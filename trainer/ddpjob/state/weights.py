@@ -11,7 +11,8 @@ import torch
 from ddpjob.errors import Error
 from ddpjob.state import layout, trees
 from ddpjob.state.keys import FIRST_MODEL
-from ddpjob.storage.manifest import MANIFEST, MODEL_FILE, STATE_FILE, Damaged, verify
+from ddpjob.state.references import Reference, references_in
+from ddpjob.storage.manifest import MANIFEST, MODEL_FILE, STATE_FILE, Damaged, frozen_files, verify
 from ddpjob.storage.store import Store
 
 _COMPILED = "_orig_mod."
@@ -85,11 +86,18 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
         stored = trees.load((path / STATE_FILE).read_bytes(), path / STATE_FILE)["objects"]
         if str(FIRST_MODEL) not in stored:
             raise Error(f"the checkpoint {path} holds no model. Pass the model to run.prepare when training.")
-        return dict(trees.join(stored[str(FIRST_MODEL)]["state"], _load_export(path / MODEL_FILE).__getitem__))
+        state = dict(trees.join(stored[str(FIRST_MODEL)]["state"], _load_export(path / MODEL_FILE).__getitem__))
+        return state | _load_frozen(path, references_in(state))
     except (Damaged, ValueError) as damage:
         raise Error(f"{path} is damaged: {damage}. Use another checkpoint.") from None
     except OSError as error:
         raise Error(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def _load_frozen(folder: Path, references: Mapping[str, Reference]) -> dict[str, torch.Tensor]:
+    needed = {each.file for each in references.values()}
+    files = {file: _load_export(path) for path, file in frozen_files(folder).items() if file in needed}
+    return {key: files[each.file][each.name] for key, each in references.items()}
 
 
 def _load_export(path: Path) -> dict[str, Any]:
