@@ -9,8 +9,7 @@ import logging
 from ddpjob.errors import Error
 from ddpjob.session.group import Group
 from ddpjob.session.keeper import Keeper
-from ddpjob.session.resume import Stored
-from ddpjob.state import layout
+from ddpjob.session.resume import Stored, files_of
 from ddpjob.storage.manifest import Damaged, verify
 
 
@@ -34,7 +33,7 @@ class CallStates:
 
         def open_folder() -> bool:
             try:
-                files.update({name: layout.map_file(folder / name) for name in verify(folder).files})
+                files.update(files_of(folder, verify(folder)))
             except Damaged as damage:
                 self._log.warning("the checkpoint %s cannot be used: %s", folder, damage)
             return bool(files)

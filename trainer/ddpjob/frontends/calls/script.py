@@ -27,7 +27,6 @@ from ddpjob.state.keys import Key, Kind
 from ddpjob.wire.settings import JobSettings
 
 _DIFFERENCES_SHOWN = 4
-_PID = os.getpid()
 
 
 class OwnCheckpoint(NamedTuple):
@@ -40,9 +39,9 @@ class OwnCheckpoint(NamedTuple):
     is_among_outputs: bool
 
 
-def is_left_alone() -> bool:
+def is_left_alone(worker_pid: int) -> bool:
     """A call inside a call, one in a fork, and any in a script that uses the library itself."""
-    if os.getpid() != _PID or (Script.active is not None and Script.active.is_in_call):
+    if os.getpid() != worker_pid or (Script.active is not None and Script.active.is_in_call):
         return True
     source = "".join(linecache.getlines(getattr(sys.modules["__main__"], "__file__", "")))
     uses_library = Session.active is not None or re.search(r"^[^#\n]*\bddpjob\.(init|protect)\(", source, re.MULTILINE)

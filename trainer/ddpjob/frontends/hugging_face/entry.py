@@ -28,14 +28,14 @@ _INCIDENTAL = (
 
 def install(module: ModuleType) -> None:
     """`module` is `transformers.trainer`."""
-    original = module.Trainer.train
+    original, pid = module.Trainer.train, os.getpid()
 
     @functools.wraps(original)
     def train(trainer: Any, resume_from_checkpoint: Any = None, trial: Any = None, *rest: Any, **options: Any) -> Any:
         def run(checkpoint: Any) -> Any:
             return original(trainer, checkpoint, trial, *rest, **options)
 
-        if script.is_left_alone():
+        if script.is_left_alone(pid):
             return run(resume_from_checkpoint)
         if (obstacle := _obstacle(module, trainer, trial)) is not None:
             script.watch_only(obstacle)

@@ -1,0 +1,72 @@
+"""Runs a framework's script that knows nothing of the tests. It logs the steps, slows them, and ends the worker."""
+
+import argparse
+import builtins
+import os
+import runpy
+import sys
+import time
+from pathlib import Path
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+parser = argparse.ArgumentParser(allow_abbrev=False)
+parser.add_argument(
+    "--kill",
+    action="append",
+    default=[],
+    help="RANK,EVENT,COUNT: one for each attempt in turn. An event is `step` (an optimizer's), `evaluation` (a layer's "
+    "forward pass without gradients), `save` (the framework's torch.save), or a line that the script prints",
+)
+parser.add_argument("--hang", action="store_true", help="the worker hangs, in place of ending")
+parser.add_argument("--pace", type=float, default=0, help="seconds per step, until the file `hurry` exists")
+parser.add_argument("script")
+options, arguments = parser.parse_known_args()
+attempt, rank = int(os.environ.get("DDPJOB_ATTEMPT", 1)), int(os.environ["RANK"])
+results = Path(os.environ.setdefault("RESULTS", os.environ.get("DDPJOB_OUTPUT_DIR", ".")))
+victim, fatal_event, left = [*options.kill, *["-1,,0"] * attempt][attempt - 1].split(",")
+left = int(left)
+log = (results / f"steps-{rank}.log").open("a", buffering=1)
+plain_save, plain_print = torch.save, print
+
+
+def note(event):
+    global left
+    if int(victim) == rank and event == fatal_event:
+        left -= 1
+        if not left:
+            time.sleep(3600 * options.hang)
+            os._exit(9)
+
+
+def after_step(optimizer, *_):
+    step = int(next(iter(optimizer.state.values()), {}).get("step", 0))
+    log.write(f"{attempt} {step} {os.environ['WORLD_SIZE']} {os.getpid()} {time.time()}\n")
+    if options.pace and not (results / "hurry").exists():
+        time.sleep(options.pace)
+    note("step")
+
+
+def before_forward(module, _):
+    if isinstance(module, torch.nn.Embedding) and not torch.is_grad_enabled():
+        note("evaluation")
+
+
+def save(*words, **keywords):
+    if not sys._getframe(1).f_globals["__name__"].startswith(("ddpjob", "__main__")):
+        note("save")
+    return plain_save(*words, **keywords)
+
+
+def say(*words, **keywords):
+    plain_print(*words, **keywords)
+    if words and isinstance(words[0], str):
+        note(words[0])
+
+
+register_optimizer_step_post_hook(after_step)
+torch.nn.modules.module.register_module_forward_pre_hook(before_forward)
+torch.save, builtins.print = save, say
+sys.argv = [options.script, *arguments]
+runpy.run_path(options.script, run_name="__main__")
