@@ -14,6 +14,7 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
+from ddpjob.trackers.own import patches
 from ddpjob.wire.settings import SEED_FILE, JobSettings
 
 # By the module that has a framework's trainer. The warm process never imports one, since they read RANK at import.
@@ -36,6 +37,7 @@ def install() -> None:
         job_seed = abs(int(Path(settings.output_dir or "", SEED_FILE).read_bytes()))
     os.environ.update(dataclasses.replace(settings, seed=job_seed).as_environment())
     seed = derive_seed(job_seed, int(os.environ["RANK"]))
+    patches.install(settings.output_dir, int(os.environ["RANK"]), _after_import)
     random.seed(derive_seed(seed, "random"))
     _after_import("numpy.random", lambda numpy: numpy.seed(derive_seed(seed, "numpy") % 2**32))
     _after_import("torch", lambda torch: torch.manual_seed(seed))
