@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from ddpjob.agent.spawn import launch, processes
+from ddpjob.agent.spawn import accelerate_launch, launch, processes
 from ddpjob.agent.spawn.forker import Child, Forker, Phase
 from ddpjob.agent.spawn.orders import Address, Fork
 from ddpjob.agent.watch import blame, hang
@@ -69,6 +69,7 @@ class Attempt:
     def start(self, assignment: Assignment, socket_name: str) -> None:
         self._stage = _Stage.RUNNING
         environment = launch.attempt_environment(self._config, self.number, assignment)
+        environment |= accelerate_launch.environment(self._config, self._arguments, len(assignment.addresses))
         if self._config.entry == "command":
             speaker = f"{'rank' if self._config.workers_per_node == 1 else 'node'} {assignment.node_rank}"
             command = self._forker.fork(Fork("exec", "command", self._arguments, environment), speaker)

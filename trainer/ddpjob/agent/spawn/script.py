@@ -8,7 +8,7 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 from ddpjob import errors
-from ddpjob.agent.spawn import hooks
+from ddpjob.agent.spawn import accelerate_launch, hooks
 from ddpjob.wire.last_words import LastWords
 
 
@@ -20,6 +20,7 @@ def run(entry: str, target: str, *arguments: str) -> None:
     last_words = LastWords()
     try:
         hooks.install()
+        accelerate_launch.install()
         (_run_module if entry == "module" else _run_file)(target, list(arguments))
     except SystemExit as leaving:
         if isinstance(leaving.code, int) and leaving.code % 256:
