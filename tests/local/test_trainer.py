@@ -49,7 +49,7 @@ def test_kills_in_an_epochs_last_step_in_an_evaluation_and_in_a_save_change_noth
 
 def test_finished_calls_are_loaded_in_place_of_training(tmp_path):
     kills = ["1,between,1", "0,step,7", "0,before the last,1", "1,step,5", "0,after,1"]
-    killed = assert_survives(tmp_path, SCRIPT, "twice", "best", kills=kills, EPOCHS=2)
+    killed = assert_survives(tmp_path, SCRIPT, "twice", "best", "keeps_all", kills=kills, EPOCHS=2)
     assert all(each.attempt < killed.count for each in killed.steps())
 
 
@@ -120,7 +120,9 @@ def test_another_number_of_workers_carries_on_and_says_that_the_batches_differ(t
 
 
 def test_a_best_checkpoint_that_went_with_its_pod_fails_the_job(tmp_path):
-    script = edited(tmp_path, '"save_total_limit": 1}', '"metric_for_best_model": "loss", "greater_is_better": True}')
+    script = edited(
+        tmp_path, '"load_best_model_at_end": True', '"load_best_model_at_end": True, "greater_is_better": True'
+    )
     job = Attempts(tmp_path / "job", script, "best")
     job.is_killed("0,step,25", workers=1)
     shutil.rmtree(job.output / "trainer")
@@ -133,6 +135,13 @@ def test_workers_that_would_train_separate_copies_are_refused(tmp_path):
     with pytest.raises(ddpjob.Error, match="separate copy.*use_cpu=True"):
         job.run()
     assert job.steps() == []
+
+
+def test_a_second_trainer_on_the_same_model_still_trains_one_model(tmp_path):
+    script = edited(tmp_path, 'vars(model).pop("_is_accelerate_prepared", None)', "pass")
+    Attempts(tmp_path / "plain", SCRIPT, "twice", is_protected=False).run(EPOCHS=1)
+    Attempts(tmp_path / "job", script, "twice").run(EPOCHS=1)
+    assert_same(results_in(tmp_path / "job"), results_in(tmp_path / "plain"))
 
 
 LATE_TEACHER = """

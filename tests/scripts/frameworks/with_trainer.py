@@ -24,7 +24,7 @@ def collate(examples):
     tokens = torch.tensor([each["input_ids"] + [0] * (8 - len(each["input_ids"])) for each in examples])
     noisy = tokens.masked_fill(torch.rand(tokens.shape) < 0.15, 1)
     noisy[:, random.randrange(8)] = numpy.random.randint(3, 32)
-    return {"input_ids": noisy, "labels": tokens.masked_fill(tokens == 0, -100)}
+    return {"input_ids": noisy, "attention_mask": (tokens != 0).long(), "labels": tokens.masked_fill(tokens == 0, -100)}
 
 
 class Averaging(TrainerCallback):
@@ -87,7 +87,7 @@ if "accumulation" in uses:
     options |= {"gradient_accumulation_steps": 2, "logging_strategy": "epoch", "num_train_epochs": 5}
 if "best" in uses:
     options |= {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 5, "save_steps": 5}
-    options |= {"load_best_model_at_end": True, "save_total_limit": 1}
+    options |= {"load_best_model_at_end": True, "save_total_limit": None if "keeps_all" in uses else 1}
 if "by_epoch" in uses:
     options |= {"eval_strategy": "epoch", "save_strategy": "epoch", "eval_on_start": True}
 if "early_stopping" in uses:
@@ -129,11 +129,12 @@ history = list(trainer.state.log_history)
 if "twice" in uses:
     print("between")
     # The second training depends on all that the first has left behind.
-    rate = trainer.evaluate()["eval_loss"] * outputs[0].training_loss * random.random() / 1000
+    rate = trainer.evaluate()["eval_loss"] * history[-2]["step"] * random.random() / 5000
     outputs.append(trainer.train())
     print("before the last")
     history += trainer.state.log_history
     arguments = TrainingArguments(**options | {"learning_rate": rate, "num_train_epochs": 1})
+    vars(model).pop("_is_accelerate_prepared", None)  # or there would be no DDP
     trainer = Trainer(args=arguments, callbacks=callbacks, **parts)
     outputs.append(trainer.train())
     history += trainer.state.log_history

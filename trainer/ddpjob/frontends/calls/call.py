@@ -81,6 +81,13 @@ class Stage(enum.Enum):
     FINISHED = enum.auto()
 
 
+def separate_copies(workers: int, fix: str) -> Error:
+    return Error(
+        f"this job has {workers} workers, and each would train a separate copy of the model. {fix}, or run the job "
+        "with one worker. If the copies are meant, set protect: 'off'."
+    )
+
+
 class Call:
     def __init__(
         self,
@@ -103,7 +110,7 @@ class Call:
         self._step = stored["step"] if stored else 0
         self._epoch = self._total_steps = self._safe_points = 0
         self._batches: Batches | None = None
-        self._is_fetching = self._has_stepped = False
+        self._is_fetching = self._has_stepped = self._wants_commit = False
         self._place: Place | None = None
         self._result: Any = None
 
@@ -115,6 +122,8 @@ class Call:
         Whatever changes in `roots` from here on is saved, except under the paths in `skipped`.
         """
         session = self._session
+        if session.group.size > 1 and trained.ddp is None and any(each.requires_grad for each in trained.parameters()):
+            raise separate_copies(session.group.size, "Let the trainer wrap the model in DistributedDataParallel")
         if self._init_from and self.stored is None:
             loading.start_from(self._init_from, trained.model, session.group, session.log)
         self._framework, self._trained = framework, trained
@@ -195,8 +204,7 @@ class Call:
 
     def note_own_checkpoint(self) -> None:
         """The framework has saved on every rank. Ours follows, so that a restarted script finds none that is newer."""
-        if self.stage is Stage.TRAINING:
-            self._session.save(None, is_in_loop=True)
+        self._wants_commit = True
 
     def admit(self, reason: str) -> None:
         self._session.admit(reason, is_news=self._session.group.is_main)
@@ -290,6 +298,9 @@ class Call:
         if self.stage is not Stage.TRAINING or not self._may_save():
             session.end_report()
             return
+        if self._wants_commit:
+            self._wants_commit = False
+            session.save(None, is_in_loop=True)
         if saves := session.wants_state():
             trail, fingerprint = batches.trail(), feeds.fingerprint(item)
             self._place = Place(

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ddpjob.errors import Error
-from ddpjob.frontends.calls.call import Call, StoredCall
+from ddpjob.frontends.calls.call import Call, StoredCall, separate_copies
 from ddpjob.frontends.rewind.loaders import Loaders
 from ddpjob.frontends.rewind.passes import Pass
 from ddpjob.session import output
@@ -92,10 +92,7 @@ class Script:
     def __init__(self, name: str, device: torch.device) -> None:
         prepare_process()
         if not dist.is_initialized() and (workers := int(os.environ.get("WORLD_SIZE", 1))) > 1:
-            raise Error(
-                f"this job has {workers} workers, and {name} would train a separate copy of the model in each. "
-                "Let the trainer use DDP, or run the job with one worker. If the copies are meant, set protect: 'off'."
-            )
+            raise separate_copies(workers, "Let the trainer use DDP")
         self._job = JobSettings.from_environment()
         group = Group.adopt(device)
         self.session = Session(name, group, self._job, None, Cursor(0, group.size))

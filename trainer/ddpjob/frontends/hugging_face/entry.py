@@ -9,8 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ddpjob.errors import Error
 from ddpjob.frontends.calls import script, trained
+from ddpjob.frontends.calls.call import separate_copies
 from ddpjob.frontends.calls.patches import unknown_release
 from ddpjob.frontends.hugging_face.training import Training
 from ddpjob.frontends.rewind import feeds
@@ -47,10 +47,10 @@ def install(module: ModuleType) -> None:
 
 def _train(module: ModuleType, trainer: Any, run: Callable[[Any], Any], checkpoint: Any) -> Any:
     if trainer.args.world_size < (workers := int(os.environ.get("WORLD_SIZE", 1))):
-        raise Error(
-            f"this job has {workers} workers, and Trainer would train a separate copy of the model in each. On CPUs, "
-            "pass use_cpu=True to TrainingArguments. If the copies are meant, set protect: 'off'."
-        )
+        raise separate_copies(workers, "On CPUs, pass use_cpu=True to TrainingArguments")
+    if workers > 1 and trainer.model_wrapped is trainer.model:
+        # Accelerate gives no DDP wrapper to a model that an earlier Trainer has used, so each worker would train alone.
+        vars(trainer.model).pop("_is_accelerate_prepared", None)
     own = _own_checkpoint(module, trainer, checkpoint)
     with script.protected_call(_NAME, trainer.args.device, _settings(trainer), own) as call:
         if call is None:
