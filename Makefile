@@ -11,7 +11,7 @@ BUILD := docker build --force-rm $(NETWORK) \
 # Tests start hundreds of interpreters, and each would compile our sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test soak lint format generate images released-operator cluster test-cluster cluster-down bench
+.PHONY: install demo test test-oldest soak lint format generate images released-operator cluster test-cluster cluster-down bench
 
 install: .venv/installed
 
@@ -32,7 +32,16 @@ test: install
 # The storms at their full length.
 soak: install
 	DDPJOB_TEST_FULL_STORMS=1 $(BIN)/pytest tests/local/test_recovery.py tests/local/test_protected_scripts.py \
-		tests/cluster/test_recovery_on_kind.py
+		tests/local/test_trainer.py tests/local/test_lightning.py \
+		tests/cluster/test_recovery_on_kind.py tests/cluster/test_frameworks_on_kind.py
+
+# The front ends under the oldest releases that they protect. These go into a folder of their own, in front of .venv's.
+OLDEST := transformers==4.57.1 tokenizers==0.22.1 huggingface_hub==0.36.0 accelerate==1.10.1 peft==0.17.1 trl==0.24.0 \
+	datasets==4.1.1 lightning==2.4.0 pytorch-lightning==2.4.0
+test-oldest: install
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/oldest/site-packages $(OLDEST)
+	PYTHONPATH=$(CURDIR)/.venv/oldest/site-packages PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(BIN)/pytest -p pytest_timeout tests/local/test_trainer.py tests/local/test_lightning.py
 
 lint: install
 	$(BIN)/ruff check .

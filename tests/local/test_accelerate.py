@@ -44,13 +44,17 @@ def test_accelerate_trains_one_model_on_two_nodes_and_resumes(start, tmp_path):
     assert learnt == pytest.approx([2, -3.5, 3.7], abs=0.02)
 
 
-def test_a_trainer_trains_one_model_on_two_workers_and_resumes(start, tmp_path):
+@pytest.mark.parametrize(("protect", "protection"), [("auto", "Exact"), ("off", "None")])
+def test_a_trainer_that_resumes_by_itself_trains_one_model_on_two_workers(start, tmp_path, protect, protection):
     from transformers import LlamaForCausalLM
 
     shutil.copytree(ROOT / "examples/transformers-trainer", tmp_path, dirs_exist_ok=True)
+    with (tmp_path / "job.yaml").open("a") as manifest:
+        manifest.write(f'  protect: "{protect}"\n')
     run = start("job.yaml", env={"HF_HUB_OFFLINE": "1"})
     learnt_through_a_kill(run, after=(run.output / "checkpoint-50").exists)
     assert run.printed.count("'epoch': '1.25'") == 1, "the first steps were done again"
+    assert (run.status["protection"], (run.output / "checkpoints").exists()) == (protection, protect == "auto")
 
     model = LlamaForCausalLM.from_pretrained(run.output / "model")
     counting = (torch.arange(32)[:, None] + torch.arange(8)) % 32

@@ -5,12 +5,14 @@ import shutil
 
 import pytest
 import torch
+import transformers
 
 import ddpjob
 from support.frameworks import FRAMEWORKS, Attempts, assert_same, assert_survives, random_kills, results_in
 from support.local import write_script
 
 SCRIPT = FRAMEWORKS / "with_trainer.py"
+IS_4 = transformers.__version__.startswith("4")
 SET_UPS = [
     "bar",
     "accumulation bf16 group_by_length",
@@ -96,19 +98,19 @@ def test_the_state_of_another_run_is_refused_and_left_as_it_is(tmp_path, old, ne
 
 @pytest.mark.parametrize("epochs", [2, 4])
 def test_the_scripts_own_checkpoint_wins_if_it_is_newer_or_the_arguments_have_changed(tmp_path, epochs):
-    arguments = SCRIPT, "best", "resumes_itself"
+    arguments, workers = (SCRIPT, "best", "resumes_itself"), 1 if IS_4 else 2  # 4 cannot resume on several CPU workers
     job, plain = Attempts(tmp_path / "job", *arguments), Attempts(tmp_path / "plain", *arguments, is_protected=False)
-    job.is_killed("0,step,5", EPOCHS=2)
-    Attempts(job.output, *arguments, is_protected=False).is_killed("0,step,13", EPOCHS=2)
+    job.is_killed("0,step,5", workers=workers, EPOCHS=2)
+    Attempts(job.output, *arguments, is_protected=False).is_killed("0,step,13", workers=workers, EPOCHS=2)
     shutil.copytree(job.output / "trainer", plain.output / "trainer")
     for state in plain.output.glob("trainer/*/trainer_state.json"):
         state.write_text(state.read_text().replace(str(job.output), str(plain.output)))
-    plain.run(EPOCHS=epochs)
+    plain.run(workers=workers, EPOCHS=epochs)
 
-    job.is_killed("1,step,6", is_new_job=True, EPOCHS=epochs)
-    assert "checkpoint-10" in job.run(EPOCHS=epochs)[0]
+    job.is_killed("0,step,6", workers=workers, is_new_job=True, EPOCHS=epochs)
+    assert "checkpoint-10" in job.run(workers=workers, EPOCHS=epochs)[0]
     assert "is passed over for" in job.log()
-    assert_same(results_in(job.output), results_in(plain.output))
+    assert_same(results_in(job.output, workers), results_in(plain.output, workers))
 
 
 def test_another_number_of_workers_carries_on_and_says_that_the_batches_differ(tmp_path):
@@ -130,9 +132,10 @@ def test_a_best_checkpoint_that_went_with_its_pod_fails_the_job(tmp_path):
         job.run(workers=1)
 
 
+@pytest.mark.skipif(IS_4, reason="it forms one group on CPUs unasked")
 def test_workers_that_would_train_separate_copies_are_refused(tmp_path):
     job = Attempts(tmp_path, SCRIPT, "no_use_cpu")
-    with pytest.raises(ddpjob.Error, match="separate copy.*use_cpu=True"):
+    with pytest.raises(ddpjob.Error, match=r"separate copy.*use_cpu=True"):
         job.run()
     assert job.steps() == []
 

@@ -18,14 +18,19 @@ def without_protect(script):
     return "\n".join(lines).replace("guard(", "(")
 
 
-def under_torchrun(folder, script, *arguments, workers=2, harness=(), **environment):
+def torchrun(folder, *arguments, workers=2, **environment):
     folder.mkdir(exist_ok=True)
-    (folder / "plain.py").write_text(without_protect(script))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = [f"--nproc-per-node={workers}", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    command = [DDPJOB.with_name("torchrun"), *options, *([HARNESS, *harness] if harness else []), "plain.py"]
-    subprocess.run([*command, *arguments], cwd=folder, env={**os.environ, "RESULTS": ".", **environment}, check=True)
+    command = [DDPJOB.with_name("torchrun"), *options, *arguments]
+    subprocess.run(command, cwd=folder, env={**os.environ, "RESULTS": ".", **environment}, check=True)
+
+
+def under_torchrun(folder, script, *arguments, workers=2, harness=(), **environment):
+    folder.mkdir(exist_ok=True)
+    (folder / "plain.py").write_text(without_protect(script))
+    torchrun(folder, *([HARNESS, *harness] if harness else []), "plain.py", *arguments, workers=workers, **environment)
     return results_in(folder, workers)
 
 

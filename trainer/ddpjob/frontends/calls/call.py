@@ -169,7 +169,7 @@ class Call:
             self._begin_training()
         session.wait_for_data()
         if batches.index >= 0:  # an epoch's first batch may wait for a shuffle, or for the loader's processes
-            self._expect_step()
+            self.expect_step()
         self._is_fetching = True
         try:
             item = self._seek(batches, items) if self.stage is Stage.SEEKING else batches.fetch(items)
@@ -181,7 +181,7 @@ class Call:
             session.work()
         if self._has_stepped:
             self._safe_point(batches, item)
-        self._expect_step()
+        self.expect_step()
         return item
 
     def step_done(self, is_safe: bool = True) -> None:
@@ -193,6 +193,12 @@ class Call:
     def allow_time(self) -> None:
         """Until the next batch, the hang rule waits long. Each batch of an evaluation renews that."""
         self._session.counters.allow(_BETWEEN_STEPS_SECONDS)
+
+    def expect_step(self) -> None:
+        """The usual hang rule holds again. A rank that waits for the others must not put it off for them."""
+        counters = self._session.counters
+        counters.note_progress()
+        counters.busy_until = 0
 
     def report(self, logged: Mapping[str, Any]) -> None:
         """Passes over what is no number, since the script did not write it for us."""
@@ -319,11 +325,6 @@ class Call:
             raise Error(f"the stored state cannot be loaded: {reason}. Use another output folder.")
         self.stage = Stage.UNSAVED
         self.admit(f"nothing is saved, and after a fault this training starts over: {reason}")
-
-    def _expect_step(self) -> None:
-        counters = self._session.counters
-        counters.note_progress()
-        counters.busy_until = 0
 
     def _moment(self) -> Moment:
         self._loaders.rename(self._framework.loaders())

@@ -18,6 +18,8 @@ class TrainerState:
         self.skipped = 0
         # `state.epoch` and `state.global_step` at that time.
         self.epoch_began_at: list[float] = [0, 0]
+        # Its gradient norm and its learning rate.
+        self.last_step: list[Any] = []
         # Older releases keep the loss since the last log in a variable of this frame.
         self.loop_frame: FrameType | None = None
         self._trainer = trainer
@@ -43,6 +45,7 @@ class TrainerState:
         plain = {
             "state": vars(trainer.state),
             "control": vars(trainer.control),
+            "last_step": self.last_step,
             "trainer": {name: getattr(trainer, name) for name in _FROM_THE_START if hasattr(trainer, name)},
         }
         return {
@@ -60,6 +63,7 @@ class TrainerState:
         vars(trainer.state).update({name: value for name, value in plain["state"].items() if name not in self._fresh})
         vars(trainer.control).update(plain["control"])
         vars(trainer).update(plain["trainer"])
+        self.last_step = plain["last_step"]
         self._loss().copy_(state["loss"])
 
     def _loss(self) -> Any:

@@ -44,6 +44,7 @@ class Training(Patches):
         self.wrap(trainer, "_inner_training_loop", self._loop)
         self.wrap(trainer, "set_initial_training_values", self._note_lengths)
         self.wrap(trainer, "get_batch_samples", self._get_batches)
+        self.wrap(trainer, "_maybe_log_save_evaluate", self._after_step_or_epoch)
         self.wrap(trainer, "_load_best_model", self._load_best_model)
         if hasattr(trainer, "get_resumed_dataloader"):
             self.wrap(trainer, "get_resumed_dataloader", self._skip_batches)
@@ -147,8 +148,20 @@ class Training(Patches):
     def _get_batches(self, original: Method, items: Iterator[Any], *arguments: Any, **options: Any) -> Any:
         return original(_Fetching(self._call, items), *arguments, **options)
 
+    def _after_step_or_epoch(self, original: Method, loss: Any, norm: Any, *arguments: Any, **options: Any) -> None:
+        """An epoch's log repeats two values of its last step, which may have been in an earlier attempt."""
+        if options.get("learning_rate") is not None:
+            self._state.last_step = [norm, options["learning_rate"]]
+        elif self._state.last_step and self._call.stored is not None:
+            norm, options["learning_rate"] = self._state.last_step
+        if not (self._trainer.control.should_evaluate or self._trainer.control.should_save):
+            self._call.expect_step()  # logging gathers the loss of all ranks
+        original(loss, norm, *arguments, **options)
+        self._call.allow_time()
+
     def _on_log(self, original: Method, args: Any, state: Any, control: Any, logs: dict[str, Any]) -> Any:
         self._call.report(logs)
+        self._call.allow_time()
         return original(args, state, control, logs)
 
     def _load_best_model(self, original: Method) -> None:
