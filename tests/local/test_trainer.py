@@ -84,16 +84,78 @@ def test_logged_values_reach_the_metrics_file_once_each(tmp_path):
     [
         ('"LEARNING_RATE", 0.01', '"LEARNING_RATE", 0.02', "learning_rate was 0.01 and is 0.02"),
         ('"n_head": 2', '"n_head": 4', "config.n_head was 2 and is 4"),
-        ("texts[:54]", "texts[1:55]", "first examples"),
+        ("texts[:54]", "texts[1:55]", "checksum of the examples"),
         ('if "lora" in uses:', 'model.lm_head.weight.data += 1\nif "lora" in uses:', "starting weights"),
     ],
 )
 def test_the_state_of_another_run_is_refused_and_left_as_it_is(tmp_path, old, new, named):
-    Attempts(tmp_path, SCRIPT).run(workers=1, EPOCHS=1)
+    Attempts(tmp_path, SCRIPT).is_killed("0,step,8", workers=1, EPOCHS=1)
     before = sorted((tmp_path / "checkpoints").iterdir())
     with pytest.raises(ddpjob.Error, match=f"{named}.*another output folder"):
         Attempts(tmp_path, edited(tmp_path, old, new)).run(workers=1, is_new_job=True, EPOCHS=1)
     assert sorted((tmp_path / "checkpoints").iterdir()) == before
+
+
+def test_a_finished_run_with_other_arguments_is_kept_and_the_script_trains_anew(tmp_path):
+    job, plain = Attempts(tmp_path / "job", SCRIPT), Attempts(tmp_path / "plain", SCRIPT, is_protected=False)
+    job.run(EPOCHS=1)
+    first = results_in(job.output)[0]["weights"]
+    job.is_killed("1,step,8", is_new_job=True, EPOCHS=2)
+    assert job.run(EPOCHS=2) == [None, None]
+    assert "num_train_epochs was 1 and is 2" in job.log()
+    plain.run(EPOCHS=2)
+    assert_same(results_in(job.output), results_in(plain.output))
+    assert_same(first, ddpjob.load_weights(job.output / "checkpoints/call-1"))
+
+
+FOLDS = """
+    import os, pathlib, sys, torch, transformers
+
+    class Line(torch.nn.Linear):
+        def forward(self, x, labels):
+            return {"loss": (torch.dropout(super().forward(x), 0.2, self.training) - labels).square().mean()}
+
+    class Fold(torch.utils.data.Dataset):
+        def __len__(self):
+            return 16
+
+        def __getitem__(self, index):
+            return {"x": torch.tensor([index / 16]), "labels": torch.tensor([float(fold)])}
+
+    class TooLarge(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if args.per_device_train_batch_size > 2:
+                raise MemoryError
+
+    for fold in range(3):
+        if not (done := pathlib.Path(f"fold-{fold}.pt")).exists():
+            for size in [4, 2] if "probes" in sys.argv else [2]:
+                torch.manual_seed(0)
+                options = {"per_device_train_batch_size": size, "learning_rate": 0.1, "use_cpu": True}
+                arguments = transformers.TrainingArguments(f"fold-{fold}", report_to="none", **options)
+                try:
+                    transformers.Trainer(model := Line(1, 1), arguments, None, Fold(), callbacks=[TooLarge()]).train()
+                except MemoryError:
+                    continue
+            torch.save(model.state_dict(), done)
+            print("saved")
+    torch.save([torch.load(f"fold-{fold}.pt") for fold in range(3)], "rank-0.pt")
+"""
+
+
+@pytest.mark.parametrize("habit", ["plain", "probes"])
+def test_a_script_that_skips_its_finished_folds_gets_each_folds_own_state(tmp_path, habit):
+    script = tmp_path / write_script(tmp_path, FOLDS)
+    job, plain = (
+        Attempts(tmp_path / "job", script, habit),
+        Attempts(tmp_path / "plain", script, habit, is_protected=False),
+    )
+    for kill in ("0,saved,1", "0,step,20", "0,saved,1", "0,step,20"):
+        job.is_killed(kill, workers=1)
+    job.run(workers=1)
+    plain.run(workers=1)
+    assert_same(results_in(job.output, 1), results_in(plain.output, 1))
+    assert sum(each.attempt == job.count for each in job.steps()) < 12
 
 
 @pytest.mark.parametrize("epochs", [2, 4])
@@ -109,7 +171,7 @@ def test_the_scripts_own_checkpoint_wins_if_it_is_newer_or_the_arguments_have_ch
 
     job.is_killed("0,step,6", workers=workers, is_new_job=True, EPOCHS=epochs)
     assert "checkpoint-10" in job.run(workers=workers, EPOCHS=epochs)[0]
-    assert "is passed over for" in job.log()
+    assert "So it is not loaded" in job.log()
     assert_same(results_in(job.output, workers), results_in(plain.output, workers))
 
 

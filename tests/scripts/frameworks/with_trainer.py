@@ -67,7 +67,7 @@ if "lora" in uses:
     model = peft.get_peft_model(model, lora)
 
 options = {
-    "output_dir": os.environ.get("TRAINER_OUTPUT", str(results / "trainer")),
+    "output_dir": str(results / "trainer"),
     "use_cpu": not uses & {"gpu", "no_use_cpu"},
     "full_determinism": "gpu" in uses,
     "per_device_train_batch_size": 3,

@@ -32,6 +32,8 @@ class CallStates:
         folder, files = self._keeper.volume.store.folder / _name(index), {}
 
         def open_folder() -> bool:
+            if not folder.exists():  # that call has saved nothing
+                return False
             try:
                 files.update(files_of(folder, verify(folder)))
             except Damaged as damage:

@@ -143,7 +143,7 @@ class Call:
         """By the framework's count, which its own checkpoint may have moved. `total_steps` is 0 if unknown."""
         cursor = self._session.cursor
         if self.stage is Stage.NEW:
-            self._step, cursor.step = step, max(cursor.step, cursor.loop_start + step)
+            self._step, cursor.step = step, max(cursor.step, step)
         self._total_steps = total_steps and total_steps + cursor.step - self._step
 
     def load_end(self) -> Any:

@@ -1,7 +1,7 @@
 """The script's calls of `train()` or `fit()`, one after the other, and which stored state each of them gets."""
 
 import contextlib
-import json
+import functools
 import linecache
 import math
 import os
@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from ddpjob.errors import Error
 from ddpjob.frontends.calls.call import Call, StoredCall, separate_copies
+from ddpjob.frontends.calls.settings import Settings, as_texts, differences
 from ddpjob.frontends.rewind.loaders import Loaders
 from ddpjob.frontends.rewind.passes import Pass
 from ddpjob.session import output
@@ -26,8 +27,6 @@ from ddpjob.state.cursor import Cursor
 from ddpjob.state.keys import Key, Kind
 from ddpjob.wire.settings import JobSettings
 
-_DIFFERENCES_SHOWN = 4
-
 
 class OwnCheckpoint(NamedTuple):
     """One of the framework's, which the script asks to resume from."""
@@ -37,6 +36,11 @@ class OwnCheckpoint(NamedTuple):
     step: int
     # It lies where this call saves, so an earlier attempt may have written it.
     is_among_outputs: bool
+
+
+class _Match(NamedTuple):
+    stored: Stored
+    state: StoredCall
 
 
 def is_left_alone(worker_pid: int) -> bool:
@@ -65,16 +69,12 @@ def script_variables() -> dict[str, Any]:
 @contextlib.contextmanager
 def protected_call(
     name: str, device: torch.device, settings: Mapping[str, Any], own: OwnCheckpoint | None
-) -> Iterator[Call | None]:
-    """Gives None for a call that is to run again as it is, with nothing saved. Collective.
-
-    `name` is what the script has called. A stored state is loaded only if its `settings` were the same.
-    """
+) -> Iterator[Call]:
+    """`name` is what the script has called. A stored state is loaded only if it has these `settings`. Collective."""
     script = Script.active or Script(name, device)
     script.is_in_call = True
     try:
-        texts = {key: json.dumps(value, default=lambda each: type(each).__name__) for key, value in settings.items()}
-        script.call = script.next_call(texts, own)
+        script.call = script.next_call(as_texts(settings), own)
         yield script.call
     except BaseException:
         if script.call is not None:
@@ -100,66 +100,81 @@ class Script:
         self.call: Call | None = None
         self.is_in_call = False
         self._newest = self.session.registry.stored
-        self._calls = 0
+        # The calls of earlier attempts whose states no call of this one has had.
+        self._unused = list(range(self.session.cursor.loop + 1)) if self._newest else []
         self._loaders = Loaders(self._before_batch, lambda: None)
         Script.active = self
 
-    def next_call(self, settings: dict[str, str], own: OwnCheckpoint | None) -> Call | None:
-        session, cursor, index = self.session, self.session.cursor, self._calls
-        self._calls += 1
+    def next_call(self, settings: Settings, own: OwnCheckpoint | None) -> Call:
+        session, cursor = self.session, self.session.cursor
         session.counters.allow(math.inf)
-        if is_behind := index < cursor.loop:
-            stored = session.calls.kept(index)
-        else:
-            stored, self._newest = self._newest, None
-        if index > cursor.loop:
-            session.calls.keep(cursor.loop)
-            cursor.reach_loop(index)
-        state: StoredCall | None = stored.part.state_of(Key(Kind.GUARD, "0")) if stored and stored.part else None
-        if is_behind and (state is None or state["place"] is not None):
-            session.log.warning("the end of training call %d was not kept, so that call runs again", index + 1)
-            return None
-        if stored and state and not self._is_to_be_loaded(stored, state, settings, None if is_behind else own):
-            stored.release()
-            stored = state = None
-        session.replace_registry(stored)
-        call = Call(session, self._loaders, settings, state, None if index or own else self._job.init_from)
-        if stored and state:
-            self._explain_resume(call, stored, state)
+        match, passed_over = self._find_state(settings, own)
+        if match is None or (match.state["place"] is not None and match.stored is not self._newest):
+            self._take_new_index()
+        elif match.stored is self._newest:
+            self._newest = None
+        session.replace_registry(match.stored if match else None)
+        init_from = self._job.init_from if cursor.loop == 0 and own is None else None
+        call = Call(session, self._loaders, settings, match.state if match else None, init_from)
+        if match is not None:
+            self._explain_resume(call, *match)
         elif own is not None and own.is_among_outputs:
             call.admit(f"the script resumes from {own.path}, and a framework's own resume is not exact")
+        elif passed_over and self._job.furthest_step:
+            call.admit(f"the restarted script trains from the start, since {passed_over}")
+        if passed_over and session.group.is_main:
+            session.log.warning("%s. So it is not loaded", passed_over)
         return call
 
-    def _is_to_be_loaded(
-        self, stored: Stored, state: StoredCall, settings: dict[str, str], own: OwnCheckpoint | None
-    ) -> bool:
-        """Rank 0 decides. Collective."""
-        was, session = state["settings"], self.session
-        changed = [key for key in settings if was.get(key, settings[key]) != settings[key]]
-        listed = "; ".join(
-            f"{key} was {was[key]:.60} and is {settings[key]:.60}" for key in changed[:_DIFFERENCES_SHOWN]
-        )
-        listed, own_step = session.group.decide(0, lambda: (listed, own and own.step))
-        if self._job.furthest_step:  # this job has written it, and also the few steps by which `own` may be ahead
-            if listed and own is None and stored.workers == session.group.size:
-                session.admit(f"the restarted script has other settings: {listed}", is_news=session.group.is_main)
-            return True
-        if own is not None and own_step >= 0 and (listed or own_step > state["step"]):
-            session.log.info("%s is passed over for %s: %s", stored.origin, own.path, listed or "that one is newer")
-            return False
-        if listed:
-            raise Error(
-                f"{stored.origin} is of another model or other arguments ({listed}). Change them back to resume it. "
-                "Or use another output folder, with checkpoint.initFrom if you want to start from its weights."
+    def _find_state(self, settings: Settings, own: OwnCheckpoint | None) -> tuple[_Match | None, str | None]:
+        """Or else why an unfinished state or the last one is passed over. Collective.
+
+        A script may skip the calls that it has finished, as in a k-fold. So states are matched by their settings.
+        """
+        session, unfinished, passed_over = self.session, None, None
+        settings, own = session.group.decide(0, lambda: (settings, own))
+        for index in list(self._unused):
+            stored = self._newest if self._newest and self._newest.cursor.loop == index else session.calls.kept(index)
+            if stored is None or stored.part is None:
+                continue
+            state: StoredCall = stored.part.state_of(Key(Kind.GUARD, "0"))
+            has_other_size = stored.workers != session.group.size
+            changes = session.group.decide(
+                0, functools.partial(differences, state["settings"], settings, has_other_size)
             )
-        return True
+            if not changes and state["place"] is None:
+                self._unused = self._unused[self._unused.index(index) + 1 :]
+                return _Match(stored, state), None
+            if not changes:
+                unfinished = _Match(stored, state)
+            elif stored is self._newest:
+                passed_over = f"{stored.origin} is of another model or other arguments ({changes})"
+                if state["place"] is not None and own is None and not self._job.furthest_step and not unfinished:
+                    raise Error(
+                        f"{passed_over}. Change them back to resume it. Or use another output folder, with "
+                        "checkpoint.initFrom if you want to start from its weights."
+                    )
+        if unfinished is None:
+            return None, passed_over
+        self._unused.remove(unfinished.stored.cursor.loop)
+        # Within a job, `own` is ahead by a few steps at most. Repeating those is exact, and its own resume is not.
+        if own is not None and own.step > unfinished.state["step"] and not self._job.furthest_step:
+            return None, f"{unfinished.stored.origin} is older than {own.path}"
+        return unfinished, None
+
+    def _take_new_index(self) -> None:
+        session, cursor = self.session, self.session.cursor
+        if self._newest is not None:
+            self._newest.release()
+            self._newest = None
+        if cursor.step > cursor.loop_start:
+            session.calls.keep(cursor.loop)
+            cursor.reach_loop(cursor.loop + 1)
 
     def _explain_resume(self, call: Call, stored: Stored, state: StoredCall) -> None:
         session = self.session
         if state["place"] is None:
-            session.log.info(
-                "training call %d has been finished before: its result is in %s", self._calls, stored.origin
-            )
+            session.log.info("this training has been finished before, so %s takes its place", stored.origin)
         if state["inexact"]:
             session.admit(state["inexact"], is_news=False)
         if call.has_other_size and state["place"] is not None:

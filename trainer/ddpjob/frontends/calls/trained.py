@@ -8,7 +8,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ddpjob.errors import Error
-from ddpjob.frontends.rewind import feeds
 from ddpjob.state import trees, weights
 from ddpjob.state.weights import parameters_of
 
@@ -83,13 +82,3 @@ class Trained:
                 optimizer.param_groups[:] = [{"params": [parameters[place] for place in group]} for group in groups]
         if self.ddp is not None:
             self.ddp.require_forward_param_sync = state["syncs_buffers"]
-
-
-def describe(model: torch.nn.Module) -> dict[str, object]:
-    """What tells a model from another at the start of a call."""
-    ready = [each for each in model.parameters() if not torch.nn.parameter.is_lazy(each) and not each.is_meta]
-    return {
-        "the model's class": type(weights.unwrap(model)).__name__,
-        "the number of parameters": sum(each.numel() for each in ready),
-        "a checksum of the starting weights": feeds.fingerprint(ready[:: len(ready) // 15 + 1] + ready[-1:]),
-    }

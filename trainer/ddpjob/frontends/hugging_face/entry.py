@@ -9,11 +9,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ddpjob.frontends.calls import script, trained
+from ddpjob.frontends.calls import script, settings
 from ddpjob.frontends.calls.call import separate_copies
 from ddpjob.frontends.calls.patches import unknown_release
 from ddpjob.frontends.hugging_face.training import Training
-from ddpjob.frontends.rewind import feeds
 from ddpjob.frontends.rewind.loaders import length_of
 from ddpjob.state import weights
 
@@ -53,8 +52,6 @@ def _train(module: ModuleType, trainer: Any, run: Callable[[Any], Any], checkpoi
         vars(trainer.model).pop("_is_accelerate_prepared", None)
     own = _own_checkpoint(module, trainer, checkpoint)
     with script.protected_call(_NAME, trainer.args.device, _settings(trainer), own) as call:
-        if call is None:
-            return run(checkpoint)
         with Training(module, trainer, call):
             result = run(checkpoint if call.stored is None else None)
             call.end(json.dumps(result, default=float))
@@ -101,7 +98,7 @@ def _settings(trainer: Any) -> dict[str, Any]:
     model, data = trainer.model, trainer.train_dataset
     configs = {"": trainer.args, "config.": getattr(model, "config", None)}
     configs |= {f"adapter {name}: ": each for name, each in getattr(model, "peft_config", {}).items()}
-    settings = {
+    chosen = {
         f"{prefix}{key}": value
         for prefix, config in configs.items()
         if hasattr(config, "to_dict")
@@ -109,16 +106,9 @@ def _settings(trainer: Any) -> dict[str, Any]:
         if not key.startswith(_INCIDENTAL) and not key.endswith("name_or_path")
     }
     return {
-        **settings,
-        **trained.describe(model),
+        **chosen,
         "the number of examples": length_of(data),
-        "a checksum of the first examples": feeds.fingerprint(_first_examples(data)),
+        **settings.of_examples(data),
+        **settings.of_model(model),
+        **settings.of_folder(trainer.args.output_dir),
     }
-
-
-def _first_examples(data: Any) -> Any:
-    """Only where reading them runs none of the script's code."""
-    if isinstance(data, list):
-        return data
-    is_table = type(data).__module__ == "datasets.arrow_dataset"
-    return data.with_format(None)[:4] if is_table else None

@@ -1,0 +1,60 @@
+"""What tells one call of `train()` or `fit()` from another. A stored state goes only to a call with its settings."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ddpjob.frontends.rewind import feeds
+from ddpjob.state import weights
+
+Settings = dict[str, str]
+
+_SHOWN = 4
+_SAMPLED = 16
+# Scripts derive these from the number of workers.
+_BY_SIZE = ("batch_size", "accumul", "number of")
+_TIME = re.compile(r"\d[\d_:T .-]{4,}\d")
+
+
+def as_texts(settings: Mapping[str, Any]) -> Settings:
+    return {key: json.dumps(value, default=lambda each: type(each).__name__) for key, value in settings.items()}
+
+
+def differences(was: Settings, now: Settings, has_other_size: bool) -> str:
+    """Empty if there are none. A setting that only one has is of another release."""
+    changed = [key for key in now if was.get(key, now[key]) != now[key]]
+    changed = [key for key in changed if not (has_other_size and any(word in key for word in _BY_SIZE))]
+    return "; ".join(f"{key} was {was[key]:.60} and is {now[key]:.60}" for key in changed[:_SHOWN])
+
+
+def of_model(model: torch.nn.Module) -> dict[str, object]:
+    ready = [each for each in model.parameters() if not torch.nn.parameter.is_lazy(each) and not each.is_meta]
+    return {
+        "the model's class": type(weights.unwrap(model)).__name__,
+        "the model's size": sum(each.numel() for each in ready),
+        "a checksum of the starting weights": feeds.fingerprint(
+            ready[:: len(ready) // (_SAMPLED - 1) + 1] + ready[-1:]
+        ),
+    }
+
+
+def of_folder(path: str | os.PathLike[str]) -> dict[str, object]:
+    """The folds of a k-fold may differ in nothing else. A time in its name differs in every attempt."""
+    name = os.fspath(path).removeprefix(os.environ.get("DDPJOB_OUTPUT_DIR", "")).removeprefix(os.getcwd())  # noqa: PTH109
+    return {"the trainer's folder": _TIME.sub("<time>", name)}
+
+
+def of_examples(data: Any) -> dict[str, object]:
+    """Only where reading them runs none of the script's code."""
+    if isinstance(data, torch.utils.data.Subset):
+        data = list(data.indices)
+    elif type(data).__module__ == "datasets.arrow_dataset":
+        data = data.with_format(None)
+    elif type(data) not in (list, torch.utils.data.TensorDataset):
+        return {}
+    places = range(0, len(data), len(data) // _SAMPLED + 1)
+    return {"a checksum of the examples": feeds.fingerprint([data[place] for place in places])}
