@@ -61,7 +61,8 @@ class Launch:
 
 
 @contextlib.contextmanager
-def launch(system: str, workload: str, **settings: object) -> Iterator[Launch]:
+def launch(system: str, workload: str, trainee: str | None = None, **settings: object) -> Iterator[Launch]:
+    """`trainee` is a script that runs unchanged under ddpjob and under torchrun."""
     processes.adopt_orphans()
     for number in (signal.SIGTERM, signal.SIGHUP):  # a trainee that is left behind never ends
         signal.signal(number, lambda number, _: sys.exit(128 + number))
@@ -75,7 +76,7 @@ def launch(system: str, workload: str, **settings: object) -> Iterator[Launch]:
         elif system == "torchrun" and config["restarts"]:
             # Or restarted workers read their dead peers' addresses from the old store.
             environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-        command = [*map(str, _command(system, folder, config["restarts"], json.dumps(config)))]
+        command = [*map(str, _command(system, folder, config["restarts"], json.dumps(config), trainee))]
         with (folder / "printed").open("w") as printed:
             streams, now = {"stdin": subprocess.DEVNULL, "stdout": printed, "stderr": printed}, time.time()
             process = subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True, **streams)
@@ -93,9 +94,9 @@ def warm_up(*systems: str) -> None:
             run.first_step()
 
 
-def _command(system: str, folder: Path, restarts: int, config: str) -> list[object]:
+def _command(system: str, folder: Path, restarts: int, config: str, trainee: str | None) -> list[object]:
     if system == "ddpjob":
-        spec = {"script": str(TRAINEES / "with_ddpjob.py"), "args": [config], "workersPerNode": 2}
+        spec = {"script": str(TRAINEES / (trainee or "with_ddpjob.py")), "args": [config], "workersPerNode": 2}
         manifest = {"apiVersion": "ddpjob.dev/v1", "kind": "DDPJob", "metadata": {"name": "benchmark"}}
         manifest["spec"] = {**spec, "failurePolicy": {"maxRestarts": restarts}}
         (folder / "job.json").write_text(json.dumps(manifest))
@@ -108,5 +109,5 @@ def _command(system: str, folder: Path, restarts: int, config: str) -> list[obje
         master = ("--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}")
     if restarts:  # only the c10d rendezvous can give each attempt a new store
         master = ("--standalone", "--local-addr=127.0.0.1")
-    script = TRAINEES / {"torchrun": "with_ddp.py", "Accelerate": "with_accelerate.py"}[system]
+    script = TRAINEES / (trainee or {"torchrun": "with_ddp.py", "Accelerate": "with_accelerate.py"}[system])
     return [BIN / "torchrun", "--nproc-per-node=2", f"--max-restarts={restarts}", *master, script, config]

@@ -4,12 +4,15 @@ regression   steps per second of a linear regression on a TensorDataset, and the
 crowded      the same, while four busy processes fight for the cores
 transformer  step time of a small transformer on an ordinary dataset
 turns        the same, with the two taking turns so that the machine's drift cancels, and where the step goes
+trainer      those turns with one unchanged script for Hugging Face's Trainer
+lightning    the same for Lightning
 idle         what the launcher's processes cost while the workers sleep
 parity       `LocalClient().fit` and Ray Train reach the same weights
 
 ddpjob takes snapshots, serves metrics and reports the loss in every step. The peers save and report nothing.
 """
 
+import functools
 import statistics
 import subprocess
 import time
@@ -25,6 +28,8 @@ SYSTEMS = {
     "crowded": ("ddpjob", "torchrun"),
     "transformer": ("ddpjob", "torchrun"),
     "turns": ("ddpjob", "torchrun"),
+    "trainer": ("ddpjob", "torchrun"),
+    "lightning": ("ddpjob", "torchrun"),
     "idle": ("ddpjob", "torchrun"),
     "parity": (),  # nothing is timed
 }
@@ -103,6 +108,9 @@ def main() -> None:
     warm_up(*dict.fromkeys(system for word in chosen for system in SYSTEMS[word]))
     timed = {"regression": regression, "crowded": crowded, "transformer": transformer}
     timed |= {"turns": step_profile.compare, "idle": footprint.compare}
+    timed |= {
+        name: functools.partial(step_profile.compare, trainee=f"with_{name}.py") for name in ("trainer", "lightning")
+    }
     for word, measure in timed.items():
         if word in chosen:
             measure(options.repeats, options.seconds)

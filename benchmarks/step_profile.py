@@ -88,11 +88,11 @@ def body_in_turn(run: Launch) -> list[float]:
     return [step.ended - step.began for step in steps]
 
 
-def trial(order: Sequence[str], seconds: float) -> dict[str, Profile]:
+def trial(order: Sequence[str], seconds: float, trainee: str | None) -> dict[str, Profile]:
     with contextlib.ExitStack() as stack:
         runs, undisturbed = {}, {}
         for system in order:
-            runs[system] = stack.enter_context(launch(system, "transformer"))
+            runs[system] = stack.enter_context(launch(system, "transformer", trainee))
             undisturbed[system] = measure_undisturbed(runs[system], seconds)
         turns = in_turn(order, TURNS, lambda system: body_in_turn(runs[system]))
         for system, run in runs.items():
@@ -100,8 +100,8 @@ def trial(order: Sequence[str], seconds: float) -> dict[str, Profile]:
     return {each: Profile(undisturbed[each], statistics.mean(itertools.chain(*turns[each]))) for each in order}
 
 
-def compare(repeats: int, seconds: float) -> None:
-    trials = [trial(SYSTEMS[:: -1 if index % 2 else 1], seconds) for index in range(repeats)]
+def compare(repeats: int, seconds: float, trainee: str | None = None) -> None:
+    trials = [trial(SYSTEMS[:: -1 if index % 2 else 1], seconds, trainee) for index in range(repeats)]
     rows = {
         "Forward, backward and the optimizer, ms": lambda each: each.body * 1000,
         "Between two steps, ms": lambda each: each.undisturbed.between * 1000,
@@ -109,7 +109,7 @@ def compare(repeats: int, seconds: float) -> None:
         "CPU time outside the workers, ms": lambda each: each.undisturbed.helpers_cpu * 1000,
         "A worker's page faults": lambda each: each.undisturbed.page_faults,
     }
-    print_head("The transformer in turns, per step", *SYSTEMS, "Difference")
+    print_head(f"The transformer in turns{f' ({trainee})' if trainee else ''}, per step", *SYSTEMS, "Difference")
     for title, part in rows.items():
         ours, theirs = ([part(each[system]) for each in trials] for system in SYSTEMS)
         differences = [a - b for a, b in zip(ours, theirs, strict=True)]
