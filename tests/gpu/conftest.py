@@ -22,13 +22,13 @@ def device(request):
 def on_two_ranks():
     """Two ranks share a lone GPU by passing for two hosts, which NCCL then joins by sockets."""
 
-    def run(device, train):
+    def run(device, train, **environment):
         def placed():
             if device == "cuda" and GPUS == 1:
                 os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", NCCL_HOSTID=os.environ["RANK"])
             return train()
 
-        return on_workers(2, placed, DDPJOB_GPUS_PER_NODE=int(device == "cuda"), NCCL_SOCKET_IFNAME="lo")
+        return on_workers(2, placed, DDPJOB_GPUS_PER_NODE=int(device == "cuda"), NCCL_SOCKET_IFNAME="lo", **environment)
 
     return run
 

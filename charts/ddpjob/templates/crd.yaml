@@ -209,9 +209,9 @@ spec:
                 default: true
               protect:
                 type: string
-                description: With auto, each worker of a script or module gets a seed, and its optimizer steps are watched.
-                  With "off" (in quotes, or YAML reads it as false) nothing is set up. A script's own calls to the library
-                  work either way.
+                description: With auto, each worker of a script or module gets a seed, its optimizer steps are watched, and
+                  Trainer and Lightning resume exactly. With "off" (in quotes, or YAML reads it as false) nothing is set up.
+                  A script's own calls to the library work either way.
                 default: auto
                 enum:
                 - auto

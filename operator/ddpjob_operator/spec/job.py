@@ -142,8 +142,9 @@ class JobSpec(Section):
     """Fork workers from a process that has imported torch already. With false each attempt starts new interpreters,
     for scripts that must set something before torch is imported. TensorFlow is imported anew either way."""
     protect: Literal["auto", "off"] = "auto"
-    """With auto, each worker of a script or module gets a seed, and its optimizer steps are watched. With "off" (in
-    quotes, or YAML reads it as false) nothing is set up. A script's own calls to the library work either way."""
+    """With auto, each worker of a script or module gets a seed, its optimizer steps are watched, and Trainer and
+    Lightning resume exactly. With "off" (in quotes, or YAML reads it as false) nothing is set up. A script's own calls
+    to the library work either way."""
     checkpoint: CheckpointPolicy = CheckpointPolicy()
     """Where and how often the job saves."""
     failure_policy: FailurePolicy = FailurePolicy()

@@ -11,7 +11,7 @@ from ddpjob_operator.client.command.options import cluster_options, given_cluste
 _protect_option = click.option(
     "--protect",
     type=click.Choice(["auto", "off"]),
-    help="auto seeds each worker and watches its steps, and off sets nothing up.  [default: auto]",
+    help="auto protects Trainer and Lightning, and seeds and watches any script. off does not.  [default: auto]",
 )
 
 
