@@ -19,7 +19,7 @@ WHEELS = {"with_trainer": ["transformers", "accelerate"], "with_lightning": ["li
 def requirements_on_volume(folder, packages):
     """A pod here reaches no package index. This follows the dependencies itself, or pip would download torch too."""
     pip, wheels = [sys.executable, "-m", "pip", "--quiet"], VOLUME / "wheels"
-    wanted, seen = list(map(Requirement, packages)), set()
+    wanted, seen = list(map(Requirement, [*packages, "setuptools"])), set()  # torch asks for a newer one
     while wanted:
         if (one := wanted.pop()) not in seen and one.name != "torch":
             seen.add(one)
