@@ -14,6 +14,8 @@ from ddpjob.state import randomness
 
 # Fetches whose draws are kept, besides those that a loader's processes are ahead by.
 _LOADER_DRAWS, _STREAM_DRAWS = 3, 16
+# And fetches in which a short loader has started over, and has shuffled.
+_RESTART_DRAWS = 128
 
 
 class Trail(TypedDict):
@@ -41,6 +43,7 @@ class Batches:
             lambda: collections.deque(maxlen=kept)
         )
         self._first_draws: dict[str, Any] = {}
+        self._restarts: collections.deque[tuple[int, dict[str, Any]]] = collections.deque(maxlen=_RESTART_DRAWS)
         self._last_states: dict[str, Any] = {}
 
     def fetch(self, items: Iterator[Any]) -> Any:
@@ -48,8 +51,11 @@ class Batches:
         if index < 2:  # a sampler or a collator may make its generator on first use
             self._find_generators()
         before = {name: randomness.raw_state(each) for name, each in self._generators.items()}
+        passes = len(self.passes)
         item = next(items)
         self.index = index
+        if index and len(self.passes) > max(passes, len(self._sources)):
+            self._restarts.append((index, before))
         for name, state in before.items():
             after = randomness.raw_state(self._generators[name])
             if not randomness.are_equal(state, after):
@@ -70,7 +76,11 @@ class Batches:
         for name, kept in self._draws.items():
             for index, state in kept:
                 draws[index][name] = randomness.as_text(state)
-        return Trail(jumps=[each.way_back() for each in self.passes] if self._can_jump else [], draws=dict(draws))
+        for index, states in self._restarts:
+            draws[index] |= {name: randomness.as_text(state) for name, state in states.items()}
+        # The shuffle of a loader that starts over depends on what the others have drawn in the same fetch.
+        jumps = [each.way_back() for each in self.passes] if self._can_jump and not self._restarts else []
+        return Trail(jumps=jumps, draws=dict(draws))
 
     def seek(self, items: Iterator[Any], index: int, trail: Trail | None) -> Any:
         """Returns batch `index`, or raises StopIteration. Without a trail, its random parts are drawn anew."""
