@@ -209,11 +209,26 @@ def _content(value: Any) -> Any:
     if randomness.is_generator(value):
         state = randomness.state_of(value)
         return [state[start : start + 4096] for start in range(0, len(state), 4096)]  # a digest reads no more of one
+    if counts := _metric_counts(value):
+        return {**value.state_dict(), **{name: owner[key] for name, (owner, key) in counts.items()}}
     return value.state_dict() if _has_state(value) else value
+
+
+def _metric_counts(value: Any) -> dict[str, tuple[dict[str, Any], str]]:
+    """Where the metrics of torchmetrics keep what they have seen. Their `state_dict` leaves it out."""
+    modules = value.named_modules() if issubclass(type(value), torch.nn.Module) else ()
+    return {
+        f"{name}:{key}": (vars(each), key)
+        for name, each in modules
+        if {"_defaults", "_update_count", "_computed"} <= vars(each).keys()
+        for key in (*vars(each)["_defaults"], "_update_count", "_computed")
+    }
 
 
 def _load(value: Any, content: Any) -> None:
     if randomness.is_generator(value):
         randomness.set_state(value, "".join(content))
     else:
+        for name, (owner, key) in _metric_counts(value).items():
+            owner[key] = content.pop(name)
         value.load_state_dict(content)
