@@ -54,9 +54,7 @@ class _First(NamedTuple):
 class Attributes:
     def __init__(self, trained: Trained, roots: Mapping[str, Any], skipped: Collection[str]) -> None:
         """A root is an object or a dict of variables. `skipped` are paths that the front end looks after."""
-        self._trained = trained
-        self._roots = {**{f"model.{name}".rstrip("."): each for name, each in trained.model.named_modules()}, **roots}
-        self._skipped = skipped
+        self.follow(trained, roots, skipped)
         self._first: dict[str, _First] = {}
         digester = Digester(trained)
         for path, (_, _, value) in self._walk().items():
@@ -65,10 +63,17 @@ class Attributes:
             elif (digest := digester.digest(content := _content(value))) is not None:
                 self._first[path] = _First(value, digest, self._copy(path, content, _FIRST_COPY_BYTES))
 
-    def read(self) -> StoredAttributes:
+    def follow(self, trained: Trained, roots: Mapping[str, Any], skipped: Collection[str]) -> None:
+        """What these have in addition counts as changed."""
+        self._trained = trained
+        self._roots = {**{f"model.{name}".rstrip("."): each for name, each in trained.model.named_modules()}, **roots}
+        self._skipped = skipped
+
+    def read(self, most_bytes: int | None = None) -> StoredAttributes:
+        """With `most_bytes` it leaves out larger values, and the result stays as it is when training goes on."""
         stored = StoredAttributes(assigned={}, changed={}, states={}, unsaved={})
         for path, value, content, digest in self._changes(self._walk()):
-            if (copy := self._copy(path, content)) is None:
+            if (copy := self._copy(path, content, most_bytes)) is None:
                 stored["unsaved"][path] = digest.content if digest else 0
             elif content is not value:
                 stored["states"][path] = copy

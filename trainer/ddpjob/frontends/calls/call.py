@@ -6,8 +6,10 @@ batch before. So the step's logging, evaluation and saving are over, and a resum
 
 import enum
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypedDict
+
+import torch
 
 from ddpjob.errors import Error
 from ddpjob.frontends.calls.attributes import Attributes, StoredAttributes
@@ -96,6 +98,9 @@ class Call:
         # The batch that a resume goes to. At another size, the front end chooses another.
         self.goal = (stored["place"]["epoch"], stored["place"]["index"]) if stored and stored["place"] else (0, 0)
         self.log: logging.Logger = session.log
+        # Is told at each safe point whether it is to save, and may put that off.
+        self.lets_save: Callable[[bool], bool] = lambda _: True
+        self.attributes: Attributes | None = None
         self._session = session
         self._loaders = loaders
         self._settings = settings
@@ -107,6 +112,11 @@ class Call:
         self._place: Place | None = None
         self._result: Any = None
 
+    def watch_early(self, model: torch.nn.Module, roots: Mapping[str, Any], skipped: Collection[str]) -> None:
+        """Before `attach`, where the framework loads a checkpoint. So what follows from that is saved. Collective."""
+        self.attributes = Attributes(Trained(model, model, []), roots, skipped)
+        self._load_first_weights(model)
+
     def attach(
         self, framework: Framework, trained: Trained, roots: Mapping[str, Any], skipped: Collection[str] = ()
     ) -> None:
@@ -115,10 +125,10 @@ class Call:
         Whatever changes in `roots` from here on is saved, except under the paths in `skipped`.
         """
         session = self._session
-        if self._init_from and self.stored is None:
-            loading.start_from(self._init_from, trained.model, session.group, session.log)
+        self._load_first_weights(trained.model)
         self._framework, self._trained = framework, trained
-        self._attributes = Attributes(trained, roots, skipped)
+        self._attributes = self.attributes = self.attributes or Attributes(trained, roots, skipped)
+        self._attributes.follow(trained, roots, skipped)
         session.track(Kind.MODEL, trained.model)
         session.track(Kind.BUFFERS, Buffers(trained.model))
         if trained.ddp is not None:
@@ -198,6 +208,10 @@ class Call:
         if self.stage is Stage.TRAINING:
             self._session.save(None, is_in_loop=True)
 
+    def note_processes_ended(self) -> None:
+        """The framework has ended its loaders' persistent processes, so the next pass starts new ones."""
+        self._loaders.forget_processes()
+
     def admit(self, reason: str) -> None:
         self._session.admit(reason, is_news=self._session.group.is_main)
 
@@ -250,6 +264,11 @@ class Call:
         if self._session.group.rank < self._session.stored_workers:
             self._put_back(state["now"], with_loaders=not self.has_other_size)
 
+    def _load_first_weights(self, model: torch.nn.Module) -> None:
+        source, self._init_from = self._init_from, None
+        if source and self.stored is None:
+            loading.start_from(source, model, self._session.group, self._session.log)
+
     def _seek(self, batches: Batches, items: Iterator[Any]) -> Any:
         place = self.stored and self.stored["place"]
         assert place
@@ -290,7 +309,8 @@ class Call:
         if self.stage is not Stage.TRAINING or not self._may_save():
             session.end_report()
             return
-        if saves := session.wants_state():
+        is_due = session.wants_state()
+        if saves := self.lets_save(is_due) and is_due:
             trail, fingerprint = batches.trail(), feeds.fingerprint(item)
             self._place = Place(
                 epoch=self._epoch, index=batches.index, start=self._start, trail=trail, fingerprint=fingerprint

@@ -107,6 +107,11 @@ class Script:
         self._loaders = Loaders(self._before_batch, lambda: None)
         Script.active = self
 
+    @property
+    def index(self) -> int:
+        """Of the latest call."""
+        return self._calls - 1
+
     def next_call(self, settings: dict[str, str], own: OwnCheckpoint | None) -> Call | None:
         session, cursor, index = self.session, self.session.cursor, self._calls
         self._calls += 1

@@ -99,6 +99,10 @@ class Loaders:
                 if with_processes and state[record.key]["processes"] is not None:
                     record.restored = state[record.key]["processes"]
 
+    def forget_processes(self) -> None:
+        for record in self._records.values():
+            record.restored = None
+
     def _processes_of(self, loader: Any, record: _Record) -> _Processes | None:
         """None in the middle of a pass: a resume starts that pass again, and brings the processes along."""
         iterator = vars(loader).get("_iterator")
