@@ -20,6 +20,8 @@ from ddpjob.wire.settings import SEED_FILE, JobSettings
 # By the module that has a framework's trainer. The warm process never imports one, since they read RANK at import.
 _FRONT_ENDS = {
     "transformers.trainer": "ddpjob.frontends.hugging_face",
+    "lightning.pytorch.trainer.trainer": "ddpjob.frontends.lightning",
+    "pytorch_lightning.trainer.trainer": "ddpjob.frontends.lightning",
 }
 
 
