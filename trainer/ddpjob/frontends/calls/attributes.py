@@ -195,8 +195,13 @@ def _holds_objects(value: Any) -> bool:
     """Whether its parts are looked at one by one."""
     if type(value) in (dict, list):
         parts = value.values() if type(value) is dict else value
-        return len(value) <= _MOST_OBJECTS and any(map(_is_object, parts))
+        return len(value) <= _MOST_OBJECTS and any(_is_object(each) or _lists_objects(each) for each in parts)
     return _is_own_object(value) and not _has_state(value)
+
+
+def _lists_objects(value: Any) -> bool:
+    """As the callbacks in a dict of a trainer's arguments."""
+    return type(value) is list and len(value) <= _MOST_OBJECTS and any(map(_is_object, value))
 
 
 def _is_object(value: Any) -> bool:
