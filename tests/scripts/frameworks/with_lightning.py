@@ -55,6 +55,8 @@ class Data(pl.LightningDataModule):
     def val_dataloader(self):
         return loader_of(random.sample(held_out, 6) if "reload" in uses else held_out)
 
+    test_dataloader = val_dataloader
+
 
 class Model(pl.LightningModule):
     def __init__(self, rate, width=16):
