@@ -10,6 +10,7 @@ from typing import Any
 from ddpjob.frontends.calls import script
 from ddpjob.frontends.calls.patches import unknown_release
 from ddpjob.frontends.lightning import one_group
+from ddpjob.frontends.lightning.checkpoint_files import CheckpointFiles
 from ddpjob.frontends.lightning.opening import Opening
 from ddpjob.frontends.lightning.parts import is_a
 from ddpjob.state import weights
@@ -32,6 +33,7 @@ def install(module: ModuleType) -> None:
         run = functools.partial(original, trainer, model, *arguments, **options)
         if script.is_left_alone(pid):
             return run()
+        CheckpointFiles.between_calls.close()
         if (obstacle := unknown_release(package, sys.modules[package].__version__, OLDEST, NEWEST)) is None:
             one_group.widen(trainer)
         one_group.check(trainer)

@@ -23,7 +23,6 @@ _DIFFERENCES_SHOWN = 4
 class Opening(Patches):
     def __init__(self, trainer: Any) -> None:
         super().__init__()
-        CheckpointFiles.between_calls.close()
         self._trainer = trainer
         self._call: Call | None = None
         self._own: script.OwnCheckpoint | None = None
