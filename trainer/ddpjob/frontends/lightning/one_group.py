@@ -37,6 +37,7 @@ def widen(trainer: Any) -> None:
         if devices != trainer.num_devices:
             strategy.parallel_devices = trainer.accelerator.get_parallel_devices(devices)
         strategy.num_nodes = nodes
+        strategy._configure_launcher()  # it has its own copy of both numbers
     elif has_any_devices and options.get("strategy") == "auto":
         flags = {"benchmark": None, "deterministic": None}  # they are set, and the script may have changed them since
         wider = {**options, **flags, "devices": devices, "num_nodes": nodes}
