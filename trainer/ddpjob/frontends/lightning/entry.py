@@ -64,7 +64,7 @@ def _obstacle(trainer: Any, model: Any, package: str) -> str | None:
         kind: kind not in ("SingleDeviceStrategy", "DDPStrategy") or not _is_from(package, strategy),
         "processes that Lightning starts by itself": one_group.starts_processes(strategy),
         "a DDP communication hook that has state": getattr(strategy, "_ddp_comm_state", None) is not None,
-        f"the device {strategy.root_device.type}": strategy.root_device.type not in ("cpu", "cuda"),
+        type(trainer.accelerator).__name__: not is_a(trainer.accelerator, "CPUAccelerator", "CUDAAccelerator"),
         precision: precision not in _KNOWN_PRECISIONS,
         f"a model with a {sharded}": sharded is not None,
         "a training_step that takes dataloader_iter": "dataloader_iter"

@@ -30,7 +30,7 @@ def widen(trainer: Any) -> None:
     connector, strategy, (per_node, nodes) = trainer._accelerator_connector, trainer.strategy, _shape()
     options = getattr(connector, _OPTIONS, {})
     has_any_devices = options.get("devices") == "auto"
-    devices = per_node if has_any_devices and strategy.root_device.type == "cpu" else trainer.num_devices
+    devices = per_node if has_any_devices and is_a(trainer.accelerator, "CPUAccelerator") else trainer.num_devices
     if devices != per_node or trainer.num_nodes not in (1, nodes) or _size(trainer) == per_node * nodes:
         return
     if is_a(strategy, "ParallelStrategy") and not starts_processes(strategy):
