@@ -12,7 +12,7 @@ from support.protected import torchrun
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("name", ["with_trainer"])
+@pytest.mark.parametrize("name", ["with_trainer", "with_lightning"])
 def test_a_planned_stop_repeats_no_step_and_a_hang_is_cured(start, tmp_path, name):
     script, environment = FRAMEWORKS / f"{name}.py", {**OFFLINE, "EPOCHS": "12"}
     kills = ["--kill=-1,,0", "--kill=1,step,5", "--hang"]

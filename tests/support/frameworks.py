@@ -60,10 +60,10 @@ class Attempts(Trainee):
         return ""
 
 
-def random_kills(name, steps=20):
-    """Seeded. Together they come within `steps` optimizer steps."""
-    chance, count = random.Random(name), 6 if FULL_STORMS else 3
-    return [f"{chance.randrange(2)},step,{chance.randint(steps // count - 2, steps // count)}" for _ in range(count)]
+def random_kills(name):
+    """Seeded. Each attempt gets far enough to commit, and all together stay within 22 optimizer steps."""
+    chance, (count, most) = random.Random(name), (5, 5) if FULL_STORMS else (2, 11)
+    return [f"{chance.randrange(2)},step,{chance.randint(5, most)}" for _ in range(count)]
 
 
 def results_in(folder, workers=2):

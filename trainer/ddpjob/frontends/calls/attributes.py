@@ -54,9 +54,7 @@ class _First(NamedTuple):
 class Attributes:
     def __init__(self, trained: Trained, roots: Mapping[str, Any], skipped: Collection[str]) -> None:
         """A root is an object or a dict of variables. `skipped` are paths that the front end looks after."""
-        self._trained = trained
-        self._roots = {**{f"model.{name}".rstrip("."): each for name, each in trained.model.named_modules()}, **roots}
-        self._skipped = skipped
+        self.follow(trained, roots, skipped)
         self._first: dict[str, _First] = {}
         digester = Digester(trained)
         for path, (_, _, value) in self._walk().items():
@@ -65,10 +63,17 @@ class Attributes:
             elif (digest := digester.digest(content := _content(value))) is not None:
                 self._first[path] = _First(value, digest, self._copy(path, content, _FIRST_COPY_BYTES))
 
-    def read(self) -> StoredAttributes:
+    def follow(self, trained: Trained, roots: Mapping[str, Any], skipped: Collection[str]) -> None:
+        """What these have in addition counts as changed."""
+        self._trained = trained
+        self._roots = {**{f"model.{name}".rstrip("."): each for name, each in trained.model.named_modules()}, **roots}
+        self._skipped = skipped
+
+    def read(self, most_bytes: int | None = None) -> StoredAttributes:
+        """With `most_bytes` it leaves out larger values, and the result stays as it is when training goes on."""
         stored = StoredAttributes(assigned={}, changed={}, states={}, unsaved={})
         for path, value, content, digest in self._changes(self._walk()):
-            if (copy := self._copy(path, content)) is None:
+            if (copy := self._copy(path, content, most_bytes)) is None:
                 stored["unsaved"][path] = digest.content if digest else 0
             elif content is not value:
                 stored["states"][path] = copy
@@ -190,8 +195,13 @@ def _holds_objects(value: Any) -> bool:
     """Whether its parts are looked at one by one."""
     if type(value) in (dict, list):
         parts = value.values() if type(value) is dict else value
-        return len(value) <= _MOST_OBJECTS and any(map(_is_object, parts))
+        return len(value) <= _MOST_OBJECTS and any(_is_object(each) or _lists_objects(each) for each in parts)
     return _is_own_object(value) and not _has_state(value)
+
+
+def _lists_objects(value: Any) -> bool:
+    """As the callbacks in a dict of a trainer's arguments."""
+    return type(value) is list and len(value) <= _MOST_OBJECTS and any(map(_is_object, value))
 
 
 def _is_object(value: Any) -> bool:
@@ -209,11 +219,26 @@ def _content(value: Any) -> Any:
     if randomness.is_generator(value):
         state = randomness.state_of(value)
         return [state[start : start + 4096] for start in range(0, len(state), 4096)]  # a digest reads no more of one
+    if counts := _metric_counts(value):
+        return {**value.state_dict(), **{name: owner[key] for name, (owner, key) in counts.items()}}
     return value.state_dict() if _has_state(value) else value
+
+
+def _metric_counts(value: Any) -> dict[str, tuple[dict[str, Any], str]]:
+    """Where the metrics of torchmetrics keep what they have seen. Their `state_dict` leaves it out."""
+    modules = value.named_modules() if issubclass(type(value), torch.nn.Module) else ()
+    return {
+        f"{name}:{key}": (vars(each), key)
+        for name, each in modules
+        if {"_defaults", "_update_count", "_computed"} <= vars(each).keys()
+        for key in (*vars(each)["_defaults"], "_update_count", "_computed")
+    }
 
 
 def _load(value: Any, content: Any) -> None:
     if randomness.is_generator(value):
         randomness.set_state(value, "".join(content))
     else:
+        for name, (owner, key) in _metric_counts(value).items():
+            owner[key] = content.pop(name)
         value.load_state_dict(content)

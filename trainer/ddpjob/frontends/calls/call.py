@@ -6,8 +6,10 @@ batch before. So the step's logging, evaluation and saving are over, and a resum
 
 import enum
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypedDict
+
+import torch
 
 from ddpjob.errors import Error
 from ddpjob.frontends.calls.attributes import Attributes, StoredAttributes
@@ -103,6 +105,9 @@ class Call:
         # The batch that a resume goes to. At another size, the front end chooses another.
         self.goal = (stored["place"]["epoch"], stored["place"]["index"]) if stored and stored["place"] else (0, 0)
         self.log: logging.Logger = session.log
+        # Is told at each safe point whether it is to save, and may put that off.
+        self.lets_save: Callable[[bool], bool] = lambda _: True
+        self.attributes: Attributes | None = None
         self._session = session
         self._loaders = loaders
         self._settings = settings
@@ -114,6 +119,11 @@ class Call:
         self._place: Place | None = None
         self._result: Any = None
 
+    def watch_early(self, model: torch.nn.Module, roots: Mapping[str, Any], skipped: Collection[str]) -> None:
+        """Before `attach`, where the framework loads a checkpoint. So what follows from that is saved. Collective."""
+        self.attributes = Attributes(Trained(model, model, []), roots, skipped)
+        self._load_first_weights(model)
+
     def attach(
         self, framework: Framework, trained: Trained, roots: Mapping[str, Any], skipped: Collection[str] = ()
     ) -> None:
@@ -124,10 +134,10 @@ class Call:
         session = self._session
         if session.group.size > 1 and trained.ddp is None and any(each.requires_grad for each in trained.parameters()):
             raise separate_copies(session.group.size, "Let the trainer wrap the model in DistributedDataParallel")
-        if self._init_from and self.stored is None:
-            loading.start_from(self._init_from, trained.model, session.group, session.log)
+        self._load_first_weights(trained.model)
         self._framework, self._trained = framework, trained
-        self._attributes = Attributes(trained, roots, skipped)
+        self._attributes = self.attributes = self.attributes or Attributes(trained, roots, skipped)
+        self._attributes.follow(trained, roots, skipped)
         session.track(Kind.MODEL, trained.model)
         session.track(Kind.BUFFERS, Buffers(trained.model))
         if trained.ddp is not None:
@@ -212,6 +222,10 @@ class Call:
         """The framework has saved on every rank. Ours follows, so that a restarted script finds none that is newer."""
         self._wants_commit = True
 
+    def note_processes_ended(self) -> None:
+        """The framework has ended its loaders' persistent processes, so the next pass starts new ones."""
+        self._loaders.forget_processes()
+
     def admit(self, reason: str) -> None:
         self._session.admit(reason, is_news=self._session.group.is_main)
 
@@ -264,6 +278,11 @@ class Call:
         if self._session.group.rank < self._session.stored_workers:
             self._put_back(state["now"], with_loaders=not self.has_other_size)
 
+    def _load_first_weights(self, model: torch.nn.Module) -> None:
+        source, self._init_from = self._init_from, None
+        if source and self.stored is None:
+            loading.start_from(source, model, self._session.group, self._session.log)
+
     def _seek(self, batches: Batches, items: Iterator[Any]) -> Any:
         place = self.stored and self.stored["place"]
         assert place
@@ -307,7 +326,8 @@ class Call:
         if self._wants_commit:
             self._wants_commit = False
             session.save(None, is_in_loop=True)
-        if saves := session.wants_state():
+        is_due = session.wants_state()
+        if saves := self.lets_save(is_due) and is_due:
             trail, fingerprint = batches.trail(), feeds.fingerprint(item)
             self._place = Place(
                 epoch=self._epoch, index=batches.index, start=self._start, trail=trail, fingerprint=fingerprint
