@@ -178,7 +178,9 @@ class Call:
         if self.stage is Stage.NEW:
             self._begin_training()
         session.wait_for_data()
-        if batches.index >= 0:  # an epoch's first batch may wait for a shuffle, or for the loader's processes
+        if batches.index < 0:  # an epoch's first batch may wait for a shuffle, or for the loader's processes
+            self.allow_time()
+        else:
             self.expect_step()
         self._is_fetching = True
         try:
