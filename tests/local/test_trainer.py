@@ -130,7 +130,7 @@ def test_a_best_checkpoint_that_went_with_its_pod_fails_the_job(tmp_path):
 
 def test_workers_that_would_train_separate_copies_are_refused(tmp_path):
     job = Attempts(tmp_path, SCRIPT, "no_use_cpu")
-    with pytest.raises(ddpjob.Error, match="separate copy.*use_cpu=True"):
+    with pytest.raises(ddpjob.Error, match=r"separate copy.*use_cpu=True"):
         job.run()
     assert job.steps() == []
 

@@ -44,7 +44,6 @@ def main() -> None:
     tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
     if len(tokens) < options.tokens:
         raise ddpjob.Error(f"{options.text} has {len(tokens)} tokens. Give more text, or lower --tokens.")
-    # Samples of one length make the mean over a batch's tokens the mean over its samples, which `prepare` assumes.
     blocks = tokens[: len(tokens) // options.tokens * options.tokens].view(-1, options.tokens)
     samples: Any = [{"input_ids": block, "labels": block} for block in blocks]
 
@@ -57,7 +56,8 @@ def main() -> None:
     model.train()
     for batch in run.steps(loader, options.steps):
         loss = model(**batch).loss
-        run.backward(loss)
+        # The loss is a mean over the predicted tokens: all but each sample's first, and those labelled -100.
+        run.backward(loss, weight=(batch["labels"][:, 1:] != -100).sum())
         run.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

@@ -135,9 +135,13 @@ class Run:
             raise Error("run.steps needs the training loader that run.prepare returned.")
         return Rounds(functools.partial(self._trainer.loop.steps, loader, whole("the number of steps", count, 0)))
 
-    def backward(self, loss: torch.Tensor, **options: Any) -> None:
-        """`loss.backward(**options)` for a mean loss, right under accumulation and mixed precision. Collective."""
-        self._trainer.body.backward(loss, **options)
+    def backward(self, loss: torch.Tensor, *, weight: float | torch.Tensor | None = None, **options: Any) -> None:
+        """`loss.backward(**options)` for a mean loss, right under accumulation and mixed precision. Collective.
+
+        The loss counts as a mean over the batch's samples. If it is a mean over something else, such as tokens,
+        `weight` is how many of those this batch has. Then every rank must give one, in every batch.
+        """
+        self._trainer.body.backward(loss, weight, **options)
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         """Clips the whole step's gradient and returns its norm, or 0 on an earlier micro-batch. Not collective."""

@@ -76,6 +76,11 @@ class Group:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def store(self) -> Any:
+        """For what ranks tell each other without a collective."""
+        return self._store
+
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's value. Collective. PyTorch's own object collectives need NumPy, which an image may lack."""
         if self.size == 1:

@@ -9,6 +9,7 @@ import torch
 
 from ddpjob.errors import Error
 from ddpjob.session import model_state
+from ddpjob.session.extras import Extras
 from ddpjob.session.resume import Stored
 from ddpjob.state import trees
 from ddpjob.state.cursor import Cursor
@@ -22,7 +23,14 @@ _MAY_GO = (Kind.SCALER, Kind.BUCKETS, Kind.BUFFERS)
 class Registry:
     """Objects are matched with a checkpoint's by their kind and their order, or by their name."""
 
-    def __init__(self, cursor: Cursor, stored: Stored | None, log: logging.Logger, restores_early: bool = True) -> None:
+    def __init__(
+        self,
+        cursor: Cursor,
+        stored: Stored | None,
+        log: logging.Logger,
+        restores_early: bool = True,
+        extras: Extras | None = None,
+    ) -> None:
         """Without `restores_early`, only `finish_resume` changes an object."""
         # The replicated ones, and those that are this rank's own.
         self.objects: dict[Key, Any] = {}
@@ -32,6 +40,9 @@ class Registry:
         self._stored = stored
         self._log = log
         self._restores_early = restores_early
+        self._extras = extras
+        # Optimizers that cannot be loaded yet.
+        self._waiting: list[Key] = []
 
     @property
     def is_resuming(self) -> bool:
@@ -60,13 +71,26 @@ class Registry:
         else:
             self.frozen[key] = FrozenPart(item)
         self.objects[key] = item
+        if self._extras is not None:
+            self._extras.add(key, item)
         if not self._restores_early:
             return
         if self._stored is not None and self.restores_at_once:
-            self._restore(self._stored, key)
+            if kind is Kind.OPTIMIZER:
+                self._waiting.append(key)
+            else:
+                self._restore(self._stored, key)
+            self._restore_ready_optimizers(self._stored)
         elif self._stored is not None and kind is Kind.MODEL:
             with contextlib.suppress(Error):
                 self._restore(self._stored, key)
+
+    def restore_groups(self) -> None:
+        """Once all models are added: an optimizer gets the parameters that the script gave it during the run."""
+        if self._stored is not None and self._extras is not None:
+            self._extras.restore_groups(self._stored.extras)
+        while self._stored is not None and self._waiting:
+            self._restore(self._stored, self._waiting.pop(0))
 
     def stored_own(self, key: Key) -> Any:
         """The state that one of this rank's own objects is to get, or None."""
@@ -87,19 +111,34 @@ class Registry:
                 "protected. Do that before the loop, or use another output folder."
             )
         is_second_time = self._restores_early and self._cursor.loop == 0
+        if self._extras is not None:
+            self._extras.restore_groups(stored.extras)
         for key, item in self.objects.items():
-            if is_second_time and key.kind is Kind.OPTIMIZER and not thorough:
+            if key in self._waiting:
+                self._waiting.remove(key)
+                self._restore(stored, key)
+            elif is_second_time and key.kind is Kind.OPTIMIZER and not thorough:
                 # A new scheduler resets the learning rate, and preparing the model may have moved it.
                 groups = stored.state_of(key, part="param_groups")
                 _load_optimizer(item, {"state": item.state_dict()["state"], "param_groups": groups})
             elif not is_second_time or (key in stored.objects and key.kind is not Kind.LOADER):
                 self._restore(stored, key)
+        if self._extras is not None:
+            self._extras.restore(stored.extras)
         for key, item in self.own.items():
             if stored.part and key in own_keys:
                 item.load_state_dict(stored.part.state_of(key))
             elif key.kind is Kind.OBJECT:
                 self._log.warning("%s holds no %s, which starts afresh", stored.origin, key)
         stored.release()
+
+    def _restore_ready_optimizers(self, stored: Stored) -> None:
+        if any(key.kind is Kind.SCHEDULER and key not in self.objects for key in stored.objects):
+            return
+        for key in list(self._waiting):
+            if self._extras is None or self._extras.can_load(key, stored.extras):
+                self._waiting.remove(key)
+                self._restore(stored, key)
 
     def _restore(self, stored: Stored, key: Key) -> None:
         item, kind = self.objects[key], key.kind

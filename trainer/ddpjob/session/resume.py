@@ -61,6 +61,7 @@ class Stored:
             }
             self.lines = str(contents.get("lines", ""))
             self.call = str(contents.get("call", FIRST_CALL))
+            self.extras = dict(contents.get("extras", {}))
             self._on_gpu = set(contents.get("on_gpu", ()))
         except (KeyError, TypeError, ValueError, AttributeError):
             raise Error(f"{STATE_FILE} of {origin} was not written by ddpjob. Use another output folder.") from None

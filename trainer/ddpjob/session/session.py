@@ -19,9 +19,11 @@ from ddpjob.errors import Error
 from ddpjob.session import output, resume
 from ddpjob.session.agent_link import EXIT_SECONDS
 from ddpjob.session.call_states import CallStates
+from ddpjob.session.extras import Extras
 from ddpjob.session.freezer import Freezer
 from ddpjob.session.group import Group
 from ddpjob.session.keeper import keeper_for
+from ddpjob.session.lockstep import Lockstep
 from ddpjob.session.registry import Registry
 from ddpjob.session.reports import Reports
 from ddpjob.session.saver import Saver
@@ -73,6 +75,8 @@ class Session:
         self.call = call
         self.group = group
         self.is_closed = False
+        self.is_in_loop = False
+        self.lockstep = Lockstep(group)
         # Why a fault may change the result.
         self.inexact: str | None = None
         self.output_dir: Path = group.decide(0, lambda: output.make_folder(output_dir or settings.output_dir))
@@ -96,7 +100,8 @@ class Session:
         if stored:
             self.log.info("resuming at step %d from %s", self.cursor.step, stored.origin)
         self.counters = keeper.counters
-        self.registry = Registry(self.cursor, stored, self.log)
+        self.extras = Extras(group.size, settings.attempt > 1, self.log if group.is_main else None, self.admit)
+        self.registry = Registry(self.cursor, stored, self.log, extras=self.extras)
         self.stopwatch = Stopwatch(self.counters, group.device, settings.furthest_step)
         self._keeper = keeper
         self.calls = CallStates(group, keeper, self.log)
@@ -155,6 +160,8 @@ class Session:
         self._freezer.after_resume(self.registry.frozen.values())
 
     def begin_loop(self) -> None:
+        self.extras.begin_loop()
+        self.is_in_loop = True
         counters, step = self.counters, self.cursor.step
         self._reports.end_step(step)
         counters.step, counters.passed_step, counters.epoch, counters.total_steps = step, step, self.cursor.epoch, 0
@@ -187,6 +194,7 @@ class Session:
 
     def end_loop(self, all_wait: bool = True) -> None:
         """The loop has run to its end. Rank 0 commits, and waits for that. Collective."""
+        self._after_loop()
         self._step_is_pending, step = False, self.cursor.step
         self._reports.end_step(step)
         self._reports.flush()
@@ -196,6 +204,7 @@ class Session:
 
     def leave_loop(self) -> None:
         """The script has left the loop, by a `break` or an exception."""
+        self._after_loop()
         self._step_is_pending = False
         self._reports.end_step(self.cursor.step)
         with self._freezer.reading_all():  # this snapshot may become the last checkpoint
@@ -204,6 +213,7 @@ class Session:
 
     def abandon_loop(self) -> None:
         """The script has left the loop in a state that must not be saved."""
+        self._after_loop()
         self._step_is_pending = False
         self._saver.after_abandoning_loop()
 
@@ -258,6 +268,10 @@ class Session:
     def work(self) -> None:
         self.stopwatch.work()
 
+    def _after_loop(self) -> None:
+        self.is_in_loop = False
+        self.lockstep.stop()
+
     def _let_rank_0_finish(self, all_wait: bool) -> None:
         self._wait_for_rank_0 = functools.partial(self.group.main_first, f"loop {self.cursor.loop}", lambda: None)
         if all_wait or self.group.is_main:
@@ -268,12 +282,13 @@ class Session:
         lines = self._reports.before_snapshot(carries_lines=commit or not self.group.is_main)
         frozen = {} if self.call == FIRST_CALL else self.registry.frozen  # people read the files of a `Run`
         seconds = self._freezer.before_capture(frozen.values(), thorough)
-        return capture(self.cursor, self.registry.objects, lines, self.call, frozen, seconds)
+        return capture(self.cursor, self.registry.objects, lines, self.call, frozen, seconds, self.extras.state_dict())
 
     def _close(self, pid: int) -> None:
         if os.getpid() != pid:  # a fork of the script
             return
         self.is_closed = True
+        self._after_loop()
         self.counters.allow(EXIT_SECONDS)
         if is_clean := exits_cleanly():
             self.work()

@@ -11,6 +11,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpjob.state import weights
+from ddpjob.state.thawing import trainable_as
 
 STATIC_GRAPH = "DDP with static_graph=True sums in another order in the first steps after a resume"
 
@@ -23,6 +24,8 @@ def matters_for(ddp: DistributedDataParallel) -> bool:
 class BucketOrder:
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self._ddp = ddp
+        # DDP gets another one when the script freezes or thaws weights.
+        self._reducer_id = id(ddp.reducer)
         self._parameters = {
             name: parameter
             for name, parameter in weights.own_parameters(ddp.module).items()
@@ -42,21 +45,27 @@ class BucketOrder:
         """Collective."""
         if not self._hooks or state["order"].keys() != self._parameters.keys():
             return
-        reducer = self._ddp.reducer
+        if id(reducer := self._ddp.reducer) != self._reducer_id:
+            return
         self._order.clear()
         reducer._rebuild_buckets()  # from a backward pass that the script has made already, if it has
         reducer.prepare_for_forward()
         reducer.prepare_for_backward([])
         held = {name: parameter.grad for name, parameter in self._parameters.items()}
-        for name, is_sparse in state["order"].items():
-            parameter = self._parameters[name]
-            parameter.grad = None
-            zeros = torch.zeros_like(parameter)
-            parameter.backward(zeros.to_sparse(1) if is_sparse else zeros)
+        with trainable_as(list(self._parameters.values()), [True] * len(held)):
+            for name, is_sparse in state["order"].items():
+                parameter = self._parameters[name]
+                parameter.grad = None
+                zeros = torch.zeros_like(parameter)
+                parameter.backward(zeros.to_sparse(1) if is_sparse else zeros)
         for name, gradient in held.items():
             self._parameters[name].grad = gradient
 
+    def stop(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
     def _note(self, name: str, parameter: torch.Tensor) -> None:
         self._order.setdefault(name, parameter.grad is not None and parameter.grad.is_sparse)
-        while self._hooks and len(self._order) == len(self._parameters):
-            self._hooks.pop().remove()
+        if len(self._order) == len(self._parameters):
+            self.stop()

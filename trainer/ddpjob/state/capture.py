@@ -64,6 +64,7 @@ def capture(
     call: str = FIRST_CALL,
     frozen: Mapping[Key, FrozenPart] = MappingProxyType({}),
     set_up_seconds: float = 0.0,
+    extras: Mapping[str, Any] = MappingProxyType({}),
 ) -> Capture:
     """`lines` are those of metrics.jsonl that may not be on the volume yet. `call` is the script's way in."""
     files: dict[str, dict[str, torch.Tensor]] = {MODEL_FILE: {}, OPTIMIZER_FILE: {}}
@@ -81,7 +82,8 @@ def capture(
     on_gpu = [key for key, tensor in files.get(REGISTERED_FILE, {}).items() if not tensor.is_cpu]
     if not files.get(REGISTERED_FILE):
         files.pop(REGISTERED_FILE, None)
-    rest = trees.dump({"cursor": asdict(cursor), "objects": stored, "on_gpu": on_gpu, "lines": lines, "call": call})
+    contents = {"cursor": asdict(cursor), "objects": stored, "on_gpu": on_gpu, "lines": lines, "call": call}
+    rest = trees.dump(contents | ({"extras": dict(extras)} if extras else {}))
     shared = dict.fromkeys(part.file for part in frozen.values() if part.file is not None)
     return Capture(
         files, rest, _weights_show_nan(objects, files), frozen_list(shared) if shared else b"", set_up_seconds

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from ddpjob.errors import Error
 from ddpjob.frontends.rewind import feeds
-from ddpjob.state import trees, weights
+from ddpjob.state import groups, trees, weights
 from ddpjob.state.weights import parameters_of
 
 
@@ -57,13 +57,9 @@ class Trained:
 
     def read(self) -> StoredTrained:
         parameters = self.parameters()
-        places = {id(each): place for place, each in enumerate(parameters)}
         return StoredTrained(
             requires_grad="".join("01"[each.requires_grad] for each in parameters),
-            groups=[
-                [[places.get(id(each), -1) for each in group["params"]] for group in optimizer.param_groups]
-                for optimizer in self.optimizers
-            ],
+            groups=[groups.read(optimizer, dict(enumerate(parameters)), -1) for optimizer in self.optimizers],
             loose=self._loose,
             syncs_buffers=self.ddp is None or self.ddp.require_forward_param_sync,
         )
@@ -78,9 +74,8 @@ class Trained:
             parameter.requires_grad_(flag == "1")
         for parameter, stored in zip(self._loose, state["loose"], strict=False):
             parameter.copy_(stored)
-        for optimizer, groups, now in zip(self.optimizers, state["groups"], self.read()["groups"], strict=False):
-            if groups != now and all(-1 not in group for group in groups):
-                optimizer.param_groups[:] = [{"params": [parameters[place] for place in group]} for group in groups]
+        for optimizer, places in zip(self.optimizers, state["groups"], strict=False):
+            groups.write(optimizer, dict(enumerate(parameters)), places)
         if self.ddp is not None:
             self.ddp.require_forward_param_sync = state["syncs_buffers"]
 

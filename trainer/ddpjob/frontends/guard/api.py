@@ -47,8 +47,12 @@ def protect(*objects: Any, output_dir: str | os.PathLike[str] | None = None, **n
     for model in protected.models:
         session.track(Kind.MODEL, model)
         session.track(Kind.BUFFERS, Buffers(model))
+    session.extras.more_parameters = protected.bare_tensors()
+    for scheduler in protected.schedulers():
+        session.extras.add_scheduler(scheduler)
     for optimizer in protected.optimizers:
         session.track(Kind.OPTIMIZER, optimizer)
+    session.registry.restore_groups()
     for key, holder in protected.holders.items():
         session.track(Kind.OBJECT, holder, key)
     nest = Nest(session, protected)

@@ -17,7 +17,6 @@ from ddpjob.frontends.guard.objects import Protected
 from ddpjob.frontends.rewind import feeds, loader_parts, values
 from ddpjob.session.session import Session
 from ddpjob.state import randomness, weights
-from ddpjob.state.weights import parameters_of
 
 # What changes between the first safe point and these is state. Later, a change may be a copy for an evaluation.
 FIRST_SAFE_POINTS = 3
@@ -27,7 +26,6 @@ class Checks:
     def __init__(self, session: Session, protected: Protected) -> None:
         self._session = session
         self._protected = protected
-        self._sizes = self._optimizer_sizes()
         # By site.
         self._checked: set[str] = set()
         self._warned: set[str] = set()
@@ -88,19 +86,11 @@ class Checks:
                 f"a fault would set {', '.join(sorted(unsaved))} back, since only small and plain variables are saved "
                 "unasked. If that would change the result, pass the object to ddpjob.protect, or a dict that holds it"
             )
-        if self._optimizer_sizes() != self._sizes:
-            self._session.admit(
-                "an optimizer has got more parameters since ddpjob.protect, so a restarted script cannot load its "
-                "state. Give it all of them at the start, and freeze some with requires_grad_(False)"
-            )
 
     def warn(self, text: str) -> None:
         if self._session.group.is_main and text not in self._warned:
             self._warned.add(text)
             self._session.log.warning("%s", text)
-
-    def _optimizer_sizes(self) -> list[int]:
-        return [len(parameters_of(optimizer)) for optimizer in self._protected.optimizers]
 
     def _loose_companions(self) -> list[str]:
         """The schedulers and loss scalers that are not protected."""

@@ -11,12 +11,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ddpjob.errors import Error
-from ddpjob.frontends.guard import census, counting, frames
+from ddpjob.frontends.guard import census, counting, frames, wrappers
 from ddpjob.frontends.guard.checks import FIRST_SAFE_POINTS, Checks
 from ddpjob.frontends.guard.loops import Item, Loop, Siblings, Stage
 from ddpjob.frontends.guard.notes import Note, Notes
 from ddpjob.frontends.guard.objects import Protected
 from ddpjob.frontends.guard.place import Place
+from ddpjob.frontends.guard.skips import Skips
 from ddpjob.frontends.guard.steps import ModelWatch, Steps
 from ddpjob.frontends.guard.variables import Variables
 from ddpjob.frontends.guard.way_back import WayBack
@@ -41,6 +42,7 @@ class Nest:
         self._steps = Steps(protected, self._after_step)
         self._watch = ModelWatch(protected)
         self._checks = Checks(session, protected)
+        self._skips = Skips(session)
         self.notes = Notes(protected, self._loaders, session)
         self.place = Place(session, protected, self._gradients)
         # Until a restarted script is back where it was.
@@ -93,6 +95,7 @@ class Nest:
             return self._go_back(loop, self.way_back)
         session, step = self._session, self._cursor.step
         self._watch.stop()
+        self._skips.end_item(loop)
         loop.model_has_run, loop.children = False, None
         self._stepped_last, self._steps.stepped = self._steps.stepped, set()
         is_safe = step > loop.step_at_item and step > self._safe_step and self._allows_safe_point(loop)
@@ -137,14 +140,15 @@ class Nest:
             self.way_back.check_lengths(self._first_lengths)
             self.place.lengths = {key: self._first_lengths.get(key) for key in self.way_back.stored["lengths"]}
         order = {id(each): index for index, each in enumerate(protected.parameters())}
-        wrappers = census.find_all(lambda kind: issubclass(kind, DistributedDataParallel))
-        held = {each: sorted(order[key] for key in map(id, each.parameters()) if key in order) for each in wrappers}
-        protected.wrappers = sorted(filter(held.get, wrappers), key=held.__getitem__)
+        found = census.find_all(lambda kind: issubclass(kind, DistributedDataParallel))
+        held = {each: sorted(order[key] for key in map(id, each.parameters()) if key in order) for each in found}
+        protected.wrappers = sorted(filter(held.get, found), key=held.__getitem__)
         for wrapper in protected.wrappers:
             session.track_wrapper(wrapper)
+            wrappers.look_after(wrapper, session, self._skips.note_gradient)
         trained = [each for each in parameters_of(protected.optimizers[0]) if each.requires_grad]
         if trained and session.group.size > 1:  # its gradient comes last, and then the rank waits for the others
-            trained[0].register_post_accumulate_grad_hook(session.stopwatch.own_time.pause)
+            trained[0].register_post_accumulate_grad_hook(self._skips.note_gradient)
         if self.way_back is None:
             session.begin_loop()
         self._top = Siblings()
@@ -262,6 +266,8 @@ class Nest:
         return min(_MAX_STEPS, step + round(left))
 
     def _end(self, loop: Loop, stage: Stage) -> None:
+        if loop.has_trained and stage is not Stage.FAILED:
+            self._skips.end_loop(self.open, stage is Stage.EXHAUSTED)
         self.open.pop()
         self._watch.stop()
         loop.stage, parent = stage, self.open[-1] if self.open else None
@@ -292,6 +298,7 @@ class Nest:
 
     def _after_step(self, optimizer: Optimizer, is_new: bool) -> None:
         self._gradients.after_step(optimizer)
+        self._skips.after_step()
         if self.way_back is not None:
             if self.open or not self.way_back.stored["loops"][0]["siblings"]["trained"]:
                 raise self.way_back.lost()

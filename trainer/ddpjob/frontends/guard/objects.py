@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from ddpjob.errors import Error
 from ddpjob.frontends.rewind import values
 from ddpjob.frontends.rewind.values import Holder
-from ddpjob.state import randomness, weights
+from ddpjob.state import randomness, schedules, weights
 from ddpjob.state.weights import parameters_of
 
 
@@ -59,6 +59,20 @@ class Protected:
 
     def tensors(self) -> list[torch.Tensor]:
         return [*self.parameters(), *(buffer for model in self.models for buffer in model.buffers())]
+
+    def bare_tensors(self) -> dict[str, torch.Tensor]:
+        return {
+            f"{key} {path}": each
+            for key, holder in self.holders.items()
+            for path, each in holder.originals.items()
+            if isinstance(each, torch.Tensor)
+        }
+
+    def schedulers(self) -> list[Any]:
+        """Without Accelerate's wrapper."""
+        held = (each for holder in self.holders.values() for each in holder.originals.values())
+        bare = (getattr(each, "__dict__", {}).get("scheduler", each) for each in held)
+        return list({id(each): each for each in bare if schedules.is_scheduler(each)}.values())
 
     def _add(self, item: Any, key: str, name: str) -> None:
         if item is None:  # a scheduler or a scaler that the script's options have turned off

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from ddpjob.errors import Error
 from ddpjob.frontends.hogwild.limits import refuse
 from ddpjob.frontends.hogwild.seat_session import SeatSession
-from ddpjob.frontends.loop import seeds
+from ddpjob.frontends.loop import seeds, weighting
 from ddpjob.frontends.loop.data.loaders import EvaluationLoader, TrainingLoader
 from ddpjob.frontends.loop.data.plan import Share
 from ddpjob.frontends.loop.data.sources import Batches
@@ -61,8 +61,9 @@ class PlainBody:
     def has_used_gradients(self) -> bool:
         return True
 
-    def backward(self, loss: torch.Tensor, **options: Any) -> None:
-        loss.backward(**options)
+    def backward(self, loss: torch.Tensor, weight: Any = None, **options: Any) -> None:
+        if weight is None or weighting.checked(weight):  # a batch is a whole step, so only a weight of 0 matters
+            loss.backward(**options)
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float) -> torch.Tensor:
         return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)

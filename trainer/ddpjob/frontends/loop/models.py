@@ -1,6 +1,7 @@
 """The wrappers that `prepare` puts around a model. They behave alike on one worker and on many."""
 
 import contextlib
+import functools
 import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +17,7 @@ from ddpjob.frontends.loop import gloo_threads, heap
 from ddpjob.frontends.loop.data.transfer import map_leaves
 from ddpjob.session.group import Group
 from ddpjob.session.stopwatch import OwnTime
-from ddpjob.state import weights
+from ddpjob.state import reducers, weights
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -32,10 +33,16 @@ class Mode:
     evaluating: bool = False
     # Gradients of this step's earlier micro-batches are waiting for the optimizer.
     accumulating: bool = False
+    # A backward pass has reached a replicated model in this micro-batch.
+    saw_gradient: bool = False
+
+    def note_last_gradient(self, *_: object) -> None:
+        self.saw_gradient = True
+        self.own_time.pause()
 
 
 class Prepared(nn.Module):
-    """A model that has no replicas to keep in step: there is one worker, or nothing to train."""
+    """A model that has no replicas to keep in step: there is one worker."""
 
     module: nn.Module
     ddpjob_mode: Mode
@@ -73,6 +80,11 @@ class Prepared(nn.Module):
             return super().load_state_dict(state_dict, *arguments, **options)
         return self.module.load_state_dict(state_dict, *arguments, **options)
 
+    def _trains(self) -> bool:
+        """DDP's forward runs collectives, and in evaluation ranks get different numbers of batches."""
+        mode = self.ddpjob_mode
+        return torch.is_grad_enabled() and (not mode.evaluating or (mode.in_step and self.module.training))
+
     def _forward_with(self, call: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         mode = self.ddpjob_mode
         if mode.half is None:
@@ -83,21 +95,35 @@ class Prepared(nn.Module):
         return map_leaves(output, lambda leaf: leaf.float() if getattr(leaf, "dtype", None) == mode.half else leaf)
 
 
+class Frozen(Prepared):
+    """DDP refuses a model with nothing to train. This becomes `Replicated` when the script thaws a part of it."""
+
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        if self._trains() and any(parameter.requires_grad for parameter in self.module.parameters()):
+            reducers.follow(self)
+            if type(self) is not Frozen:
+                return self.forward(*arguments, **options)
+        return self._forward_with(self.module, arguments, options)
+
+
 class Replicated(Prepared, DistributedDataParallel):
     # DDP averages gradients only if the forward pass went through it.
     went_through_ddp = False
+    follows_thawing = True
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
-        # DDP's forward runs collectives, and in evaluation ranks get different numbers of batches.
-        mode = self.ddpjob_mode
-        trains = torch.is_grad_enabled() and (not mode.evaluating or (mode.in_step and self.module.training))
+        trains = self._trains()
         self.went_through_ddp |= trains
         if not trains:
             return self._forward_with(self.module, arguments, options)
+        if self.follows_thawing:
+            reducers.follow(self)
         # Not a bound method: that is a new object each time, for which torch 2.6 would compile again.
         return self._forward_with(DistributedDataParallel.forward, (self, *arguments), options)
 
-    no_sync = DistributedDataParallel.no_sync
+    def no_sync(self) -> Any:
+        """With a static graph DDP fails if it skips an average too early. Averaging each time gives the same mean."""
+        return contextlib.nullcontext() if self.static_graph else DistributedDataParallel.no_sync(self)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _sync_buffers(self) -> None:
@@ -137,14 +163,16 @@ def wrap(model: nn.Module, group: Group, mode: Mode, ddp_kwargs: Mapping[str, An
     if group.device.type == "cpu":
         heap.keep_freed_memory()
     wrapped: Prepared
-    if group.size > 1 and any(parameter.requires_grad for parameter in model.parameters()):
-        wrapped = Replicated.__new__(Replicated)
-        device_ids = [group.device.index] if group.device.type == "cuda" else None
-        DistributedDataParallel.__init__(wrapped, model, **{"device_ids": device_ids, **ddp_kwargs})
-        gloo_threads.tune_for(model)  # by now they have named themselves
-        # The first layer's gradient comes last. What is left of the backward pass is the wait for the other ranks.
-        first = next(parameter for parameter in model.parameters() if parameter.requires_grad)
-        first.register_post_accumulate_grad_hook(mode.own_time.pause)
+    if group.size > 1:
+        wrapped = Frozen()
+        wrapped.module = model
+        replicate = functools.partial(_replicate, wrapped, group, ddp_kwargs)
+        if any(parameter.requires_grad for parameter in model.parameters()):
+            replicate()
+        if reducers.can_follow(wrapped):
+            reducers.Reducers(wrapped, mode.note_last_gradient, replicate)
+        else:
+            wrapped.follows_thawing = False
     elif len(group.devices) > 1:
         wrapped = Scattered.__new__(Scattered)
         nn.DataParallel.__init__(wrapped, model, device_ids=list(group.devices))
@@ -156,6 +184,17 @@ def wrap(model: nn.Module, group: Group, mode: Mode, ddp_kwargs: Mapping[str, An
         log.warning("model.%s is the wrapper's own after prepare. Yours is run.unwrap(model).%s", name, name)
     wrapped.ddpjob_mode, wrapped.training = mode, model.training
     return wrapped
+
+
+def _replicate(wrapped: Any, group: Group, ddp_kwargs: Mapping[str, Any]) -> None:
+    """In place, since the script holds the wrapper. Collective."""
+    model, own = wrapped.module, dict(vars(wrapped))
+    vars(wrapped).clear()
+    wrapped.__class__ = Replicated
+    device_ids = [group.device.index] if group.device.type == "cuda" else None
+    DistributedDataParallel.__init__(wrapped, model, **{"device_ids": device_ids, **ddp_kwargs})
+    vars(wrapped).update(own)  # its hooks, its mode and what the script has set on it
+    gloo_threads.tune_for(model)  # by now they have named themselves
 
 
 def options_when_restored(model: nn.Module) -> dict[str, bool]:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,19 +11,34 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ddpjob.errors import Error
+from ddpjob.frontends.loop import weighting
 from ddpjob.frontends.loop.data.plan import Share
 from ddpjob.frontends.loop.models import Mode, Prepared, Replicated
+from ddpjob.frontends.loop.strangers import Strangers
+from ddpjob.session.session import Session
+from ddpjob.state.weights import parameters_of
+
+_INSTEAD_OF_SKIPPING = (
+    "Call run.backward and optimizer.step for every batch. To leave a batch out, give every call a weight: "
+    "run.backward(loss, weight=0 if is_bad else len(batch))."
+)
 
 
 class Stepper:
-    def __init__(self, mode: Mode, admit: Callable[[str], None]) -> None:
+    def __init__(self, mode: Mode, session: Session) -> None:
         self.models: list[Prepared] = []
         self.scaler = torch.GradScaler(mode.device_type) if mode.half is torch.float16 else None
         # The micro-batch that the loop's body is working on.
         self.share: Share | None = None
         self._mode = mode
-        self._admit = admit
+        self._session = session
         self._optimizers: list[Optimizer] = []
+        self._strangers = Strangers(session, self._optimizers)
+        self._weighting = weighting.Weighting(session.group, self._parameters)
+        # Whether this step's losses have weights. None before its first backward pass.
+        self._has_weights: bool | None = None
+        self._last_step_updated = True
+        self._batches = 0
         self._undo = contextlib.ExitStack()
         self._weight_hooks: list[Any] = []
         self._why_accumulate: str | None = None
@@ -36,7 +51,6 @@ class Stepper:
         self._unscaled: set[Optimizer] = set()
         # A parameter, and its gradient's version after `backward`: a change shows that the script has touched it.
         self._probe: tuple[torch.Tensor, int] | None = None
-        self._warned = False
         register_optimizer_step_pre_hook(self._notice_optimizer)
 
     @property
@@ -51,12 +65,17 @@ class Stepper:
     def begin(self, share: Share, why_accumulate: str | None) -> None:
         """`why_accumulate` says why this job accumulates, or may have to later."""
         self.share, self._why_accumulate, self._ran_backward = share, why_accumulate, False
-        self._mode.in_step, self._mode.evaluating = True, False
+        self._mode.in_step, self._mode.evaluating, self._mode.saw_gradient = True, False, False
+        self._batches += 1
+        self._session.lockstep.start()
         for model in self.models:
             if isinstance(model, Replicated):
                 model.went_through_ddp = False
         if share.micro_batch == 0:
-            self._called, self._updated = None, False
+            self._last_step_updated = self._updated
+            self._called, self._updated, self._has_weights = None, False, None
+            self._session.extras.end_of_passes()
+            self._strangers.check_schedulers()
         if not share.is_last:
             for model in self.models:
                 self._undo.enter_context(model.no_sync())
@@ -66,6 +85,14 @@ class Stepper:
             self._weight_hooks = [each.register_hook(lambda gradient: gradient * share.weight) for each in trained]
 
     def end(self) -> None:
+        is_skipped = not self._ran_backward and not self._mode.saw_gradient
+        loses_gradients = self.stepped and self._mode.accumulating
+        self._close()
+        if is_skipped:
+            self._check_skip(loses_gradients)
+
+    def _close(self) -> None:
+        self._session.lockstep.passes(str(self._batches))
         self._undo.close()
         self._remove_weight_hooks()
         if self.stepped:
@@ -76,7 +103,8 @@ class Stepper:
     def abandon(self) -> None:
         """The loop was left in mid-step. What it had accumulated must not leak into the next."""
         accumulating = self._mode.accumulating
-        self.end()
+        self._close()
+        self._weighting.end_step()
         self._mode.accumulating, self._probe = False, None
         for model in self.models if accumulating else ():
             model.zero_grad()
@@ -90,7 +118,9 @@ class Stepper:
             for parameter in group["params"]
         )
 
-    def backward(self, loss: torch.Tensor, **options: Any) -> None:
+    def backward(self, loss: torch.Tensor, weight: Any = None, **options: Any) -> None:
+        is_first = self._has_weights is None
+        self._check_weights(weight is not None)
         self._uses_backward = self._ran_backward = True
         self._remove_weight_hooks()
         if self._mode.accumulating and self._gradients_were_touched():
@@ -98,13 +128,18 @@ class Stepper:
                 "gradients were changed between two micro-batches of one step. Clip with run.clip_grad_norm_, call "
                 "zero_grad on what run.prepare returned, and put any other change under `if run.stepped`."
             )
-        if self.share is not None and self.share.weight != 1:
+        if weight is not None:
+            loss = self._weighted(loss, weighting.checked(weight), is_first)
+        elif self.share is not None and self.share.weight != 1:
             loss = loss * self.share.weight
         if self.scaler is not None:
             self._update_scale()
             loss = self.scaler.scale(loss)
         loss.backward(**options)
         self._mode.own_time.resume()
+        self._remove_weight_hooks()
+        if self.stepped:
+            self._weighting.end_step()
         self._mode.accumulating, self._probe = not self.stepped, None
         if self._mode.accumulating or self.scaler is not None:
             parameters = (each for model in self.models for each in model.parameters())
@@ -142,6 +177,9 @@ class Stepper:
             if not self.stepped:
                 return None
             self._check_gradients(optimizer)
+            self._session.extras.end_of_passes()
+            if self.share is None:
+                self._strangers.check_schedulers()
             self._inside_optimizer, self._updated, self._probe = True, True, None
             try:
                 if self.scaler is None:
@@ -183,11 +221,52 @@ class Stepper:
 
         scheduler.__class__ = type(base.__name__, (base,), {"step": step, "ddpjob_prepared": True})
 
+    def _parameters(self) -> list[torch.Tensor]:
+        own = (each for model in self.models for each in model.parameters())
+        return list(dict.fromkeys([*own, *(each for one in self._optimizers for each in parameters_of(one))]))
+
+    def _weighted(self, loss: torch.Tensor, weight: weighting.Weight, is_first: bool) -> torch.Tensor:
+        if self.share is not None and not self.share.weight:  # a stand-in
+            weight = 0.0
+        if is_first and not self.stepped:
+            self._weighting.begin_step(has_old_gradients=not self._last_step_updated)
+        averages = self.stepped or any(isinstance(model, Replicated) and model.static_graph for model in self.models)
+        self._mode.own_time.pause()
+        factor = self._weighting.factor(weight, averages)
+        self._mode.own_time.resume()
+        self._weight_hooks = self._weighting.mute_if_empty(weight)
+        return loss * factor.to(loss.device, torch.promote_types(loss.dtype, torch.float32))
+
+    def _check_weights(self, has_weight: bool) -> None:
+        before, self._has_weights = self._has_weights, has_weight
+        if self.share is None or self._why_accumulate is None or before is None:
+            return
+        if self._ran_backward and (before or has_weight):
+            raise self._cannot_accumulate("a second run.backward beside one with weight=", "Add the losses up")
+        if before != has_weight:
+            raise Error("run.backward got weight= for only some micro-batches of a step. Give it in every call.")
+
+    def _check_skip(self, loses_gradients: bool) -> None:
+        """The body has run no backward pass. That is fine if all ranks agree, or if no collective was due."""
+        session = self._session
+        where = f"rank {session.group.rank} has skipped a batch in step {session.cursor.step + 1}"
+        if loses_gradients:
+            raise Error(f"{where}: its last micro-batch, which must use the gradients so far. {_INSTEAD_OF_SKIPPING}")
+        is_replicated = any(isinstance(model, Replicated) for model in self.models)
+        if is_replicated and (waiting := session.lockstep.rank_left_waiting()) is not None:
+            raise Error(f"{where}, and rank {waiting} waits for it. {_INSTEAD_OF_SKIPPING}")
+
     def _check_script(self, optimizer: Optimizer) -> None:
         if self.scaler is not None and not self._uses_backward:
             raise Error("precision='fp16' must scale the loss. Call run.backward(loss) instead of loss.backward().")
         if self.share is None or self._why_accumulate is None:
             return
+        if not self._ran_backward and self._uses_backward and not self._mode.saw_gradient:
+            session = self._session
+            raise Error(
+                f"rank {session.group.rank} has called optimizer.step() without run.backward in step "
+                f"{session.cursor.step + 1}, and {self._why_accumulate}. {_INSTEAD_OF_SKIPPING}"
+            )
         if not self._ran_backward:
             raise self._cannot_accumulate("a bare loss.backward()", "Call run.backward(loss) instead")
         if self._called not in (None, optimizer):
@@ -213,16 +292,14 @@ class Stepper:
         return cleared_counts if gradient is None else gradient._version != version
 
     def _notice_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
-        if self.share is None or self._inside_optimizer or optimizer in self._optimizers:
+        if self._inside_optimizer or optimizer in self._optimizers or self._session.is_closed:
             return
         name = f"the optimizer {type(optimizer).__name__}, which was not prepared,"
-        if self._why_accumulate is not None:
+        if self.share is not None and self._why_accumulate is not None:
             raise self._cannot_accumulate(name, "Give it to run.prepare")
-        if self.scaler is not None:
+        if self.share is not None and self.scaler is not None:
             raise Error(f"{name} would step on gradients that precision='fp16' has scaled. Give it to run.prepare.")
-        if not self._warned:
-            self._warned = True
-            self._admit(f"{name} loses its state on a resume. Give it to run.prepare")
+        self._strangers.optimizer_steps(optimizer)
 
     def _cannot_accumulate(self, what: str, fix: str) -> Error:
         return Error(

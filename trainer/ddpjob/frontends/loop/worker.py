@@ -16,6 +16,7 @@ from ddpjob.frontends.loop.loop import Loop
 from ddpjob.frontends.loop.stepper import Stepper
 from ddpjob.session import loading
 from ddpjob.session.session import Session
+from ddpjob.state import reducers
 from ddpjob.state.buffers import Buffers
 from ddpjob.state.keys import Kind
 from ddpjob.wire.settings import JobSettings
@@ -27,7 +28,7 @@ class Worker:
         self.session = session
         self.rank, self.world_size = group.rank, group.size
         self.mode = models.Mode(group.device.type, models.PRECISIONS[precision], session.stopwatch.own_time)
-        self.body = Stepper(self.mode, session.admit)
+        self.body = Stepper(self.mode, session)
         self.loop = Loop(session, self.body, group.rank, self.seed)
         self._min_size = min(group.size, settings.min_nodes * group.local_size if settings.min_nodes else group.size)
         self._init_from = None if session.is_resuming else settings.init_from
@@ -96,11 +97,16 @@ class Worker:
             ddp_kwargs = {**models.options_when_restored(model), **ddp_kwargs}
         wrapped = models.wrap(model, group, self.mode, ddp_kwargs, session.log)
         self.body.models.append(wrapped)
+        session.extras.follow_thawing(model)
+        if (followed := reducers.of(wrapped)) is not None:
+            session.extras.reducers.append(followed)
         if isinstance(wrapped, models.Replicated):
             session.track_wrapper(wrapped)
         if group.size > 1 and any(True for _ in model.buffers()):
             # A frozen model has no DDP around it. Its buffers count as rank 0's, as they do in a checkpoint.
-            follow_rank_0 = not isinstance(wrapped, models.Replicated) or wrapped.broadcast_buffers
+            follow_rank_0 = ddp_kwargs.get("broadcast_buffers") is not False  # it may thaw
+            if isinstance(wrapped, models.Replicated):
+                follow_rank_0 = wrapped.broadcast_buffers
             session.track(Kind.BUFFERS, Buffers(model, follow_rank_0))
         return wrapped
 
