@@ -20,7 +20,7 @@ from ddpjob.state.weights import parameters_of
 
 _INSTEAD_OF_SKIPPING = (
     "Call run.backward and optimizer.step for every batch. To leave a batch out, give every call a weight: "
-    "run.backward(loss, weight=0 if is_bad else len(batch))."
+    "run.backward(loss, weight=0 if is_bad else number_of_samples)."
 )
 
 
