@@ -149,8 +149,6 @@ class ShardedStream(data.IterableDataset):
     [
         (lambda: DataLoader(range(8), 2, sampler=OwnShards()), "the sampler OwnShards gives each rank another order"),
         (lambda: DataLoader(ShardedStream(), 2), "the dataset ShardedStream yields other samples on each rank"),
-        (lambda: DataLoader(range(8), batch_sampler=[[0, 1]]), "the batch sampler list cannot be split"),
-        (lambda: DataLoader(range(8), batch_size=None), "batch_size=None cannot be split"),
         (lambda: DataLoader(range(3), 2, drop_last=True), "3 samples, which make no step with a global batch of 4"),
         (lambda: [1, 2], "got a list"),
     ],

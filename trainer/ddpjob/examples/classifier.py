@@ -96,11 +96,11 @@ def main() -> None:
         scheduler.step()
 
         model.eval()
-        correct = 0
+        hits = []
         with torch.no_grad():
             for batch in evaluation:
-                correct += int((model(batch["readings"], batch["lengths"]).argmax(dim=1) == batch["labels"]).sum())
-        accuracy = sum(run.gather(correct)) / len(held_out)
+                hits.append(model(batch["readings"], batch["lengths"]).argmax(dim=1) == batch["labels"])
+        accuracy = int(run.gather(*hits).sum()) / len(held_out)  # a rank may have had no batch
         run.report(accuracy=accuracy)
         run.log.info(
             "epoch %d: accuracy %.4f, next learning rate %.1e", epoch + 1, accuracy, scheduler.get_last_lr()[0]

@@ -26,6 +26,8 @@ from ddpjob.state.cursor import Cursor
 from ddpjob.trackers import followers
 from ddpjob.wire.settings import JobSettings
 
+_NO_PART: Any = object()
+
 
 def init(
     seed: int = 0,
@@ -104,18 +106,21 @@ class Run:
         global_batch_size: int | None = None,
         train: bool = True,
         accumulate: bool = True,
+        sharded: bool = False,
         sync_batch_norm: bool = False,
         ddp_kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         """Makes models, optimizers, schedulers and loaders part of the run, and resumes them. Collective.
 
         Returns them in the same order, or the one object if there is one. `train=False` makes evaluation loaders.
+        `sharded=True` says that each rank's loader holds its own part of the data, and is to be read whole.
         """
         prepared = self._trainer.prepare(
             *objects,
             global_batch_size=global_batch_size,
             train=train,
             accumulate=accumulate,
+            sharded=sharded,
             sync_batch_norm=sync_batch_norm,
             ddp_kwargs=ddp_kwargs,
         )
@@ -151,9 +156,12 @@ class Run:
         """To the status, Prometheus, metrics.jsonl and the trackers. Never waits for the GPU. Not collective."""
         self._trainer.report(values)
 
-    def gather(self, value: Any) -> Any:
-        """All ranks' tensors, joined along the first dimension, or a list of all ranks' objects. Collective."""
-        return self._trainer.gather(value)
+    def gather(self, value: Any = _NO_PART, *more: torch.Tensor) -> Any:
+        """All ranks' tensors, joined along the first dimension, or a list of all ranks' objects. Collective.
+
+        `run.gather(*parts)` takes any number of tensors, so it also works on a rank that has had no batch.
+        """
+        return self._trainer.gather(*(() if value is _NO_PART else (value, *more)))
 
     def save(self, name: str | None = None) -> None:
         """Commits a checkpoint at the end of this step, or at once outside a loop. Rank 0's call counts.

@@ -16,8 +16,8 @@ from ddpjob.state.cursor import Cursor
 from ddpjob.state.frozen import FrozenPart
 from ddpjob.state.keys import Key, Kind
 
-# They come and go with the precision and the number of workers.
-_MAY_GO = (Kind.SCALER, Kind.BUCKETS, Kind.BUFFERS)
+# They come and go with the precision, the number of workers and the script's variables.
+_MAY_GO = (Kind.SCALER, Kind.BUCKETS, Kind.BUFFERS, Kind.EPOCH, Kind.GENERATORS)
 
 
 class Registry:
@@ -97,6 +97,15 @@ class Registry:
         part = self._stored and self._stored.part
         return part.state_of(key) if part and key in part.keys else None
 
+    def restore_for_now(self) -> None:
+        """What `add` could not restore yet, for code that runs before `finish_resume`. Collective."""
+        self.restore_groups()
+        if (stored := self._stored) is not None and not self.restores_at_once:
+            for key in self.objects:
+                if key in stored.objects and key.kind in (Kind.MODEL, Kind.REGISTERED, Kind.EPOCH):
+                    with contextlib.suppress(Error):
+                        self._restore(stored, key)
+
     def finish_resume(self, thorough: bool) -> None:
         """Code since `add` may have changed what that restored. Only `thorough` reads an optimizer's state again."""
         stored, self._stored = self._stored, None
@@ -145,7 +154,7 @@ class Registry:
         if key not in stored.objects:
             if kind in (Kind.REGISTERED, Kind.SCALER):
                 self._log.warning("%s holds no %s, which starts afresh", stored.origin, key)
-            elif kind not in (Kind.LOADER, Kind.BUCKETS):
+            elif kind not in (Kind.LOADER, Kind.BUCKETS, Kind.EPOCH):
                 raise Error(
                     f"{stored.origin} holds no {key}, so it is of another script. Use another output folder, "
                     "with checkpoint.initFrom if you want to start from its weights."

@@ -16,6 +16,9 @@ class Kind(enum.Enum):
     HOGWILD = "hogwild"
     BUCKETS = "buckets"
     BUFFERS = "buffers"
+    # Under `ddpjob.init`: what leads a resume back into its epoch, and the script's own random generators.
+    EPOCH = "epoch"
+    GENERATORS = "generators"
     # One of the script's small objects under `ddpjob.protect`, and what the guard itself remembers.
     OBJECT = "object"
     GUARD = "guard"
@@ -23,7 +26,7 @@ class Kind(enum.Enum):
     @property
     def is_per_rank(self) -> bool:
         """Each rank has its own. All other kinds are replicated: equal on all ranks, and stored once."""
-        return self in (Kind.BUFFERS, Kind.OBJECT, Kind.GUARD)
+        return self in (Kind.BUFFERS, Kind.GENERATORS, Kind.OBJECT, Kind.GUARD)
 
 
 class Key(NamedTuple):

@@ -2,18 +2,23 @@
 
 import contextlib
 import enum
+import functools
 import math
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Generic, TypeVar
 
+import torch
+
 from ddpjob.errors import Error
 from ddpjob.frontends.loop.data.loaders import TrainingLoader
 from ddpjob.frontends.loop.data.plan import Share
+from ddpjob.frontends.loop.notes import Notes
 from ddpjob.frontends.loop.roles import Body, LoopSession
 
 Item = TypeVar("Item")
 
 _MAX_STEPS = 2**53
+_LOOSE = "the loop takes its batches from an iterator that was made before it, which a resume would start again"
 
 
 class Rounds(Generic[Item]):
@@ -41,7 +46,9 @@ class _Pass(enum.Enum):
 
 
 class Loop:
-    def __init__(self, session: LoopSession, body: Body, rank: int, seed: Callable[..., None]) -> None:
+    def __init__(
+        self, session: LoopSession, body: Body, rank: int, seed: Callable[..., None], notes: Notes | None = None
+    ) -> None:
         """`seed` sets the random state from a key."""
         self.running = False
         self.loops_begun = 0
@@ -50,22 +57,29 @@ class Loop:
         self._body = body
         self._rank = rank
         self._seed = seed
+        self._notes = notes or Notes()
         self._epochs = 0
+        # Batches that this loop has taken from an iterator which was made outside it.
+        self._loose_batches = 0
         self._loader: TrainingLoader | None = None
         self._pass = _Pass.OPEN
         self._current_pass: object = None
 
     def epochs(self, count: int) -> Iterator[int]:
         cursor = self._cursor
-        if not self._begin():
+        if not self._begin(lambda: cursor.epoch < count):
             return
         self._epochs = count
-        with self._running():
+        with self._running(), contextlib.closing(self._notes.watch_draws()) as draws:
             while cursor.epoch < count:
-                self._session.safe_point(self._body.has_used_gradients)
+                if not self._notes.is_on_way_back:
+                    self._session.safe_point(self._body.has_used_gradients)
                 self._seed("epoch", cursor.loop, cursor.epoch)
                 first_step = cursor.step
+                draws.before_epoch()
                 yield cursor.epoch
+                self._notes.arrive()
+                draws.after_epoch()
                 self._leave_step()
                 if self._pass is _Pass.CUT_SHORT:
                     self._session.admit(
@@ -73,12 +87,14 @@ class Loop:
                         "now differs from an undisturbed one: count with run.step"
                     )
                 if self._loader is None and cursor.step == first_step:  # an epoch without a loader is one step
+                    self._refuse_loose_batches()
                     self._session.step_done()
                 self._next_epoch()
+                self._notes.at_top()
 
     def steps(self, loader: TrainingLoader, count: int) -> Iterator[Any]:
         cursor = self._cursor
-        if not self._begin():
+        if not self._begin(lambda: cursor.step < cursor.loop_start + count):
             return
         self._counters.total_steps = min(cursor.loop_start + count, _MAX_STEPS)
         with self._running():
@@ -86,11 +102,14 @@ class Loop:
                 yield from self._counted_pass(loader, until_step=cursor.loop_start + count)
                 if self._pass is _Pass.OVER:
                     self._next_epoch()
+                    self._notes.at_top()
+                else:
+                    self._notes.at_end()
 
     def follow(self, steps: Generator[tuple[int, int, int], None, None]) -> None:
         """A loop whose steps other processes do. `steps` gives the finished ones, their total and the epoch."""
         cursor, counters = self._cursor, self._counters
-        if not self._begin():
+        if not self._begin(lambda: False):
             return
         with self._running(), contextlib.closing(steps):
             for done, total, cursor.epoch in steps:
@@ -100,8 +119,8 @@ class Loop:
                 self._session.safe_point(without_step=bool(counters.pause_wanted))
 
     def training_pass(self, loader: TrainingLoader) -> Iterator[Any]:
-        if not self.running or (self._pass is _Pass.OVER and loader is self._loader):
-            return self._uncounted_pass(loader)
+        if not self.running or (self._pass is _Pass.OVER and loader is self._loader) or self._notes.is_only_a_look():
+            return self._uncounted_pass(loader, is_loose=not self.running)
         if self._loader not in (None, loader):
             raise Error(
                 "one epoch reads two training loaders, but a run has one position in its data. "
@@ -111,18 +130,21 @@ class Loop:
             self._counters.total_steps = min(self._cursor.step + steps_left, _MAX_STEPS)
         return self._counted_pass(loader)
 
-    def _begin(self) -> bool:
+    def _begin(self, has_more: Callable[[], bool]) -> bool:
         """False for a loop that an earlier attempt has finished and left behind."""
         if self.running:
             raise Error("run.epochs and run.steps cannot be nested. Use one after the other.")
         index = self.loops_begun
-        self.loops_begun += 1
+        self.loops_begun, self._loose_batches = index + 1, 0
+        self._notes.before_loop()
         if index < self._cursor.loop:
             self._seed("end", index)  # the code up to the next loop draws what it drew before
             return False
-        self._session.restore()
         self._cursor.reach_loop(index)
+        self._notes.begin_loop(has_more())
         self._session.begin_loop()
+        if has_more():
+            self._notes.at_top()
         return True
 
     @contextlib.contextmanager
@@ -133,8 +155,9 @@ class Loop:
         except GeneratorExit:
             if not self._session.is_closed:
                 self._leave_step()
-                if self._pass is _Pass.OVER:
+                if has_next_epoch := self._pass is _Pass.OVER:
                     self._next_epoch()
+                self._notes.at_break(has_next_epoch)
                 self._session.leave_loop()
                 self._seed("end", self._cursor.loop)
             raise
@@ -151,10 +174,13 @@ class Loop:
         first_step, counts_differently = cursor.step, cursor.position > 0 or loader.accumulates
         try:
             session.wait_for_data()
-            for share, batch in loader.batches((cursor.seed, cursor.loop, cursor.epoch), cursor.epoch, cursor.position):
+            key = cursor.seed, cursor.loop, cursor.epoch
+            open_batches = functools.partial(loader.batches, key, cursor.epoch, cursor.position)
+            for share, batch in self._notes.open_pass(loader, open_batches):
                 session.work()
                 if share.micro_batch == 0:
                     session.safe_point(body.has_used_gradients)
+                    self._notes.after_safe_point()
                 self._counters.note_progress()
                 self._seed("step", cursor.step, self._rank, share.micro_batch)
                 body.begin(share, why_accumulate)
@@ -171,6 +197,8 @@ class Loop:
         except GeneratorExit:
             if self._current_pass is this_pass and not session.is_closed:
                 self._leave_step()
+                if not cursor.position:
+                    self._notes.was_only_a_look()
                 if counts_differently and cursor.step > first_step and until_step == math.inf and self._rank == 0:
                     self._pass = _Pass.CUT_SHORT
                 self._seed("passed", cursor.step, self._rank)
@@ -181,7 +209,7 @@ class Loop:
         self._pass = _Pass.OVER
         self._seed("passed", cursor.step, self._rank)
 
-    def _uncounted_pass(self, loader: TrainingLoader) -> Iterator[Any]:
+    def _uncounted_pass(self, loader: TrainingLoader, is_loose: bool) -> Iterator[Any]:
         """For a look at a batch, or a second pass in one epoch."""
         cursor = self._cursor
         for index, (_, batch) in enumerate(loader.batches((cursor.seed, cursor.loop, cursor.epoch), cursor.epoch, 0)):
@@ -189,8 +217,16 @@ class Loop:
                 self._session.log.warning(
                     "batches read outside run.epochs and run.steps are no steps, and nothing is saved"
                 )
+            if is_loose and self.running:
+                self._loose_batches += 1
+                if self._body.share is not None and torch.is_grad_enabled():
+                    self._session.admit(f"{_LOOSE}. Combine the datasets in one loader")
             self._counters.note_progress()
             yield batch
+
+    def _refuse_loose_batches(self) -> None:
+        if self._loose_batches > 1:
+            raise Error(f"{_LOOSE}. Use `for batch in run.steps(loader, n)`, which reads on across epochs.")
 
     def _end_micro_batch(self, share: Share) -> None:
         self._body.end()

@@ -11,7 +11,9 @@ from torch.utils.data import DataLoader
 
 from ddpjob.errors import Error, whole
 from ddpjob.frontends.loop import export, models, seeds
-from ddpjob.frontends.loop.data.loaders import EvaluationLoader, TrainingLoader
+from ddpjob.frontends.loop.data import sameness
+from ddpjob.frontends.loop.data.loaders import EvaluationLoader, Loader, ShardedLoader, TrainingLoader
+from ddpjob.frontends.loop.epoch_notes import EpochNotes
 from ddpjob.frontends.loop.loop import Loop
 from ddpjob.frontends.loop.stepper import Stepper
 from ddpjob.session import loading
@@ -29,7 +31,8 @@ class Worker:
         self.rank, self.world_size = group.rank, group.size
         self.mode = models.Mode(group.device.type, models.PRECISIONS[precision], session.stopwatch.own_time)
         self.body = Stepper(self.mode, session)
-        self.loop = Loop(session, self.body, group.rank, self.seed)
+        self._notes = EpochNotes(session, self.body.models)
+        self.loop = Loop(session, self.body, group.rank, self.seed, self._notes)
         self._min_size = min(group.size, settings.min_nodes * group.local_size if settings.min_nodes else group.size)
         self._init_from = None if session.is_resuming else settings.init_from
         if group.size != session.cursor.full_size:
@@ -50,6 +53,7 @@ class Worker:
         global_batch_size: int | None,
         train: bool,
         accumulate: bool,
+        sharded: bool,
         sync_batch_norm: bool,
         ddp_kwargs: Mapping[str, Any] | None,
     ) -> list[Any]:
@@ -57,6 +61,8 @@ class Worker:
             global_batch_size = whole("global_batch_size", global_batch_size, 1)
         if not isinstance(accumulate, bool):
             raise Error(f"accumulate={accumulate!r} must be True or False. Use global_batch_size to set the amount.")
+        if not isinstance(sharded, bool):
+            raise Error(f"sharded={sharded!r} must be True or False. It says that each rank's loader has its own data.")
         prepared = list(objects)
         # Models first, since an optimizer's state is loaded onto its parameters' device.
         for index in sorted(range(len(objects)), key=lambda index: not isinstance(objects[index], torch.nn.Module)):
@@ -66,14 +72,8 @@ class Worker:
             elif isinstance(item, Optimizer):
                 self.body.adopt_optimizer(item)
                 self.session.track(Kind.OPTIMIZER, item)
-            elif isinstance(item, DataLoader) and not train:
-                prepared[index] = EvaluationLoader(item, self._group, self._evaluation_pass)
             elif isinstance(item, DataLoader):
-                sizes = self.session.cursor.full_size, self._min_size
-                prepared[index] = TrainingLoader(
-                    item, self._group, self.loop.training_pass, global_batch_size, accumulate, sizes, self.session
-                )
-                self.session.track(Kind.LOADER, prepared[index])
+                prepared[index] = self._prepare_loader(item, global_batch_size, train, accumulate, sharded)
             elif all(hasattr(item, name) for name in ("optimizer", "step", "state_dict", "load_state_dict")):
                 self.body.adopt_scheduler(item)
                 self.session.track(Kind.SCHEDULER, item)
@@ -117,13 +117,18 @@ class Worker:
         if self.body.share is None or self.body.share.weight or self.mode.evaluating:
             self.session.report(values)
 
-    def gather(self, value: Any) -> Any:
+    def gather(self, *parts: Any) -> Any:
         self.session.counters.note_progress()
-        if not isinstance(value, torch.Tensor):
-            return self._group.exchange(value)
-        # A clone, since a pickled view would carry all of its storage along.
-        parts = self._group.exchange(torch.atleast_1d(value.detach().cpu().clone()))
-        return torch.cat([part for part in parts if len(part)] or parts[:1]).to(value.device)
+        tensors = [torch.atleast_1d(part.detach()) for part in parts if isinstance(part, torch.Tensor)]
+        if len(parts) == 1 and not tensors:
+            return self._group.exchange(parts[0])
+        if len(tensors) < len(parts):
+            raise Error("run.gather(*parts) joins tensors. To gather other objects, pass one list: run.gather(parts).")
+        # `cat` copies, and a pickled view would carry all of its storage along.
+        ranks = self._group.exchange(tensors and [torch.cat(tensors).cpu(), tensors[0].is_cpu])
+        given = [each for each in ranks if each] or [[torch.empty(0), True]]
+        joined = torch.cat([tensor for tensor, _ in given if len(tensor)] or given[0][:1])
+        return joined.to(tensors[0].device if tensors else "cpu" if given[0][1] else self._group.device)
 
     def save(self, name: str | None) -> None:
         self.session.save(name, self.loop.running)
@@ -139,6 +144,25 @@ class Worker:
                 lambda: export.write(models.unwrap(model), target, example, self._group.device),
             )
         return target
+
+    def _prepare_loader(
+        self, original: DataLoader[Any], global_batch_size: int | None, train: bool, accumulate: bool, sharded: bool
+    ) -> Loader:
+        session, group = self.session, self._group
+        if group.size > 1 and not sharded:
+            was_compared = session.is_resuming and group.size == session.cursor.full_size
+            with session.busy(sameness.PROBE_SECONDS):
+                sameness.refuse_different(original, group, may_fetch=not was_compared)
+        loader: Loader
+        if train:
+            kind, sizes = ShardedLoader if sharded else TrainingLoader, (session.cursor.full_size, self._min_size)
+            loader = kind(original, group, self.loop.training_pass, global_batch_size, accumulate, sizes, session)
+            session.track(Kind.LOADER, loader)
+        else:
+            loader = EvaluationLoader(original, group, self._evaluation_pass, sharded)
+        if not self.loop.running:  # a resume would not make the earlier epochs' loaders again
+            self._notes.add(loader)
+        return loader
 
     def _evaluation_pass(self, loader: EvaluationLoader) -> Iterator[Any]:
         session, cursor = self.session, self.session.cursor

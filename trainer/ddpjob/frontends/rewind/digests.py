@@ -3,20 +3,17 @@
 import collections
 import contextlib
 import itertools
-import sys
-import sysconfig
 import zlib
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from ddpjob.frontends.rewind import feeds, values
+from ddpjob.frontends.rewind import feeds, origins, values
 from ddpjob.state import layout, randomness, weights
 
 # Of a container, from each end.
 _SAMPLED = 32
 _DEPTH = 3
-_INSTALLED = (sysconfig.get_path("stdlib") + "/", "/site-packages/", "/dist-packages/")
 
 
 class Digest(NamedTuple):
@@ -87,9 +84,4 @@ def is_record(kind: type) -> bool:
     """A class of the script's own, such as a meter, whose attributes are as good as variables."""
     if issubclass(kind, type | torch.utils.data.Dataset | torch.utils.data.Sampler | torch.utils.data.DataLoader):
         return False  # the feeds find the place in the data
-    if kind.__name__ in ("Namespace", "SimpleNamespace") or kind.__module__ == "__main__":
-        return True
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return (
-        file is not None and not kind.__module__.startswith("ddpjob.") and not any(each in file for each in _INSTALLED)
-    )
+    return origins.is_own(kind)

@@ -14,10 +14,13 @@ from typing import Any, NamedTuple
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
-from ddpjob.frontends.rewind import loader_parts
+from ddpjob.frontends.rewind import data_state, loader_parts
 from ddpjob.state import randomness
 
 States = dict[str, str]
+
+# Among the states: what fetching has changed in the dataset.
+_ATTRIBUTES = "attributes"
 
 
 class Inbox:
@@ -59,19 +62,27 @@ class _Process:
     def __init__(self, dataset: object) -> None:
         self.ticket: Ticket | None = None
         self.generators = loader_parts.generators_in(dataset)
+        self.watch = data_state.FetchWatch({"dataset": dataset})
         fetch: Callable[[Any, Any], Any] = _MapDatasetFetcher.fetch
 
         def fetch_with_states(fetcher: Any, index: Any) -> Any:
             ticket, self.ticket = self.ticket, None  # the dataset may read a loader of its own
+            if ticket is None:
+                return fetch(fetcher, index)
+            self.watch.before_fetch()
             batch = fetch(fetcher, index)
-            return batch if ticket is None else _Answer(ticket, batch, {**randomness.read(), **self._own_states()})
+            self.watch.after_fetch()
+            return _Answer(ticket, batch, {**randomness.read(), **self._own_states()})
 
         _MapDatasetFetcher.fetch = fetch_with_states  # type: ignore[method-assign]
         # The states can fill the pipe. A process whose parent was killed would then wait for ever to send them.
         multiprocessing.util.Finalize(None, _exit_if_orphaned, args=(os.getppid(),), exitpriority=0)
 
     def _own_states(self) -> States:
-        return randomness.read(self.generators)
+        states = randomness.read(self.generators)
+        if self.watch.has_changed:
+            states[_ATTRIBUTES] = data_state.as_text(self.watch.state.changes())
+        return states
 
 
 def _exit_if_orphaned(parent: int) -> None:
@@ -90,6 +101,9 @@ def _take_request(ticket: Ticket, index: Any, states: States | None) -> Any:
     if states is not None:
         randomness.write(states)
         randomness.write(states, process.generators)
+        if _ATTRIBUTES in states:
+            process.watch.state.put(data_state.from_text(states[_ATTRIBUTES]))
+            process.watch.has_changed = True
     return index
 
 

@@ -6,6 +6,7 @@ into the DataLoader class, and changes no batch.
 """
 
 import collections
+import contextlib
 import functools
 import os
 import threading
@@ -18,6 +19,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ddpjob.frontends.rewind import loader_parts
+from ddpjob.frontends.rewind.loader_attributes import LoaderAttributes
 from ddpjob.frontends.rewind.loader_processes import States
 from ddpjob.frontends.rewind.passes import Pass
 from ddpjob.state import randomness
@@ -38,6 +40,11 @@ class _Record:
     key: str | None = None
     # What the next pass starts with, after a resume.
     restored: _Processes | None = None
+    attributes: LoaderAttributes | None = None
+
+    def attributes_of(self, loader: Any) -> LoaderAttributes:
+        self.attributes = self.attributes or LoaderAttributes(loader)
+        return self.attributes
 
 
 def is_loader(kind: type) -> bool:
@@ -89,13 +96,19 @@ class Loaders:
         state = {}
         for loader, record in list(self._records.items()):
             if record.key is not None:
-                state[record.key] = {**loader_parts.read(loader), "processes": self._processes_of(loader, record)}
+                state[record.key] = {
+                    **loader_parts.read(loader),
+                    "processes": self._processes_of(loader, record),
+                    "attributes": record.attributes_of(loader).read(),
+                }
         return state
 
     def write(self, state: Mapping[str, Any], with_generators: bool, with_processes: bool) -> None:
         for loader, record in list(self._records.items()):
             if record.key is not None and record.key in state:
                 loader_parts.write(loader, state[record.key], with_generators)
+                if with_processes and "attributes" in state[record.key]:
+                    record.attributes_of(loader).write(state[record.key]["attributes"])
                 if with_processes and state[record.key]["processes"] is not None:
                     record.restored = state[record.key]["processes"]
 
@@ -141,8 +154,10 @@ class Loaders:
         if persistent is not None:
             setattr(persistent, _PASS, this)
         self._starting = loader, this
+        forks_for_good = persistent is None and loader.persistent_workers
         try:
-            return original(loader)
+            with record.attributes_of(loader).as_first_forked() if forks_for_good else contextlib.nullcontext():
+                return original(loader)
         finally:
             self._starting = record.restored = None
 

@@ -252,3 +252,17 @@ def _unsavable(value: Any, path: str) -> Error:
             "lists of those and of plain values. For a simple object of your own, pass vars(it)."
         )
     return Error(f"{path} is a {type(value).__name__}, which ddpjob.protect cannot save. {fix}")
+
+
+def copy_of(value: Any, most_bytes: int) -> dict[str, Any] | None:
+    """As plain values and tensors, which `rebuild` takes. None if it is too large, or holds other objects."""
+    if is_numpy(value) and value.nbytes > most_bytes:
+        return None
+    try:
+        return {"value": _Freezer({}, list, most_bytes).freeze(value, "")}
+    except (_TooLarge, Error, RecursionError):
+        return None
+
+
+def rebuild(copy: dict[str, Any]) -> Any:
+    return Holder("", [], list)._thaw(copy["value"])

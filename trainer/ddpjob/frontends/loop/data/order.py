@@ -1,7 +1,8 @@
-"""An epoch's order of samples: the same on every rank, and a function of the seed and the epoch alone."""
+"""An epoch's order of samples. It is drawn from the seed and the epoch, and from the sampler's own state."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 import torch
@@ -13,56 +14,100 @@ from ddpjob.session.group import Group
 
 Indices = Sequence[Any] | torch.Tensor
 
+SHARDED_ADVICE = "If each rank is meant to bring its own data, use run.prepare(loader, sharded=True)."
+_MOST_BATCHES_WITHOUT_LENGTH = 2_000_000
 
-def batching_of(loader: DataLoader[Any]) -> BatchSampler:
+
+def makes_own_batches(loader: DataLoader[Any]) -> bool:
+    """Such batches cannot be cut, so they are dealt out whole. A position then counts batches, and not samples."""
+    return type(loader.batch_sampler) is not BatchSampler
+
+
+def batch_size_of(loader: DataLoader[Any]) -> tuple[int, bool]:
+    """In positions, and whether a short batch is dropped."""
     batching = loader.batch_sampler
-    if batching is None:
-        raise Error("a loader with batch_size=None cannot be split over workers. Give it a batch_size.")
-    if type(batching) is not BatchSampler:
-        raise Error(
-            f"the batch sampler {type(batching).__name__} cannot be split over workers. "
-            "Give the loader a batch_size, and a sampler that yields the samples in the order that you want."
-        )
-    return batching
+    return (batching.batch_size, batching.drop_last) if type(batching) is BatchSampler else (1, False)
+
+
+def sampler_of(loader: DataLoader[Any]) -> Any:
+    batching = loader.batch_sampler
+    return batching.sampler if type(batching) is BatchSampler else loader.sampler if batching is None else batching
 
 
 class Order:
-    def __init__(self, sampler: Any, group: Group) -> None:
-        self._sampler = sampler
-        self._group = group
+    def __init__(self, loader: DataLoader[Any], group: Group, sharded: bool) -> None:
+        self._sampler = sampler = sampler_of(loader)
+        self._group, self._sharded = group, sharded
+        self.has_batches = sampler is loader.batch_sampler
+        # With `batch_size=None`, the sampler may give lists, with which the dataset is indexed.
+        self._has_items = loader.batch_sampler is None
+        self.length: int | None = None
         self._shuffle: bool | None = None
-        if type(sampler) is DistributedSampler:
+        if type(sampler) is DistributedSampler and not sharded:
             self.length, self._shuffle = len(sampler.dataset), sampler.shuffle  # type: ignore[arg-type]
             return
-        if not hasattr(sampler, "__len__"):
+        if isinstance(sampler, Sized):
+            self.length = len(sampler)
+        elif not self.has_batches:
             raise Error(f"the sampler {type(sampler).__name__} has no length. Give it a __len__.")
-        self.length = len(sampler)
         if type(sampler) is SequentialSampler:
             self._shuffle = False
         elif type(sampler) is RandomSampler and not sampler.replacement and self.length == len(sampler.data_source):
             self._shuffle = True
 
+    def sizes_in(self, order: Indices) -> list[int] | None:
+        """The samples at each position, where that is a whole batch and its size is known."""
+        if self.has_batches or (self._has_items and type(order) is list and all(map(_is_batch, order))):
+            return list(map(len, order))
+        return None
+
+    def at(self, order: Indices, start: int, stop: int) -> Indices:
+        return order[start] if self.has_batches else order[start:stop]
+
     def of_epoch(self, key: seeds.Key, epoch: int) -> Indices:
         """Collective for a sampler that we do not know."""
         if self._shuffle is None:
             return self._ask_sampler(key, epoch)
+        assert self.length is not None
         if self._shuffle:
-            return torch.randperm(self.length, generator=torch.Generator().manual_seed(seeds.derive(*key, "order")))
+            seed = seeds.derive(*key, "order", *([self._group.rank] if self._sharded else []))
+            return torch.randperm(self.length, generator=torch.Generator().manual_seed(seed))
         return range(self.length)
 
     def _ask_sampler(self, key: seeds.Key, epoch: int) -> list[Any]:
-        seed = seeds.seed_host(*key, "order")
-        if isinstance(generator := getattr(self._sampler, "generator", None), torch.Generator):
-            generator.manual_seed(seed)
-        if hasattr(self._sampler, "set_epoch"):
-            self._sampler.set_epoch(epoch)
-        order = list(self._sampler)
-        if len(set(self._group.exchange(fingerprint(order)))) > 1:
+        # The same seed on every rank: a sampler that shards by itself shuffles first, and then takes its part.
+        seed, name = seeds.seed_host(*key, "order"), type(self._sampler).__name__
+        inner: Any = getattr(self._sampler, "sampler", None) if self.has_batches or self._has_items else None
+        for sampler in (self._sampler, inner):
+            if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
+                generator.manual_seed(seed)
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
+        order = self._read_batches() if self.has_batches else list(self._sampler)
+        if not self._sharded and len(set(self._group.exchange(fingerprint(order)))) > 1:
             raise Error(
-                f"the sampler {type(self._sampler).__name__} gives each rank another order. ddpjob splits the "
-                "samples itself: make the sampler yield all of them, the same on every rank."
+                f"the sampler {name} gives each rank another order. ddpjob splits the samples itself: make the "
+                f"sampler yield all of them, the same on every rank. {SHARDED_ADVICE}"
             )
         return order
+
+    def _read_batches(self) -> list[Any]:
+        name, most = type(self._sampler).__name__, max(self.length or 0, _MOST_BATCHES_WITHOUT_LENGTH)
+        batches = list(map(as_list, itertools.islice(self._sampler, most + 1)))
+        if len(batches) > most:
+            raise Error(
+                f"the batch sampler {name} has not ended after {most} batches. Make it end with each epoch: "
+                "run.steps(loader, n) reads on through as many epochs as it takes."
+            )
+        return [batch for batch in batches if batch]
+
+
+def _is_batch(index: Any) -> bool:
+    return isinstance(index, list | range) or getattr(index, "ndim", 0) == 1
+
+
+def as_list(indices: Any) -> list[Any]:
+    return indices.tolist() if isinstance(indices, torch.Tensor) else list(indices)
 
 
 def fingerprint(value: Any) -> str:

@@ -1,6 +1,6 @@
 """Splits global batches over ranks and micro-batches. Plain arithmetic."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,10 +16,12 @@ class Share(NamedTuple):
     is_last: bool = True
     # Where the cursor stands once the step is finished.
     step_end: int = 0
+    # Its samples, where a position is a whole batch.
+    size: int = 0
 
     @property
     def samples(self) -> int:
-        return self.stop - self.start if self.weight else 0
+        return self.size or self.stop - self.start if self.weight else 0
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,27 @@ class Split:
             first, own = start + part * size + min(part, larger), size + (part < larger) if part < parts else 0
             span = (first, first + own) if own else (start, start + min(count, self.batch_size))
             yield Share(*span, own * self.world_size / count, index, index == micro_batches - 1, start + count)
+
+    def micro_batches_before(self, position: int) -> int:
+        steps, at_once = -(-position // self.global_batch_size), self.batch_size * self.world_size
+        return steps * -(-self.global_batch_size // at_once)
+
+    @property
+    def batches_per_rank(self) -> int:
+        """In one step, where each rank brings its own."""
+        return self.global_batch_size // (self.batch_size * self.world_size)
+
+    def shard_shares(self, sizes: Sequence[Sequence[int]], position: int) -> Iterator[Share]:
+        """`sizes` are those of each rank's batches. The epoch lasts until the longest shard ends."""
+        for start in range(position, max(map(len, sizes)), self.batches_per_rank):
+            yield from self.shard_step([each[start : start + self.batches_per_rank] for each in sizes], start)
+
+    def shard_step(self, sizes: Sequence[Sequence[int]], start: int) -> Iterator[Share]:
+        own, micro_batches, count = sizes[self.rank], max(map(len, sizes)), sum(map(sum, sizes))
+        for index in range(micro_batches):
+            size, is_last = own[index] if index < len(own) else 0, index == micro_batches - 1
+            weight = size * self.world_size / count
+            yield Share(start + index, start + index + 1, weight, index, is_last, start + micro_batches, size)
 
     def evaluation_shares(self, length: int) -> list[Share]:
         """The batches of a single process, dealt out in runs: gathered results are then in the dataset's order."""

@@ -1,0 +1,169 @@
+"""Reads the batches of an IterableDataset for one rank. A resume reads up to the cursor again."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from ddpjob.errors import Error
+from ddpjob.frontends.loop import seeds
+from ddpjob.frontends.loop.data.order import SHARDED_ADVICE, batch_size_of, fingerprint
+from ddpjob.frontends.loop.data.plan import Share
+from ddpjob.frontends.loop.data.processes import StreamProxy, loader_like
+from ddpjob.frontends.loop.data.sources import Batches, Pass, refuse_empty_shards
+from ddpjob.session.group import Group
+from ddpjob.state import randomness
+
+
+class StreamSource:
+    """Every rank reads the whole stream, in one process, and keeps its part."""
+
+    sharded = False
+    may_differ_by_rank = replays = True
+    processes = None
+
+    def __init__(self, loader: DataLoader[Any], group: Group) -> None:
+        self.length: int | None = len(loader.dataset) if hasattr(loader.dataset, "__len__") else None
+        self._loader = loader
+        self._group = group
+        self._collate = loader.collate_fn if loader.batch_sampler is not None else _OneItem(loader.collate_fn)
+
+    def batches(self, reading: Pass) -> Batches:
+        dataset = self._loader.dataset
+        items = self._open(_Deal(dataset, self._collate, reading), reading.epoch)
+        if len(set(self._group.exchange(next(items)))) > 1:
+            raise Error(
+                f"the dataset {type(dataset).__name__} yields other samples on each rank. ddpjob splits the "
+                f"stream itself: make the dataset yield all samples, the same on every rank. {SHARDED_ADVICE}"
+            )
+        return ((item[0], item[1]) for item in items)
+
+    def _open(self, read: Callable[[], Iterator[Any]], epoch: int) -> Iterator[Any]:
+        if hasattr(dataset := self._loader.dataset, "set_epoch"):
+            dataset.set_epoch(epoch)
+        stream = StreamProxy(dataset, read)
+        for item in (
+            loader_like(self._loader, self._group, stream, num_workers=1) if self._loader.num_workers else stream
+        ):
+            if isinstance(item, Error):  # sent, not raised, since a loader process would wrap it
+                raise item
+            yield item
+
+
+class StreamShardSource(StreamSource):
+    """Each rank reads a stream of its own. None knows when another's ends, so each step asks for the batches' sizes."""
+
+    sharded = True
+
+    def __init__(self, loader: DataLoader[Any], group: Group) -> None:
+        super().__init__(loader, group)
+        size, drop_last = batch_size_of(loader)
+        self.own_length = self.length and (self.length // size if drop_last else -(-self.length // size))
+        lengths = group.exchange(self.own_length)
+        self.length = None if None in lengths else max(lengths)
+
+    def batches(self, reading: Pass) -> Batches:
+        read = _OwnBatches(self._loader.dataset, self._collate, reading, *batch_size_of(self._loader))
+        items = self._open(read, reading.epoch)
+        if not reading.training:
+            return ((Share(index, index + 1), batch) for index, (_, batch) in enumerate(items))
+        first = next(items, None)
+        refuse_empty_shards(self._group.exchange(int(first is not None)))
+        assert first is not None
+        items = itertools.chain([first], items)
+        skipped = sum(1 for _ in itertools.islice(items, reading.position))
+        if reading.position and max(self._group.exchange(skipped)) < reading.position:
+            raise _too_short("every rank's stream ends early, but", f"batch {reading.position}")
+        return self._steps(items, first[1], reading)
+
+    def _steps(self, items: Iterator[Any], stand_in: Any, reading: Pass) -> Batches:
+        position, split = reading.position, reading.split
+        while True:
+            own = list(itertools.islice(items, split.batches_per_rank))
+            sizes = self._group.exchange([size for size, _ in own])
+            if not any(sizes):
+                return
+            for share in split.shard_step(sizes, position):
+                yield share, own[share.micro_batch][1] if share.weight else stand_in
+            position += max(map(len, sizes))
+
+
+class _OneItem:
+    """With `batch_size=None`, each item of the stream is a batch."""
+
+    def __init__(self, convert: Any) -> None:
+        self._convert = convert
+
+    def __call__(self, items: list[Any]) -> Any:
+        return self._convert(items[0])
+
+
+class _OwnBatches:
+    """Yields each batch with its size. All ranks draw the same numbers, so a stream may shuffle before it shards."""
+
+    def __init__(self, dataset: Any, collate: Any, reading: Pass, size: int, drop_last: bool) -> None:
+        self._dataset, self._collate, self._key = dataset, collate, reading.key
+        self._rank, self._size, self._least = reading.split.rank, size, size if drop_last else 1
+
+    def __call__(self) -> Iterator[Any]:
+        seeds.seed_host(*self._key, "order")
+        stream = iter(self._dataset)
+        generators = {name: each for name, each in randomness.default_generators().items() if "cuda" not in name}
+        for index in itertools.count():
+            if len(samples := list(itertools.islice(stream, self._size))) < self._least:
+                return
+            drawn = randomness.read(generators)
+            seeds.seed_host(*self._key, "collate", self._rank, index)
+            yield len(samples), self._collate(samples)
+            randomness.write(drawn, generators)  # the step has seeded them anew
+
+
+def _too_short(what: str, place: str) -> Error:
+    return Error(
+        f"{what} the run had got to {place} of this epoch. "
+        "Resume with the same data, or start a new run from these weights with initFrom."
+    )
+
+
+class _Deal:
+    """Yields a fingerprint of the stream's start, and then this rank's batches."""
+
+    def __init__(self, dataset: Any, collate: Any, reading: Pass) -> None:
+        self._dataset = dataset
+        self._collate = collate
+        self._reading = reading
+
+    def __call__(self) -> Iterator[Any]:
+        reading, split = self._reading, self._reading.split
+        samples, start = self._samples(), reading.position
+        skipped = sum(1 for _ in itertools.islice(samples, start))
+        size = split.global_batch_size if reading.training else split.batch_size
+        chunk = list(itertools.islice(samples, size))
+        yield fingerprint(chunk[:8])
+        if skipped < start:
+            yield _too_short(f"the dataset ends after {skipped} samples, but", f"sample {start}")
+        while chunk:
+            for share in self._shares(start, len(chunk)):
+                seeds.seed_host(*reading.key, "collate", share.start)
+                yield share, self._collate(chunk[share.start - start : share.stop - start])
+            start += len(chunk)
+            chunk = list(itertools.islice(samples, size))
+
+    def _shares(self, start: int, count: int) -> list[Share]:
+        split = self._reading.split
+        if self._reading.training:
+            return list(split.shares_of_step(start, count))
+        index = start // split.batch_size
+        ours = index % split.world_size == split.rank and (count == split.batch_size or not split.drop_last)
+        return [Share(start, start + count)] if ours else []
+
+    def _samples(self) -> Iterator[Any]:
+        seeds.seed_host(*self._reading.key, "order")
+        stream = iter(self._dataset)
+        for position in itertools.count():
+            seeds.seed_host(*self._reading.key, position)
+            try:
+                yield next(stream)
+            except StopIteration:
+                return
