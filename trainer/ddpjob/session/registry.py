@@ -12,6 +12,7 @@ from ddpjob.session import model_state
 from ddpjob.session.extras import Extras
 from ddpjob.session.resume import Stored
 from ddpjob.state import trees
+from ddpjob.state.apart import TrainedWeights, apart_key
 from ddpjob.state.cursor import Cursor
 from ddpjob.state.frozen import FrozenPart
 from ddpjob.state.keys import Key, Kind
@@ -36,6 +37,8 @@ class Registry:
         self.objects: dict[Key, Any] = {}
         self.own: dict[Key, Any] = {}
         self.frozen: dict[Key, FrozenPart] = {}
+        # Those of `objects` that are not equal on all ranks after all.
+        self.differing: set[Key] = set()
         self._cursor = cursor
         self._stored = stored
         self._log = log
@@ -80,6 +83,7 @@ class Registry:
                 self._waiting.append(key)
             else:
                 self._restore(self._stored, key)
+                self._restore_apart(self._stored, key)
             self._restore_ready_optimizers(self._stored)
         elif self._stored is not None and kind is Kind.MODEL:
             with contextlib.suppress(Error):
@@ -91,6 +95,12 @@ class Registry:
             self._extras.restore_groups(self._stored.extras)
         while self._stored is not None and self._waiting:
             self._restore(self._stored, self._waiting.pop(0))
+
+    def set_apart(self, key: Key) -> Any:
+        """Makes a replicated object part of this rank's own state too, and returns what stands for it there."""
+        item = self.objects[key]
+        self.differing.add(key)
+        return self.own.setdefault(apart_key(key), TrainedWeights(item) if key.kind is Kind.MODEL else item)
 
     def stored_own(self, key: Key) -> Any:
         """The state that one of this rank's own objects is to get, or None."""
@@ -112,6 +122,7 @@ class Registry:
         if stored is None:
             return
         own_keys, known = stored.part.keys if stored.part else [], self.objects.keys() | self.own.keys()
+        own_keys = [key for key in own_keys if key.kind is not Kind.APART]
         if missing := [
             str(key) for key in (*stored.objects, *own_keys) if key not in known and key.kind not in _MAY_GO
         ]:
@@ -132,6 +143,7 @@ class Registry:
                 _load_optimizer(item, {"state": item.state_dict()["state"], "param_groups": groups})
             elif not is_second_time or (key in stored.objects and key.kind is not Kind.LOADER):
                 self._restore(stored, key)
+            self._restore_apart(stored, key)
         if self._extras is not None:
             self._extras.restore(stored.extras)
         for key, item in self.own.items():
@@ -148,6 +160,15 @@ class Registry:
             if self._extras is None or self._extras.can_load(key, stored.extras):
                 self._waiting.remove(key)
                 self._restore(stored, key)
+
+    def _restore_apart(self, stored: Stored, key: Key) -> None:
+        if stored.part is None or apart_key(key) not in stored.part.keys:
+            return
+        own, state = self.set_apart(key), stored.part.state_of(apart_key(key))
+        if key.kind is Kind.OPTIMIZER:
+            _load_optimizer(own, state)
+        else:
+            own.load_state_dict(state)
 
     def _restore(self, stored: Stored, key: Key) -> None:
         item, kind = self.objects[key], key.kind

@@ -19,7 +19,7 @@ OwnState = Mapping[Key, Any]
 
 
 class Saver:
-    """Where one rank holds all of the state: there is one worker, or no rank has any state of its own."""
+    """For a lone worker, which holds all of the state."""
 
     def __init__(self, rank: int, own: OwnState, schedule: Schedule, writer: Writer, stopwatch: Stopwatch) -> None:
         self._rank = rank
@@ -34,7 +34,19 @@ class Saver:
     def is_due(self, step: int) -> bool:
         return self._schedule.due(step) is not None or bool(self._schedule.names)
 
-    def at_safe_point(self, step: int) -> None:
+    def before_loop(self) -> None:
+        """A lone worker has no replica to be compared with."""
+
+    def after_step(self, step: int) -> None:
+        """At a step's first safe point, whether or not that can save."""
+
+    @property
+    def failure(self) -> str | None:
+        """Why the run must not succeed."""
+        return None
+
+    def at_safe_point(self, step: int, is_first: bool) -> None:
+        """Only a request brings a second safe point in one step, or one before a loop's first step."""
         if self._provisional is not None:
             if self._next_step_done is None and self._writer.device.type == "cuda":  # so far it is only queued
                 self._next_step_done = torch.cuda.current_stream(self._writer.device).record_event()

@@ -30,6 +30,7 @@ class Schedule:
         self.names: list[str] = []
         # This rank has asked as well, though only rank 0's call counts.
         self._has_asked = False
+        self.has_named = False
         self._is_main = group.is_main
         self._keeper = keeper
         self._every_steps = settings.checkpoint_every_steps
@@ -45,6 +46,7 @@ class Schedule:
             self.is_requested, self._has_asked = self._is_main, True
             return
         check_name(name)
+        self.has_named = True
         if self._is_main and name not in self.names:
             if len(self.names) == _MAX_NAMES:
                 raise Error(f"one step can be saved under {_MAX_NAMES} names at most.")
@@ -64,7 +66,7 @@ class Schedule:
         return self._has_asked or (every > 0 and step // every > self.committed_step // every)
 
     def take_names(self) -> tuple[str, ...]:
-        names, self.names = tuple(self.names), []
+        names, self.names, self.has_named = tuple(self.names), [], False
         return names
 
     def note_commit(self, step: int) -> None:

@@ -113,7 +113,11 @@ class Session:
         self._schedule = Schedule(group, keeper, settings, self.cursor.step)
         self._writer = Writer(keeper, group.device, settings.attempt, self._capture, self.log)
         self._freezer = Freezer(volume.store.frozen, self._writer.report_problem, self.admit)
-        self._saver = Saver(group.rank, self.registry.own, self._schedule, self._writer, self.stopwatch)
+        self._saver = (
+            SetSaver(self, self._schedule, self._writer, self.stopwatch)
+            if group.size > 1
+            else Saver(group.rank, self.registry.own, self._schedule, self._writer, self.stopwatch)
+        )
         # A step is finished, but code that belongs to it may still run.
         self._step_is_pending = False
         self._wait_for_rank_0: Callable[[], None] | None = None
@@ -134,8 +138,6 @@ class Session:
     def track(self, kind: Kind, item: Any, name: str | None = None) -> None:
         """Makes `item` part of the state. Collective."""
         self.registry.add(kind, item, name)
-        if kind.is_per_rank and self.group.size > 1 and not isinstance(self._saver, SetSaver):
-            self._saver = SetSaver(self.group, self.registry.own, self._schedule, self._writer, self.stopwatch)
 
     def track_wrapper(self, ddp: DistributedDataParallel) -> None:
         """So that it sums gradients in the same order after a resume. Collective."""
@@ -166,6 +168,7 @@ class Session:
         self._reports.end_step(step)
         counters.step, counters.passed_step, counters.epoch, counters.total_steps = step, step, self.cursor.epoch, 0
         self.stopwatch.begin_loop(step)
+        self._saver.before_loop()
         counters.note_progress()
 
     def step_done(self, count: int = 1) -> None:
@@ -186,10 +189,12 @@ class Session:
     def safe_point(self, can_save: Callable[[], bool] = lambda: True, without_step: bool = False) -> None:
         """Saves or pauses, if that is due. It acts once per step, unless `without_step` or a request says so."""
         if self._step_is_pending or without_step or self._schedule.has_requests:
-            self._step_is_pending, step = False, self.cursor.step
+            is_first, self._step_is_pending, step = self._step_is_pending, False, self.cursor.step
             self._reports.end_step(step)
+            if is_first:
+                self._saver.after_step(step)
             if can_save():
-                self._saver.at_safe_point(step)
+                self._saver.at_safe_point(step, is_first)
             self.counters.passed_step = step
 
     def end_loop(self, all_wait: bool = True) -> None:
@@ -295,3 +300,5 @@ class Session:
             self._reports.end_step(self.cursor.step)
         self._reports.close(is_clean)
         self._saver.close(is_clean)
+        if is_clean and self._saver.failure is not None:  # found after a `break`, or the script has caught it
+            LastWords().fail_at_exit(Error(self._saver.failure))

@@ -1,23 +1,32 @@
-"""Saving where each rank has state of its own. A snapshot then counts only once it has every rank's part."""
+"""Saving with several ranks. A snapshot counts only once the replicas were found equal, and it has each rank's part."""
 
 import math
+import sys
 import threading
 import time
 from typing import Literal, NamedTuple
 
-from ddpjob.session.group import Group
-from ddpjob.session.saver import OwnState, Saver
+import torch
+
+from ddpjob.session.held import HeldCopies
+from ddpjob.session.replicas import Owner, Replicas
+from ddpjob.session.saver import Saver
 from ddpjob.session.schedule import Due, Schedule
 from ddpjob.session.stopwatch import Stopwatch
 from ddpjob.session.writer import SAVE_SECONDS, Draft, Writer
-from ddpjob.snapshots.peers import Peers
+from ddpjob.snapshots.comparisons import Outcome, Verdict
+from ddpjob.snapshots.peers import News, Peers
 from ddpjob.snapshots.relay import CompleteSet, LostSet, Part, Place, Plan, Relay
 from ddpjob.snapshots.slots import Slot, State
 from ddpjob.state import rank_part
 
 # How long a rank waits for the others' parts of a step. Not for ever: with uneven data they may be waiting for it.
 _PARTS_SECONDS = 10.0
+# The same, where the script has left its loop in good order and asks for a checkpoint.
+_REQUEST_SECONDS = 60.0
 _RANK_0 = frozenset([0])
+# So many of a loop's first steps are compared, with or without a snapshot.
+_FIRST_STEPS = 3
 
 
 class _Open(NamedTuple):
@@ -27,33 +36,57 @@ class _Open(NamedTuple):
 
 
 class SetSaver(Saver):
-    def __init__(self, group: Group, own: OwnState, schedule: Schedule, writer: Writer, stopwatch: Stopwatch) -> None:
+    def __init__(self, session: Owner, schedule: Schedule, writer: Writer, stopwatch: Stopwatch) -> None:
         """Collective."""
-        super().__init__(group.rank, own, schedule, writer, stopwatch)
+        group = session.group
+        super().__init__(group.rank, session.registry.own, schedule, writer, stopwatch)
         self._open: _Open | None = None
         self._finished = threading.Condition()
         # The snapshot from where the script has left its last loop.
         self._left_behind: Slot | None = None
         self._agreeing_seconds = 0.0
         self._loops_ended = 0
+        self._first_steps_left = 0
+        self._replicas = Replicas(session, lambda digests: self._peers.send(digests))
+        self._held = HeldCopies(is_checked=self._replicas.must_be_equal)
         door = group.decide(0, lambda: Relay(group.size, is_one_node=group.size == group.local_size).door)
-        self._peers = Peers(door, group.rank, self._finish)
+        self._peers = Peers(door, group.rank, self._hear)
+
+    @property
+    def failure(self) -> str | None:
+        return self._replicas.failure
+
+    def before_loop(self) -> None:
+        self._first_steps_left = _FIRST_STEPS
+        self._replicas.act()
+
+    def after_step(self, step: int) -> None:
+        if self._replicas.news:
+            self._replicas.act()
+        if self._first_steps_left:
+            self._first_steps_left -= 1
+            self._offer(Place("step", step, self._loops_ended))
 
     def is_due(self, step: int) -> bool:
         return self._plan_for(step, self._schedule.due(step)) is not None or bool(self._schedule.names)
 
-    def at_safe_point(self, step: int) -> None:
+    def at_safe_point(self, step: int, is_first: bool) -> None:
         due = self._schedule.due(step)
-        plan = self._plan_for(step, due)
+        plan = self._plan_for(step, due, is_first)
+        if plan is not None:
+            self._compare(Place("step", step, self._loops_ended), _PARTS_SECONDS * plan.waits)
         if plan is None and self._schedule.is_requested and self._rank_0_suffices:
             self._save(step, State.WHOLE, commit=True)
         elif self._schedule.names:
             self._save(step, State.EMPTY, commit=False)  # no run resumes from a named checkpoint, so it needs no parts
+        self._schedule.has_named = False
         if plan is None:
             return
         self._peers.note_done(step)
         place = Place("step", step, self._loops_ended)
-        self._contribute(place, plan.holders, State.WHOLE, commit=due in (Due.COMMIT, Due.PAUSE))
+        if plan.holders:
+            commit = due in (Due.COMMIT, Due.PAUSE) or self._schedule.is_requested
+            self._contribute(place, plan.holders, State.WHOLE, commit)
         if self._rank != 0 and self._schedule.expects_commit(step):
             self._schedule.note_commit(step)
         if plan.pauses:
@@ -62,6 +95,8 @@ class SetSaver(Saver):
 
     def at_loop_end(self, step: int) -> None:
         place = self._end_loop("end of loop", step)
+        # Under `ddpjob.init` all ranks wait for rank 0 here anyway, which may still be evaluating.
+        self._compare(place, SAVE_SECONDS if self._replicas.must_be_equal else _PARTS_SECONDS)
         if self._rank_0_suffices:
             super().at_loop_end(step)
             return
@@ -74,7 +109,15 @@ class SetSaver(Saver):
             self._keeper.wait_for_commits()
 
     def after_leaving_loop(self, step: int) -> None:
+        """An exception on one rank comes this way too, so this waits only if it must. It can raise nothing."""
         place = self._end_loop("break", step)
+        if self.failure is None:
+            self._offer(place)
+        if self._replicas.must_be_equal and (self._schedule.has_requests or self._held):
+            self._replicas.wait(_PARTS_SECONDS)
+        if self.failure is not None:
+            return
+        self._replicas.act_on_the_rest()
         if self._rank_0_suffices:
             super().after_leaving_loop(step)
             return
@@ -87,6 +130,16 @@ class SetSaver(Saver):
         self._loops_ended, self._left_behind = self._loops_ended + 1, None
 
     def outside_loop(self, step: int) -> None:
+        """The script may have changed rank 0's model since the loop, so the comparison at the loop's end counts."""
+        handles_exception = sys.exc_info()[0] is not None
+        if self._replicas.must_be_equal:
+            self._replicas.wait(_PARTS_SECONDS if handles_exception else _REQUEST_SECONDS)
+        if self.failure is not None and handles_exception:  # which may have stopped the ranks at different lines
+            self._schedule.take_names()
+            self._writer.log.warning("save() does nothing here, since the replicas are not equal")
+            return
+        self._replicas.act()
+        self._give_up_held(step)
         if self._rank_0_suffices:
             super().outside_loop(step)
             return
@@ -103,11 +156,19 @@ class SetSaver(Saver):
 
     def close(self, is_clean: bool) -> None:
         if is_clean:
-            self._peers.close()
-            self._settle_open_set(SAVE_SECONDS if self._left_behind is not None else _PARTS_SECONDS)
+            self._settle()
         else:
             self._take_open_set()
-        super().close(is_clean)
+        self._peers.flush(_PARTS_SECONDS if is_clean else 1.0)
+        super().close(is_clean and self.failure is None)
+
+    def _settle(self) -> None:
+        """Waits for what the last loop has left open."""
+        if self._rank == 0:
+            self._replicas.wait(_REQUEST_SECONDS if self._schedule.is_requested else _PARTS_SECONDS)
+        if self._held and self.failure is None:
+            self._give_up_held(sys.maxsize)
+        self._settle_open_set(SAVE_SECONDS if self._left_behind is not None else _PARTS_SECONDS)
 
     @property
     def _rank_0_suffices(self) -> bool:
@@ -118,22 +179,51 @@ class SetSaver(Saver):
         self._loops_ended += 1
         return Place(kind, step, self._loops_ended - 1)
 
-    def _plan_for(self, step: int, due: Due | None) -> Plan | None:
+    def _plan_for(self, step: int, due: Due | None, is_first: bool = True) -> Plan | None:
         # A rank that expects rank 0 to commit stops for that, so that the commit is of this very step.
         expects_commit = self._schedule.expects_commit(step)
-        if due is None and not expects_commit:
-            return self._peers.plan_for(step, None)
+        waits = expects_commit or self._schedule.has_named or due in (Due.COMMIT, Due.PAUSE)
+        if due is None and not waits:
+            return self._peers.plan_for(step, None) if is_first else None
         holders = [self._rank] * (due is not None) + [0] * expects_commit
+        if not is_first:  # rank 0 is here alone
+            self._peers.wish_ahead(Plan(step + 1, frozenset(holders), due is Due.PAUSE, waits))
+            return None
         started = time.perf_counter()
-        plan = self._peers.plan_for(step, Plan(step, frozenset(holders), pauses=due is Due.PAUSE))
+        plan = self._peers.plan_for(step, Plan(step, frozenset(holders), due is Due.PAUSE, waits))
         self._agreeing_seconds += time.perf_counter() - started
         return plan
+
+    def _offer(self, place: Place) -> float:
+        """Returns the seconds that the digests have taken."""
+        if self._writer.device.type == "cuda":
+            torch.cuda.synchronize(self._writer.device)  # finishing the queued steps is training
+        with self._stopwatch.snapshot(counts_as_stall=False):
+            started = time.perf_counter()
+            self._replicas.offer(place.moment)
+            return time.perf_counter() - started
+
+    def _compare(self, place: Place, wait_seconds: float) -> None:
+        self._replicas.act()
+        self._agreeing_seconds += self._offer(place)  # so the cadence pays for the check out of the snapshots' share
+        if wait_seconds:
+            with self._stopwatch.snapshot(counts_as_stall=False):
+                self._replicas.wait(wait_seconds)
+        self._replicas.act()
+
+    def _give_up_held(self, step: int) -> None:
+        """No verdict will come. The script gets the names that it has asked for, since no run resumes from those."""
+        if self._held.release(step, only_names=True):
+            self._writer.report_problem("a checkpoint was left out, since the ranks never met to compare their state")
+
+    def _own_part(self, place: Place, holders: frozenset[int]) -> Part:
+        return Part(place, holders, rank_part.pack(self.own) if self.own else b"", self._replicas.apart)
 
     def _contribute(self, place: Place, holders: frozenset[int], state: State | None, commit: bool) -> Slot | None:
         """Sends this rank's part. A holder first copies the replicated state, unless `state` is None."""
         agreeing, self._agreeing_seconds, step = self._agreeing_seconds, 0.0, place.step
         if self._rank not in holders or state is None:
-            self._peers.send(Part(place, holders, rank_part.pack(self.own)))
+            self._peers.send(self._own_part(place, holders))
             return None
         commit |= self._settle_open_set(_PARTS_SECONDS) and state is State.WHOLE
         if commit:
@@ -141,10 +231,28 @@ class SetSaver(Saver):
         with self._stall(commit, agreeing):
             draft = self._writer.begin(step, state, commit)
             self._open = draft and _Open(place, draft, commit)
-            self._peers.send(Part(place, holders, rank_part.pack(self.own)))
+            self._peers.send(self._own_part(place, holders))
             if draft is not None and draft.slot is None:
                 self._settle_open_set(SAVE_SECONDS if place.kind == "end of loop" else _PARTS_SECONDS)
         return draft and draft.slot
+
+    def _hear(self, news: News) -> None:
+        if news is None:
+            self._replicas.cut_off()
+        elif isinstance(news, Verdict):
+            self._replicas.hear(news, self._release_held)
+        else:
+            self._finish(news)
+
+    def _release_held(self, verdict: Verdict) -> None:
+        if not self._replicas.vouches(verdict):
+            return
+        # A held copy has no ranks' parts. Inside a loop, a commit that has them can take its place.
+        lacks_parts = bool(verdict.differences)
+        if lacks_parts and verdict.moment.has_left and self._held:
+            self._replicas.admit_unkept(verdict)
+        if self._held.release(verdict.moment.step, only_names=lacks_parts and not verdict.moment.has_left):
+            self._schedule.is_requested = True
 
     def _finish(self, news: CompleteSet | LostSet) -> None:
         with self._finished:
@@ -152,13 +260,24 @@ class SetSaver(Saver):
                 return
             try:
                 if isinstance(news, CompleteSet):
-                    waiting.draft.finish(news.parts)
+                    self._publish(waiting, news)
                 elif waiting.commits and news.place.kind != "step":  # after a step, a rank's crash is the usual cause
                     self._say_lost(waiting)
             except OSError as error:
                 self._writer.report_problem(f"the ranks' state of step {news.place.step} cannot be kept: {error}")
             self._open = None
             self._finished.notify_all()
+
+    def _publish(self, waiting: _Open, whole: CompleteSet) -> None:
+        verdict = self._replicas.verdict_at(whole.place.moment)
+        if verdict is None or verdict.outcome is not Outcome.COMPARED or self.failure is not None:
+            return
+        if any(each.key not in whole.apart for each in verdict.differences):
+            if whole.place.kind == "step":  # the next set will have each rank's own
+                self._schedule.is_requested |= waiting.commits and self._rank == 0
+                return
+            self._replicas.admit_unkept(verdict)
+        waiting.draft.finish(whole.parts if all(whole.parts) else [])
 
     def _say_lost(self, lost: _Open) -> None:
         self._writer.report_problem(
@@ -184,14 +303,24 @@ class SetSaver(Saver):
         return waiting
 
     def _write_names(self, step: int) -> None:
-        if names := self._schedule.take_names():
+        if self._schedule.names and step > self._held.vouched_step:
+            self._save(step, State.EMPTY, commit=False)
+        elif names := self._schedule.take_names():
             with self._stopwatch.snapshot():
                 self._writer.write_named(step, names)
 
     def _save(self, step: int, state: State, commit: bool) -> Slot | None:
         """This rank alone. It may need the slot that waits for parts."""
         self._settle_open_set(_PARTS_SECONDS)
-        return super()._save(step, state, commit)
+        if step <= self._held.vouched_step:
+            return super()._save(step, state, commit)
+        names = self._schedule.take_names()
+        if commit:
+            self._schedule.note_commit(step)
+        with self._stall(waits_for_commits=commit or bool(names)):
+            if (copy := self._writer.hold(step, state, commit, names)) is not None:
+                self._held.add(step, copy)
+        return None
 
     def _parts_at_hand(self) -> list[bytes]:
         return []

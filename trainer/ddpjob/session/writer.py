@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from ddpjob.session.keeper import Keeper
-from ddpjob.snapshots.slots import Label, Slot, State
+from ddpjob.snapshots.slots import HEADER_BYTES, Label, Slot, State
 from ddpjob.state.capture import Capture
 from ddpjob.state.slot_writer import NoRoom, SlotWriter
 from ddpjob.storage.manifest import rank_file
@@ -26,6 +27,13 @@ class Draft(NamedTuple):
     # Without one it refers to the live tensors, so training must wait until it is finished.
     slot: Slot | None
     finish: Callable[[Sequence[bytes]], None]
+
+
+class Held(NamedTuple):
+    """A copy that nobody sees until `store` is called. That is told whether only its names are wanted by then."""
+
+    commits: bool
+    store: Callable[[bool], None]
 
 
 def _files_of(parts: Sequence[bytes]) -> dict[str, bytes]:
@@ -63,18 +71,29 @@ class Writer:
             captured = self._capture(commit, thorough)
             if not self._is_finite(captured, step, thorough):
                 return None
+            if (copy := self._copy(captured, stamp, names)) is not None:
+                return Draft(copy[0], functools.partial(self._publish, *copy, state, commit))
             if self.slots is not None:
-                if (slot := self.slots.free_slot()) is None:
-                    return None
-                try:
-                    label = Label(stamp, self.slots.copy(captured, slot), names)
-                    return Draft(slot, functools.partial(self._publish, slot, label, state, commit))
-                except NoRoom as reason:
-                    self.log.warning(
-                        "%s. Checkpoints go straight to the volume, and a crash goes back to the last", reason
-                    )
-                    self.slots = None
+                return None
         return Draft(None, functools.partial(self._write_through, captured, stamp, [None] * commit + list(names)))
+
+    def hold(self, step: int, state: State, commit: bool, names: tuple[str, ...]) -> Held | None:
+        """Like `begin`, for a state with no ranks' parts. Training may go on, also where no slot is to be had."""
+        stamp = Stamp(step, self._attempt, time.time())
+        with torch.no_grad(), self.keeper.counters.busy(SAVE_SECONDS):
+            captured = self._capture(commit, thorough := commit or bool(names))
+            if not self._is_finite(captured, step, thorough):
+                return None
+            slots = self.slots
+            if slots is None or slots.reserved is not None or (copy := self._copy(captured, stamp, names)) is None:
+                return self._spool(captured, stamp, commit, names) if thorough else None
+        slots.reserved = copy[0]
+
+        def store(only_names: bool) -> None:
+            self._publish(*copy, State.EMPTY if only_names else state, commit and not only_names, [])
+            slots.reserved = None
+
+        return Held(commit, store)
 
     def write_named(self, step: int, names: Sequence[str]) -> None:
         """Past the slots, which keep what they hold."""
@@ -87,6 +106,41 @@ class Writer:
         self.keeper.volume.problem = text
         self.log.warning("%s", text)
         self._report_volume()
+
+    def _copy(self, captured: Capture, stamp: Stamp, names: tuple[str, ...]) -> tuple[Slot, Label] | None:
+        if self.slots is None or (slot := self.slots.free_slot()) is None:
+            return None
+        try:
+            return slot, Label(stamp, self.slots.copy(captured, slot), names)
+        except NoRoom as reason:
+            self.log.warning("%s. Checkpoints go straight to the volume, and a crash goes back to the last", reason)
+            self.slots = None
+            return None
+
+    def _spool(self, captured: Capture, stamp: Stamp, commit: bool, names: tuple[str, ...]) -> Held | None:
+        """To a file with no name on the volume, which goes away with this process."""
+        volume, spans, end = self.keeper.volume, {}, HEADER_BYTES
+        try:
+            file = tempfile.TemporaryFile(dir=volume.store.folder.parent)  # noqa: SIM115  # `store` closes it
+            spool = Slot(file.fileno())
+            for name, chunks in captured.contents().items():
+                start = end
+                for chunk in chunks:
+                    end += spool.write(chunk, end)
+                spans[name] = start, end - start
+            spool.publish(Label(stamp, spans), State.EMPTY, commit_step=False)
+        except OSError as error:
+            self.report_problem(f"the checkpoint of step {stamp.step} could not be written: {error.strerror}")
+            return None
+
+        def store(only_names: bool) -> None:
+            with file:
+                for name in [None] * (commit and not only_names) + list(names):
+                    self.keeper.counters.note_progress()
+                    volume.write(stamp, spool.contents(), name)
+                    self._report_volume()
+
+        return Held(commit, store)
 
     def _publish(self, slot: Slot, label: Label, state: State, commit: bool, parts: Sequence[bytes]) -> None:
         files = slot.append(label.files, _files_of(parts))

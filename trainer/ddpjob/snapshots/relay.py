@@ -6,6 +6,8 @@ It runs on rank 0, beside the training. No step pays for it, and it never touche
 2. A thread of each rank offers the first step whose safe point that rank has not passed.
 3. The latest of these steps becomes the plan, since every rank can still stop there.
 4. At that step each rank sends its part. The holders get the parts once all of them are there.
+
+It also carries the digests by which the replicas are compared. A set's verdict reaches a rank before the set does.
 """
 
 import contextlib
@@ -21,6 +23,8 @@ from dataclasses import dataclass
 from multiprocessing import connection
 from multiprocessing.connection import Connection
 from typing import Literal
+
+from ddpjob.snapshots.comparisons import Comparisons, Digests, Moment, Verdict
 
 _LOOPBACK = "127.0.0.1"
 _TOKEN_BYTES = 32
@@ -43,12 +47,15 @@ class Plan:
     holders: frozenset[int] = frozenset()
     # All ranks stop there, for a planned stop.
     pauses: bool = False
+    # It is for a checkpoint, so all ranks wait to hear whether they are equal.
+    waits: bool = False
 
     def __or__(self, other: "Plan") -> "Plan":
-        return Plan(max(self.step, other.step), self.holders | other.holders, self.pauses or other.pauses)
+        step, holders = max(self.step, other.step), self.holders | other.holders
+        return Plan(step, holders, self.pauses or other.pauses, self.waits or other.waits)
 
     def covers(self, wish: "Plan") -> bool:
-        return self.holders >= wish.holders and self.pauses >= wish.pauses
+        return self.holders >= wish.holders and self.pauses >= wish.pauses and self.waits >= wish.waits
 
 
 @dataclass(frozen=True)
@@ -60,12 +67,18 @@ class Place:
     # How many loops the rank had ended before.
     loop: int
 
+    @property
+    def moment(self) -> Moment:
+        return Moment(self.loop, self.kind != "step", self.step)
+
 
 @dataclass(frozen=True)
 class Part:
     place: Place
     holders: frozenset[int]
     data: bytes
+    # The objects that the rank knows to differ.
+    apart: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -73,6 +86,8 @@ class CompleteSet:
     place: Place
     # By rank.
     parts: list[bytes]
+    # The objects that every rank knew to differ.
+    apart: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -117,6 +132,7 @@ class Relay:
         self._sets: dict[Place, dict[int, Part]] = {}
         self._loops_ended = [0] * size
         self._last_steps = [0] * size
+        self._comparisons = Comparisons(size)
         threading.Thread(target=self._serve, name="ddpjob-relay", daemon=True).start()
 
     def _serve(self) -> None:
@@ -130,7 +146,9 @@ class Relay:
                 try:
                     self._hear(ranks[line], line.recv())
                 except (EOFError, OSError):
-                    del self._lines[ranks[line]]
+                    self._lines.pop(ranks[line]).close()
+                for verdict in self._comparisons.verdicts(self._lines):
+                    self._send(verdict, self._lines.keys())
                 self._decide()
                 self._drop_lost_sets()
 
@@ -141,7 +159,10 @@ class Relay:
                 line = _line_over(link)
                 self._lines[line.recv()] = line
 
-    def _hear(self, rank: int, message: Plan | Part) -> None:
+    def _hear(self, rank: int, message: Plan | Part | Digests) -> None:
+        if isinstance(message, Digests):
+            self._comparisons.add(rank, message)
+            return
         if isinstance(message, Plan):
             if not self._offers:
                 self._send(Ask(), self._lines.keys())
@@ -154,7 +175,8 @@ class Relay:
         if len(parts) == self._size:
             del self._sets[message.place]
             holders = frozenset().union(*(part.holders for part in parts.values()))
-            self._send(CompleteSet(message.place, [parts[each].data for each in range(self._size)]), holders)
+            apart = frozenset.intersection(*(part.apart for part in parts.values()))
+            self._send(CompleteSet(message.place, [parts[each].data for each in range(self._size)], apart), holders)
 
     def _drop_lost_sets(self) -> None:
         for place, parts in list(self._sets.items()):
@@ -171,7 +193,7 @@ class Relay:
             plan, self._offers = functools.reduce(operator.or_, self._offers.values()), {}
             self._send(plan, self._lines.keys())
 
-    def _send(self, message: Ask | Plan | CompleteSet | LostSet, ranks: Set[int]) -> None:
+    def _send(self, message: Ask | Plan | CompleteSet | LostSet | Verdict, ranks: Set[int]) -> None:
         for rank in ranks & self._lines.keys():
             with contextlib.suppress(OSError):  # it has ended, which we read next
                 self._lines[rank].send(message)

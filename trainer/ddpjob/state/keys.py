@@ -22,11 +22,13 @@ class Kind(enum.Enum):
     # One of the script's small objects under `ddpjob.protect`, and what the guard itself remembers.
     OBJECT = "object"
     GUARD = "guard"
+    # One rank's state of a replicated object that has turned out to differ. Its name is that object's key.
+    APART = "apart"
 
     @property
     def is_per_rank(self) -> bool:
         """Each rank has its own. All other kinds are replicated: equal on all ranks, and stored once."""
-        return self in (Kind.BUFFERS, Kind.GENERATORS, Kind.OBJECT, Kind.GUARD)
+        return self in (Kind.BUFFERS, Kind.GENERATORS, Kind.OBJECT, Kind.GUARD, Kind.APART)
 
 
 class Key(NamedTuple):

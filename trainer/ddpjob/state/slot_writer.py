@@ -26,6 +26,8 @@ class SlotWriter:
 
     def __init__(self, slots: Sequence[Slot], device: torch.device) -> None:
         self.slots = slots
+        # Its copy has no label yet, and must not be overwritten.
+        self.reserved: Slot | None = None
         self._from_gpu = PinnedCopier(device) if device.type == "cuda" else None
         # Spent on mapping memory, which later copies do not repeat.
         self.set_up_seconds = 0.0
@@ -37,7 +39,8 @@ class SlotWriter:
 
     def free_slot(self, evict_newest: bool = True) -> Slot | None:
         last = newest(self.slots)
-        free = sorted((slot for slot in self.slots if not slot.pinned), key=lambda slot: slot is last)
+        others = [slot for slot in self.slots if slot is not self.reserved]  # first, since a release pins it
+        free = sorted((slot for slot in others if not slot.pinned), key=lambda slot: slot is last)
         return free[0] if free and (evict_newest or free[0] is not last) else None
 
     def copy(self, state: Capture, slot: Slot) -> dict[str, tuple[int, int]]:

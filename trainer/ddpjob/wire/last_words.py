@@ -6,6 +6,7 @@ import sys
 import time
 import traceback
 from types import TracebackType
+from typing import NoReturn
 
 from ddpjob import errors
 from ddpjob.wire.channel import SOCKET_VARIABLE, Channel
@@ -34,6 +35,13 @@ class LastWords:
         )
         with contextlib.suppress(OSError, EOFError), contextlib.closing(Channel.connect(self._agent)) as channel:
             channel.ask(report, Done)  # so that the agent hears of this before it hears of our exit
+
+    def fail_at_exit(self, error: errors.Error) -> NoReturn:
+        """An exception in an `atexit` handler would leave the exit code at 0."""
+        self.of_exception(error)
+        sys.stdout.flush()
+        print(errors.describe(error), end="", file=sys.stderr, flush=True)
+        os._exit(1)
 
     def speak_when_uncaught(self) -> None:
         """Also shows our own Error without our frames."""

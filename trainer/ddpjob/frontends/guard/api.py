@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from ddpjob import errors
 from ddpjob.errors import Error
 from ddpjob.frontends.guard import counting, frames
 from ddpjob.frontends.guard.loops import Stage
@@ -102,11 +101,7 @@ def _at_exit(nest: Nest, pid: int) -> None:
     nest.leave_all()
     # A script that ends before it is back in its loop would succeed with a model that is half trained.
     if nest.way_back is not None and nest.way_back.was_training:
-        error = nest.way_back.lost()
-        LastWords().of_exception(error)
-        sys.stdout.flush()
-        print(errors.describe(error), end="", file=sys.stderr, flush=True)
-        os._exit(1)  # an exception in an `atexit` handler would leave the exit code at 0
+        LastWords().fail_at_exit(nest.way_back.lost())
 
 
 class Guard:

@@ -1,0 +1,107 @@
+"""A number for each tensor and each value of the replicated state, by which ranks can tell where they differ.
+
+Every snapshot waits for these, so a tensor is read once, at the speed of memory and on its own device. That finds any
+one changed bit for certain. `checksums` is several times slower, and its sums are stored, so they cannot change.
+"""
+
+import collections
+import numbers
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from ddpjob.state import layout, weights
+from ddpjob.state.keys import Key, Kind
+
+# A tensor is summed up in this many columns of 8 bytes. Changes in different columns cannot cancel out.
+_COLUMNS = 128
+_ROW_BYTES = 8 * _COLUMNS
+# In the order in which a difference is named. A loader's state and the order of DDP's buckets are ours.
+_COMPARED = (Kind.MODEL, Kind.SCHEDULER, Kind.OPTIMIZER, Kind.SCALER, Kind.REGISTERED)
+
+Values = Iterator[tuple[str, Any]]
+
+
+def digests_of(objects: Mapping[Key, Any], left_out: Collection[Key] = ()) -> dict[tuple[str, str], int]:
+    """By the object's key, as text, and the name of the value in it."""
+    digests: dict[tuple[str, str], int] = {}
+    folded: dict[torch.device, dict[tuple[str, str], torch.Tensor]] = collections.defaultdict(dict)
+    for key in (key for kind in _COMPARED for key in objects if key.kind is kind and key not in left_out):
+        for name, value in _values_of(key, objects):
+            if isinstance(value, torch.Tensor):
+                digests[str(key), name], folded[value.device][str(key), name] = 0, _fold(value)
+            else:
+                digests[str(key), name] = zlib.crc32(repr(value).encode())
+    for tensors in folded.values():
+        data, start = memoryview(layout.as_bytes(torch.cat(list(tensors.values())))), 0  # one wait for each GPU
+        for place, tensor in tensors.items():
+            digests[place] = zlib.crc32(data[start : start + tensor.numel()])
+            start += tensor.numel()
+    return digests
+
+
+def bytes_in(state: Any) -> int:
+    return sum(value.nbytes for _, value in _leaves(state, "") if isinstance(value, torch.Tensor))
+
+
+def _values_of(key: Key, objects: Mapping[Key, Any]) -> Values:
+    item = objects[key]
+    if key.kind is Kind.MODEL:
+        # Not a moving average that one rank keeps, and no buffers: those may differ in a script that is right.
+        optimizers = [each for other, each in objects.items() if other.kind is Kind.OPTIMIZER]
+        held = {id(each) for optimizer in optimizers for each in weights.parameters_of(optimizer)}
+        for name, parameter in weights.own_parameters(item).items():
+            is_trained = parameter.requires_grad and (id(parameter) in held or not optimizers)
+            if is_trained or any(optimizer.state.get(parameter) for optimizer in optimizers):
+                yield from _leaves(parameter, name)
+    elif key.kind is Kind.OPTIMIZER:
+        yield from _optimizer_values(item)
+    elif isinstance(item, torch.nn.Module):
+        # Batch norm's statistics come from each rank's own batches, and rank 0's count.
+        statistics = {
+            id(buffer)
+            for module in item.modules()
+            if hasattr(module, "track_running_stats")
+            for buffer in module.buffers(recurse=False)
+        }
+        yield from (each for each in _leaves(item.state_dict(keep_vars=True), "") if id(each[1]) not in statistics)
+    else:
+        yield from _leaves(item.state_dict(), "")
+
+
+def _optimizer_values(optimizer: Optimizer) -> Values:
+    for index, group in enumerate(optimizer.param_groups):
+        yield from _leaves({name: value for name, value in group.items() if name != "params"}, f"param_groups.{index}")
+    for index, parameter in enumerate(weights.parameters_of(optimizer)):
+        yield from _leaves(optimizer.state.get(parameter, {}), f"state.{index}")
+
+
+def _leaves(value: Any, path: str) -> Values:
+    """Passes over what has no bytes of its own to compare, such as a function or a sparse tensor."""
+    if isinstance(value, torch.Tensor):
+        is_plain = type(value) is torch.Tensor or issubclass(type(value), torch.nn.Parameter)
+        if is_plain and layout.can_hold(value) and not value.is_meta and value.numel():
+            yield path, value
+    elif isinstance(value, Mapping | list | tuple):
+        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _leaves(item, f"{path}.{name}" if path else str(name))
+    elif isinstance(value, numbers.Real):  # a resume gives a Python number for one of NumPy's
+        yield path, int(value) if isinstance(value, numbers.Integral) else float(value)
+    elif value is None or isinstance(value, str):
+        yield path, value
+
+
+def _fold(tensor: torch.Tensor) -> torch.Tensor:
+    """At most two rows of bytes."""
+    flat = tensor.detach().contiguous().view(-1)
+    data = flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # a single value may have any stride
+    if data.numel() <= 2 * _ROW_BYTES:
+        return data
+    if data.storage_offset() % 8 or data.data_ptr() % 8:
+        data = data.clone()
+    end = data.numel() // _ROW_BYTES * _ROW_BYTES
+    sums = data[:end].view(torch.int64).view(-1, _COLUMNS).sum(0).view(torch.uint8)
+    return sums if end == data.numel() else torch.cat([sums, data[end:]])
