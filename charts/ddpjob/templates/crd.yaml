@@ -268,7 +268,8 @@ spec:
               failurePolicy:
                 type: object
                 description: When the job restarts, and when it gives up.
-                default: {}
+                default:
+                  onRepeatedError: auto
                 properties:
                   maxRestarts:
                     type: integer
@@ -276,6 +277,16 @@ spec:
                     default: 5
                     minimum: 0
                     maximum: 2147483647
+                  onRepeatedError:
+                    type: string
+                    description: 'For an exception that comes a third time at the same step with the same traceback. fail:
+                      the job fails. restart: it counts as any crash does. auto: fail, unless maxRestarts is other than 5.
+                      Unset, it is auto without maxRestarts and restart with it. On a cluster, any other field of failurePolicy
+                      makes the API server fill in maxRestarts.'
+                    enum:
+                    - auto
+                    - fail
+                    - restart
                   fatalExitCodes:
                     type: array
                     description: Exit codes that fail the job at once. A signal counts as 128 plus its number.
@@ -549,7 +560,7 @@ spec:
                 properties:
                   step:
                     type: integer
-                    description: Finished steps.
+                    description: Finished steps, with those of the script's earlier runs.
                   epoch:
                     type: integer
                     description: Finished epochs.
@@ -573,7 +584,7 @@ spec:
                 properties:
                   step:
                     type: integer
-                    description: The step that it holds.
+                    description: The step that it holds, counted as in `progress`.
                   path:
                     type: string
                     description: Its folder on the volume.
@@ -970,6 +981,23 @@ spec:
                       exitCode:
                         type: integer
                         description: The process's exit code. A signal counts as 128 plus its number.
+                  repeatedError:
+                    type: object
+                    description: The last exception.
+                    required:
+                    - step
+                    - traceback
+                    - times
+                    properties:
+                      step:
+                        type: integer
+                        description: The steps that the rank had finished.
+                      traceback:
+                        type: string
+                        description: A hash of its frames and of its class.
+                      times:
+                        type: integer
+                        description: How often it has come, with no other exception in between.
                   notBefore:
                     type: string
                     format: date-time

@@ -16,6 +16,9 @@ class Fault:
     record: FailureRecord
     # A restart cannot cure it.
     fatal: bool = False
+    # For a rank's own exception: the steps that it had finished, and whether it resumes by the library.
+    step: int | None = None
+    resumes: bool = False
 
     @property
     def counts(self) -> bool:
@@ -55,4 +58,5 @@ def _first_failure(situation: Situation) -> Fault | None:
         node=member.node,
         exit_code=exit_code,
     )
-    return Fault(record, failure.fatal)
+    resumes = any(report.uses_library for _, report in reports)
+    return Fault(record, failure.fatal, None if failure.collateral else failure.step, resumes)

@@ -2,16 +2,17 @@
 
 from datetime import timedelta
 
-from ddpjob_operator.lifecycle import blame
+from ddpjob_operator.lifecycle import blame, repeats
 from ddpjob_operator.lifecycle.blame import Fault
 from ddpjob_operator.lifecycle.situation import Event, Situation
-from ddpjob_operator.spec.status import AttemptRecord, JobStatus, Recovery
+from ddpjob_operator.spec.status import AttemptRecord, JobStatus, Recovery, RepeatedError
 
 CRASHES_WITHOUT_PROGRESS = 3
 # Where a script does not resume by the library, an attempt that lasted this long is taken to have made progress.
 HEALTHY_SECONDS = 60.0
 MAX_BACK_OFF_SECONDS = 30.0
 _MACHINES_REMEMBERED = 16
+_NO_NEW_STEP = "CrashLoop", f"{CRASHES_WITHOUT_PROGRESS} crashes in a row without a new step"
 
 
 def back_off(setbacks: int) -> float:
@@ -47,11 +48,12 @@ def judge(situation: Situation, attempt: AttemptRecord, fault: Fault | None) -> 
     recovery.setbacks = (0 if progressed else recovery.setbacks) + (fault is not None)
     recovery.first_crash = (recovery.first_crash or (fault.record if fault else None)) if crashes else None
     recovery.crashes = crashes
+    recovery.repeated_error = _repeated_error(situation, attempt, fault)
     if fault is None:
         return
     status.last_failure = fault.record
     if give_up:
-        if give_up[0] == "CrashLoop":
+        if give_up == _NO_NEW_STEP:
             status.last_failure = recovery.first_crash or fault.record
         situation.finish("Failed", give_up[0], f"{status.last_failure.summary} ({give_up[1]})")
         return
@@ -75,10 +77,21 @@ def _reason_to_give_up(situation: Situation, attempt: AttemptRecord, fault: Faul
     if fault.record.exit_code in policy.fatal_exit_codes:
         return "FatalExitCode", f"exit code {fault.record.exit_code} is in fatalExitCodes"
     if _crashes_in_a_row(situation, attempt, fault) >= CRASHES_WITHOUT_PROGRESS:
-        return "CrashLoop", f"{CRASHES_WITHOUT_PROGRESS} crashes in a row without a new step"
+        return _NO_NEW_STEP
+    repeated = _repeated_error(situation, attempt, fault) if fault.step is not None else None
+    if repeated and repeated.times >= repeats.LIMIT and policy.fails_on_repeated_error:
+        return "CrashLoop", (
+            f"the same exception came {repeated.times} times at step {repeated.step}, so a restart will not cure it. "
+            "If one may, set failurePolicy.onRepeatedError: restart"
+        )
     if situation.status.restarts >= policy.max_restarts:
         return "RestartLimitExceeded", f"maxRestarts is {policy.max_restarts}"
     return None
+
+
+def _repeated_error(situation: Situation, attempt: AttemptRecord, fault: Fault | None) -> RepeatedError | None:
+    lasted_long = situation.seconds_since(attempt.start_time) > HEALTHY_SECONDS
+    return repeats.counted(situation.status.recovery, fault, lasted_long)
 
 
 def _crashes_in_a_row(situation: Situation, attempt: AttemptRecord, fault: Fault | None) -> int:

@@ -32,7 +32,7 @@ def schema_of(model: type[BaseModel]) -> Schema:
         if "properties" in node:
             schema["properties"] = {name: convert(field) for name, field in node["properties"].items()}
             if "default" in schema:
-                schema["default"] = {}  # the fields' own defaults then apply
+                schema["default"] = node.get("x-default", {})  # the fields' own defaults then apply
         elif isinstance(node.get("additionalProperties"), dict):
             schema["additionalProperties"] = convert(node["additionalProperties"])
         elif node["type"] == "object":

@@ -22,6 +22,7 @@ MAX_WORKERS = 256
 MAX_NODES = 1024
 MAX_NAME_LENGTH = 63
 _INT32 = 2**31 - 1
+_USUAL_RESTARTS = 5
 OBJECT_NAME = r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
 _NO_NUL = r"^[^\x00]*$"
 
@@ -84,8 +85,16 @@ class CheckpointPolicy(Section):
 
 
 class FailurePolicy(Section):
-    max_restarts: Count = 5
+    # The API server fills in maxRestarts, and the operator could not tell that from a given 5. So where a job has no
+    # failurePolicy at all, the server also leaves this mark. A job that was stored without it keeps its count.
+    model_config = ConfigDict(json_schema_extra={"x-default": {"onRepeatedError": "auto"}})
+
+    max_restarts: Count = _USUAL_RESTARTS
     """How many crashes and hangs the job survives. Lost pods, lost nodes and resizes do not count."""
+    on_repeated_error: Literal["auto", "fail", "restart"] | None = None
+    """For an exception that comes a third time at the same step with the same traceback. fail: the job fails. restart:
+    it counts as any crash does. auto: fail, unless maxRestarts is other than 5. Unset, it is auto without maxRestarts
+    and restart with it. On a cluster, any other field of failurePolicy makes the API server fill in maxRestarts."""
     fatal_exit_codes: Annotated[list[Annotated[int, Field(ge=1, le=255)]], Field(max_length=255)] = []
     """Exit codes that fail the job at once. A signal counts as 128 plus its number."""
     hang_timeout_seconds: Count = 600
@@ -97,6 +106,13 @@ class FailurePolicy(Section):
     start_timeout_seconds: Count = 900
     """Fail, and free the pods, when the job has waited this long for enough of them: at its start or after a fault.
     Time in a queue does not count. 0: never."""
+
+    @property
+    def fails_on_repeated_error(self) -> bool:
+        if self.on_repeated_error is None:
+            return "max_restarts" not in self.model_fields_set
+        is_usual = self.max_restarts == _USUAL_RESTARTS
+        return self.on_repeated_error == "fail" or (self.on_repeated_error == "auto" and is_usual)
 
 
 class Scheduling(Section):

@@ -38,7 +38,7 @@ class Condition(Record):
 
 class ProgressRecord(Record):
     step: int
-    """Finished steps."""
+    """Finished steps, with those of the script's earlier runs."""
     epoch: int
     """Finished epochs."""
     metrics: dict[str, Any]
@@ -51,7 +51,7 @@ class ProgressRecord(Record):
 
 class CheckpointRecord(Record):
     step: int
-    """The step that it holds."""
+    """The step that it holds, counted as in `progress`."""
     path: str
     """Its folder on the volume."""
 
@@ -188,6 +188,15 @@ class AttemptRecord(Record):
     """Its start is part of a recovery."""
 
 
+class RepeatedError(Record):
+    step: int
+    """The steps that the rank had finished."""
+    traceback: str
+    """A hash of its frames and of its class."""
+    times: int
+    """How often it has come, with no other exception in between."""
+
+
 class Recovery(Record):
     furthest_step: int = 0
     """The furthest step that an ended attempt reached."""
@@ -199,6 +208,8 @@ class Recovery(Record):
     """Crashes in a row without a new step."""
     first_crash: FailureRecord | None = None
     """The first of those."""
+    repeated_error: RepeatedError | None = None
+    """The last exception."""
     not_before: datetime | None = None
     """The end of the back-off."""
     node_faults: dict[str, int] = {}

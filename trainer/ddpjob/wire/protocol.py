@@ -103,6 +103,8 @@ class Failure:
     collateral: bool = False
     # A restart cannot cure it.
     fatal: bool = False
+    # For an exception, the steps that its rank had finished. None where steps are not counted.
+    step: int | None = None
 
 
 def first_of(failures: Iterable[Failure]) -> Failure | None:
