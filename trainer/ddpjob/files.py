@@ -1,7 +1,8 @@
-"""Small files that a reader sees whole or not at all."""
+"""What operator and trainer both know of an output folder: its small files, and where it must not be."""
 
 import contextlib
 import os
+import re
 from pathlib import Path
 
 STATUS_FILE = "status.json"
@@ -24,6 +25,33 @@ def leave_file(path: Path, text: str) -> None:
     """In a job's output folder, where the checkpoints report a full volume."""
     with contextlib.suppress(OSError):
         replace_file(path, text)
+
+
+def why_no_output_folder(folder: Path) -> str | None:
+    """A run in a checkpoint would find nothing to resume, and start from step 0."""
+    with contextlib.suppress(OSError, RuntimeError):  # making the folder then says what is wrong with it
+        real = folder.resolve()
+        if real.name == "checkpoints" and _has_checkpoints(real) and not _has_checkpoints(real / "checkpoints"):
+            return f"{folder} holds a run's checkpoints, and is no output folder. To resume that run, use {real.parent}"
+        # A named checkpoint is a link to checkpoints/named/<name>/<folder>.
+        above = [each for each in real.parents[:3] if each.name == "checkpoints" and each.is_dir()]
+        is_checkpoint = (real / "manifest.json").is_file() and (real / "state.pt").is_file()
+        is_mistyped = re.fullmatch(r"step-\d+(-a\d+)?", real.name) and _has_checkpoints(real.parent)
+        if is_checkpoint or (is_mistyped and real.parent in above):
+            resume = (
+                f"To resume its run from the newest checkpoint, use {above[0].parent}"
+                if above
+                else "To resume from it, move it to OUT/checkpoints/step-<its step>-a1, and use OUT"
+            )
+            return (
+                f"{folder} names a checkpoint, and not an output folder. {resume}. To start a new run from its "
+                "weights, give it as checkpoint.initFrom"
+            )
+    return None
+
+
+def _has_checkpoints(folder: Path) -> bool:
+    return any(folder.glob("step-*-a*/manifest.json"))
 
 
 def leave_status(output_dir: Path, status: str) -> None:

@@ -8,6 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import IO
 
+from ddpjob.files import why_no_output_folder
 from ddpjob_operator.errors import Error
 
 
@@ -17,6 +18,8 @@ def new_output(runs_dir: Path, name: str) -> Path:
 
 def claim_output(folder: Path) -> IO[bytes]:
     """Keeps other runs out of the folder for as long as the returned file is open."""
+    if reason := why_no_output_folder(folder):
+        raise Error(reason)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / ".lock").open("wb")

@@ -108,6 +108,9 @@ class Attempt:
         if not text and rank in self.workers:
             text = self._last_words(self.workers[rank])
         failure = blame.failure_of(rank, report.code, text, report.time, report.exception, report.fatal)
+        if report.exception is not None:
+            unseen = 0 if self._config.observes else None
+            failure = dataclasses.replace(failure, step=self.joined[rank].step if rank in self.joined else unseen)
         if self._config.entry == "command":
             self._explanations = [blame.first_of([*self._explanations, failure]) or failure]
         elif rank in self.workers:

@@ -16,7 +16,7 @@ from ddpjob.agent.listener import Caller, Listener
 from ddpjob.agent.spawn import launch
 from ddpjob.agent.spawn.forker import Forker, Phase
 from ddpjob.agent.worker_service import WorkerService
-from ddpjob.files import leave_status
+from ddpjob.files import leave_status, why_no_output_folder
 from ddpjob.trackers.followers import FINISH_SECONDS
 from ddpjob.wire.channel import Message
 from ddpjob.wire.messages import Reported
@@ -34,6 +34,7 @@ class Agent:
         self, config: AgentConfig, arguments: Sequence[str], address: str, scratch_dir: Path, problem: str | None
     ) -> None:
         self._config = config
+        self._output_dir = Path(config.output_dir)
         self._arguments = arguments
         self._address = address
         self._scratch_dir = scratch_dir
@@ -59,7 +60,7 @@ class Agent:
 
     def readings(self) -> metrics.Readings:
         with self._switching:
-            return metrics.Readings(self._attempt, self._earlier, self._service.volume.last)
+            return metrics.Readings(self._attempt, self._earlier, self._service.last_checkpoint)
 
     async def run(self, token: Callable[[], str]) -> int:
         """Returns the exit code."""
@@ -79,8 +80,8 @@ class Agent:
                 client.publish(state, progress_is_news=stopping and state.progress is not None)
                 if not state.busy and not state.committing:
                     if directive.action == "exit":
-                        if directive.final_status is not None:
-                            leave_status(Path(self._config.output_dir), directive.final_status)
+                        if directive.final_status is not None and not why_no_output_folder(self._output_dir):
+                            leave_status(self._output_dir, directive.final_status)
                         return directive.exit_code
                     if state.leaving:
                         done_at = done_at or time.monotonic()

@@ -27,6 +27,7 @@ from ddpjob.wire.protocol import AgentConfig, Checkpoint
 class WorkerService:
     def __init__(self, config: AgentConfig, on_commit: Callable[[], None]) -> None:
         self._config = config
+        self._steps_before = 0
         self.recorder = Recorder(say)
         self.volume = Volume(Store(Path(config.output_dir), config.keep), say)
         self.committer = Committer([Slot.create(), Slot.create()], self.volume, on_commit)
@@ -34,7 +35,9 @@ class WorkerService:
     @property
     def last_checkpoint(self) -> Checkpoint | None:
         last = self.volume.last
-        return last and Checkpoint(last.step, last.path.removeprefix(f"{self._config.output_dir}/"))
+        return last and Checkpoint(
+            self._steps_before + last.step, last.path.removeprefix(f"{self._config.output_dir}/")
+        )
 
     def hear(self, attempt: Attempt, caller: Caller, message: Message) -> None:
         worker = caller.known_as if caller.known_as in attempt.joined.values() else None
@@ -47,6 +50,7 @@ class WorkerService:
             case messages.Hello() if attempt.busy:
                 if message.output_dir is not None:
                     self._use_output(Path(message.output_dir))
+                    self._steps_before = message.steps_before
                 caller.known_as = self._welcome(attempt, caller, message)
             case messages.Inexact(reason) if worker:
                 worker.inexact = reason
@@ -78,7 +82,9 @@ class WorkerService:
         counters_file, stack_file = memory_file("ddpjob-counters"), memory_file("ddpjob-stack")
         try:
             counters = Counters(counters_file)
-            worker = JoinedWorker(hello.rank, caller.pid, hello.capabilities, counters, stack_file, hello.call)
+            worker = JoinedWorker(
+                hello.rank, caller.pid, hello.capabilities, counters, stack_file, hello.call, hello.steps_before
+            )
             attempt.welcome(worker)
             slots = [slot.file for slot in self.committer.slots]
             _answer(caller, messages.Welcome(DUMP_SIGNALS), [counters_file, stack_file, *slots])

@@ -41,9 +41,10 @@ def init(
     """Joins the other workers, picks the device, and gives every rank the same random state. Collective.
 
     A job supplies `output_dir` and `checkpoint_every_steps`. Outside one, the output goes to a new folder under
-    `ddpjob-runs/`, and a given `output_dir` resumes what it holds.
+    `ddpjob-runs/`, and a given `output_dir` resumes what it holds. A later call ends this run and starts another,
+    in the subfolder `run-<n>` unless it is given a folder of its own.
     """
-    prepare_process()
+    prepare_process("ddpjob.init")
     if precision not in models.PRECISIONS:
         raise Error(f"precision={precision!r} is unknown. Use one of {', '.join(models.PRECISIONS)}.")
     if strategy not in ("ddp", "data_parallel"):

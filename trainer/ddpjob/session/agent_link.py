@@ -31,12 +31,16 @@ class AgentLink:
         for file in files:
             os.set_inheritable(file, False)
         counters_file, stack_file, *self.slot_files = files
+        self._stack_file: int = stack_file
         for number, all_threads in zip(welcome.dump_signals, (False, True), strict=True):
             if AgentLink.latest is None and threading.current_thread() is threading.main_thread():
                 # An ending interpreter puts this back. By default the signal would then kill it.
                 signal.signal(number, signal.SIG_IGN)
             faulthandler.register(number, stack_file, all_threads=all_threads)
         self.counters = Counters(counters_file)
+        os.close(counters_file)
+        if AgentLink.latest is not None:
+            os.close(AgentLink.latest._stack_file)
         AgentLink.latest = self
 
     def tell(self, message: Message) -> None:

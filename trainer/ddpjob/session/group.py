@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import pickle
 import socket
@@ -17,6 +18,8 @@ from ddpjob.errors import Error
 from ddpjob.linux.names import without_dns
 from ddpjob.state.layout import as_bytes, as_tensor
 from ddpjob.wire.channel import SOCKET_VARIABLE
+
+_meetings = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,12 @@ class Group:
         nodes = group.exchange(os.environ.get(SOCKET_VARIABLE) or socket.gethostname())
         local_rank = nodes[: group.rank].count(nodes[group.rank])
         return dataclasses.replace(group, local_rank=local_rank, local_size=nodes.count(nodes[0]))
+
+    def for_run(self, number: int) -> "Group":
+        """So that `main_first` does not take an earlier run's word for this one's."""
+        if number == 1 or self._store is None:
+            return self
+        return dataclasses.replace(self, _store=dist.PrefixStore(f"run-{number}", self._store))  # type: ignore[attr-defined]
 
     @property
     def device(self) -> torch.device:
@@ -149,7 +158,9 @@ def _meet() -> tuple[Any, int, int]:
     # An agent gives the master as an address. Other launchers may give a name.
     with without_dns() if os.environ.get("DDPJOB_NODE_IPS") else contextlib.nullcontext():
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))  # type: ignore[attr-defined]
-    return dist.PrefixStore("default_pg", store), rank, size  # type: ignore[attr-defined]
+    # A script may destroy its group between two runs, and the store still has the addresses of that one.
+    prefix = f"default_pg{next(_meetings) or ''}"
+    return dist.PrefixStore(prefix, store), rank, size  # type: ignore[attr-defined]
 
 
 def _choose_device(gpus_per_node: int | None, local_rank: int, local_size: int) -> torch.device:

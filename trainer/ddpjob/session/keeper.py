@@ -9,7 +9,7 @@ import time
 
 from ddpjob.session.agent_link import AgentLink, has_agent
 from ddpjob.snapshots.committer import Committer
-from ddpjob.snapshots.slots import Slot, any_pinned
+from ddpjob.snapshots.slots import Slot, State, any_pinned
 from ddpjob.storage.volume import Volume
 from ddpjob.trackers.followers import FINISH_SECONDS
 from ddpjob.trackers.recorder import Recorder
@@ -50,6 +50,21 @@ class Keeper(abc.ABC):
     def close(self, commits_provisional: bool) -> None:
         """The worker is about to exit."""
 
+    def commit_provisional(self) -> None:
+        """The script has gone on to its next run, so it has left its last loop in good order."""
+        self.wait_for_commits()
+        left = [slot for slot in self.slots if slot.state is State.PROVISIONAL]
+        if last := max(left, key=lambda slot: slot.label.stamp.time, default=None):
+            last.confirm()
+            last.pin_for_step(True)
+            self.start_commit()
+            self.wait_for_commits()
+
+    def let_go(self) -> None:
+        """After `close`, in a worker that lives on."""
+        while self.slots:
+            os.close(self.slots.pop().file)
+
     @property
     def committing(self) -> bool:
         return any_pinned(self.slots)
@@ -60,16 +75,16 @@ class Keeper(abc.ABC):
             time.sleep(0.001)
 
 
-def keeper_for(call: str, rank: int, volume: Volume) -> Keeper:
-    return AgentKeeper(call, rank, volume) if has_agent() else OwnKeeper(volume)
+def keeper_for(call: str, rank: int, volume: Volume, steps_before: int) -> Keeper:
+    return AgentKeeper(call, rank, volume, steps_before) if has_agent() else OwnKeeper(volume)
 
 
 class AgentKeeper(Keeper):
     outlives_worker = True
 
-    def __init__(self, call: str, rank: int, volume: Volume) -> None:
+    def __init__(self, call: str, rank: int, volume: Volume, steps_before: int) -> None:
         capabilities = Capabilities(resumes=True, pauses=True)
-        self._link = AgentLink(Hello(str(volume.store.folder.parent), rank, capabilities, call))
+        self._link = AgentLink(Hello(str(volume.store.folder.parent), rank, capabilities, call, steps_before))
         super().__init__(volume, self._link.counters, [Slot(file) for file in self._link.slot_files])
 
     def tell(self, message: Message) -> None:
@@ -93,6 +108,10 @@ class AgentKeeper(Keeper):
 
     def close(self, commits_provisional: bool) -> None:
         """The agent finishes the commits, and confirms a provisional snapshot once all its workers have succeeded."""
+
+    def let_go(self) -> None:
+        super().let_go()
+        self._link.channel.close()
 
 
 class OwnKeeper(Keeper):

@@ -8,14 +8,19 @@ import tempfile
 from pathlib import Path
 
 from ddpjob.errors import Error
-from ddpjob.files import leave_file
+from ddpjob.files import leave_file, why_no_output_folder
 from ddpjob.session.group import Group
+from ddpjob.session.runs import EarlierRuns
 from ddpjob.wire.settings import SEED_FILE, JobSettings
 
+_OURS = "ddpjob"
 
-def make_folder(chosen: str | os.PathLike[str] | None) -> Path:
+
+def make_folder(chosen: str | os.PathLike[str] | None, earlier: EarlierRuns) -> Path:
     new = f"ddpjob-runs/{datetime.datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
-    folder = Path(new if chosen is None else chosen).expanduser().absolute()
+    folder = earlier.folder_for(Path(new if chosen is None else chosen).expanduser().absolute())
+    if reason := why_no_output_folder(folder):
+        raise Error(f"{reason}.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -46,7 +51,11 @@ def make_log(rank: int, output_dir: Path) -> logging.Logger:
     log.setLevel(logging.INFO if rank == 0 else logging.WARNING)
     log.propagate = False
     formatter = logging.Formatter(f"%(asctime)s %(levelname)s rank {rank}: %(message)s", "%Y-%m-%d %H:%M:%S")
+    for handler in [each for each in log.handlers if each.name == _OURS]:  # of the script's last run
+        log.removeHandler(handler)
+        handler.close()
     for handler in (logging.StreamHandler(), _LogFile(output_dir / "train.log", encoding="utf-8", delay=True)):
+        handler.name = _OURS
         handler.setFormatter(formatter)
         log.addHandler(handler)
     return log

@@ -115,6 +115,7 @@ class Registry:
                 if key in stored.objects and key.kind in (Kind.MODEL, Kind.REGISTERED, Kind.EPOCH):
                     with contextlib.suppress(Error):
                         self._restore(stored, key)
+                        self._restore_apart(stored, key)
 
     def finish_resume(self, thorough: bool) -> None:
         """Code since `add` may have changed what that restored. Only `thorough` reads an optimizer's state again."""

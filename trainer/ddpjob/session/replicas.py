@@ -65,7 +65,8 @@ class Replicas:
         """For the verdict on the last offer."""
         with self._heard:
             self._heard.wait_for(
-                lambda: self._offered is None or self._offered in self._verdicts or self._is_cut_off, seconds
+                lambda: self._offered is None or self._offered in self._verdicts or self._is_cut_off,
+                min(seconds, threading.TIMEOUT_MAX),
             )
 
     def verdict_at(self, moment: Moment) -> Verdict | None:

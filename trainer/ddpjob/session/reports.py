@@ -101,6 +101,12 @@ class Reports:
             if len(self._backlog) == size:  # the volume takes nothing
                 return
 
+    def let_go(self) -> None:
+        """After `close`, in a worker that lives on."""
+        pipe, self.pipe = self.pipe, None
+        if pipe is not None:
+            os.close(pipe)
+
     def _write_rows(self, wait: bool) -> None:
         while self._rows and (wait or self._device.type == "cpu" or _has_arrived(self._rows[0][1])):
             step, row = self._rows.popleft()

@@ -88,6 +88,12 @@ class Saver:
             )
         self._save_and_wait(step, self._schedule.is_requested)
 
+    def settle(self) -> None:
+        """Waits for what the last loop has left open."""
+
+    def hang_up(self) -> None:
+        """After `close`, in a worker that lives on."""
+
     def close(self, is_clean: bool) -> None:
         self._keeper.close(commits_provisional=is_clean and self._schedule.is_requested)  # `save()`, then `break`
 

@@ -6,6 +6,7 @@ A safe point is a moment between two steps at which the state may be saved. A se
 import atexit
 import contextlib
 import functools
+import gc
 import os
 import sys
 import time
@@ -16,7 +17,7 @@ from typing import Any, ClassVar
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpjob.errors import Error
-from ddpjob.session import output, resume
+from ddpjob.session import output, resume, runs
 from ddpjob.session.agent_link import EXIT_SECONDS
 from ddpjob.session.call_states import CallStates
 from ddpjob.session.extras import Extras
@@ -43,14 +44,23 @@ from ddpjob.wire.messages import Inexact, Recording
 from ddpjob.wire.settings import JobSettings
 
 
-def prepare_process() -> None:
-    """Before a front end looks at its arguments: from here on, an Error is shown without our frames."""
-    if Session.active is not None:
+def prepare_process(call: str | None = None) -> None:
+    """Before a front end looks at its arguments: from here on, an Error is shown without our frames.
+
+    A front end that names its `call` may follow an earlier run of the same call.
+    """
+    if (last := Session.active) is None:
+        LastWords().speak_when_uncaught()
+    elif last.call != call:
         raise Error(
-            f"{Session.active.call} was called before in this process. Keep what it returned, and use that. "
-            "To train several models in turn, as in a k-fold, run one job for each."
+            f"{last.call} was called before in this process. A script may start several runs, but all in the same way."
         )
-    LastWords().speak_when_uncaught()
+    elif last.has_open_loop() or not last.was_used:
+        raise Error(
+            f"{call} was called before in this process, and that run "
+            f"{'is still in its loop' if last.has_open_loop() else 'has not trained yet'}. Keep what it returned, and use "
+            "that. To train several models in turn, as in a k-fold, finish one run before starting the next."
+        )
 
 
 def exits_cleanly() -> bool:
@@ -59,7 +69,7 @@ def exits_cleanly() -> bool:
 
 
 class Session:
-    # A process has one at most.
+    # The latest. A process has one at a time.
     active: ClassVar["Session | None"] = None
 
     def __init__(
@@ -72,14 +82,19 @@ class Session:
         trackers: Sequence[str] = (),
     ) -> None:
         """Finds the state to resume from. Collective. `call` is the script's, and `start` is for a new run."""
+        earlier = self._earlier = Session.active._end(group) if Session.active else runs.EarlierRuns()
         self.call = call
-        self.group = group
+        self.group = group = group.for_run(len(earlier.folders) + 1)
+        # The front end sets both: whether a loop is open, also one that does not train, and what to undo after the run.
+        self.has_open_loop: Callable[[], bool] = lambda: False
+        self.at_end = contextlib.ExitStack()
+        self._has_left_loop = False
         self.is_closed = False
         self.is_in_loop = False
         self.lockstep = Lockstep(group)
         # Why a fault may change the result.
         self.inexact: str | None = None
-        self.output_dir: Path = group.decide(0, lambda: output.make_folder(output_dir or settings.output_dir))
+        self.output_dir: Path = group.decide(0, lambda: output.make_folder(output_dir or settings.output_dir, earlier))
         self.log = output.make_log(group.rank, self.output_dir)
         if group.is_main and settings.output_dir is None:
             self.log.info("the output folder is %s", self.output_dir)
@@ -87,7 +102,7 @@ class Session:
             self.log.warning("output_dir=%s is used, and not the job's own %s", self.output_dir, settings.output_dir)
 
         volume = Volume(Store(self.output_dir, settings.checkpoint_keep), self.log.warning)
-        keeper = keeper_for(call, group.rank, volume)
+        keeper = keeper_for(call, group.rank, volume, earlier.steps)
         stored = resume.find(group, keeper.slots, keeper.volume.store, self.log)
         self.cursor = stored.cursor if stored else start
         # How many ranks had a part in the stored state, or 0.
@@ -102,7 +117,7 @@ class Session:
         self.counters = keeper.counters
         self.extras = Extras(group.size, settings.attempt > 1, self.log if group.is_main else None, self.admit)
         self.registry = Registry(self.cursor, stored, self.log, extras=self.extras)
-        self.stopwatch = Stopwatch(self.counters, group.device, settings.furthest_step)
+        self.stopwatch = Stopwatch(self.counters, group.device, settings.furthest_step - earlier.steps)
         self._keeper = keeper
         self.calls = CallStates(group, keeper, self.log)
         self._reports = Reports(keeper, group.device, group.rank in (0, group.local_size), self.log)
@@ -121,8 +136,25 @@ class Session:
         # A step is finished, but code that belongs to it may still run.
         self._step_is_pending = False
         self._wait_for_rank_0: Callable[[], None] | None = None
+        # The stored state is from a `break`, after which the script had gone on to its next run.
+        self._left_loop = self.cursor.loop if stored and self._was_left() else None
+        if earlier.inexact:
+            self.admit(earlier.inexact, is_news=False)
         Session.active = self
         atexit.register(self._close, os.getpid())
+        if earlier.folders:
+            gc.collect()  # a run's objects refer to each other, and an earlier one's model may fill the device
+
+    @property
+    def was_used(self) -> bool:
+        """A run of `ddpjob.init` that only evaluates counts too."""
+        has_prepared = any(key.kind is not Kind.SCALER for key in self.registry.objects)
+        return bool(self.counters.began_at) or (self.call == FIRST_CALL and has_prepared)
+
+    @property
+    def stays_left(self) -> bool:
+        """The current loop must not go on, though it has rounds left."""
+        return self._left_loop == self.cursor.loop
 
     @property
     def is_resuming(self) -> bool:
@@ -137,6 +169,7 @@ class Session:
 
     def track(self, kind: Kind, item: Any, name: str | None = None) -> None:
         """Makes `item` part of the state. Collective."""
+        self._refuse_if_ended()
         self.registry.add(kind, item, name)
 
     def track_wrapper(self, ddp: DistributedDataParallel) -> None:
@@ -156,15 +189,17 @@ class Session:
 
     def restore(self, thorough: bool = False) -> None:
         """Puts the state back once more, where the interrupted loop carries on. Collective."""
+        self._refuse_if_ended()
         if self.is_resuming:  # an earlier attempt has reported all this, at the step of that time
             self._reports.discard_row()
         self.registry.finish_resume(thorough)
         self._freezer.after_resume(self.registry.frozen.values())
 
     def begin_loop(self) -> None:
+        self._refuse_if_ended()
         self.extras.begin_loop()
-        self.is_in_loop = True
-        counters, step = self.counters, self.cursor.step
+        self.is_in_loop = not self.stays_left
+        counters, step, self._has_left_loop = self.counters, self.cursor.step, False
         self._reports.end_step(step)
         counters.step, counters.passed_step, counters.epoch, counters.total_steps = step, step, self.cursor.epoch, 0
         self.stopwatch.begin_loop(step)
@@ -210,7 +245,7 @@ class Session:
     def leave_loop(self) -> None:
         """The script has left the loop, by a `break` or an exception."""
         self._after_loop()
-        self._step_is_pending = False
+        self._step_is_pending, self._has_left_loop = False, True
         self._reports.end_step(self.cursor.step)
         with self._freezer.reading_all():  # this snapshot may become the last checkpoint
             self._saver.after_leaving_loop(self.cursor.step)
@@ -230,6 +265,7 @@ class Session:
 
     def save(self, name: str | None, is_in_loop: bool) -> None:
         """A checkpoint at the next safe point, or at once outside a loop."""
+        self._refuse_if_ended()
         if self.is_resuming:  # an earlier attempt has done this, with the state of that time
             return
         if not is_in_loop and name is None and sys.exc_info()[0] is not None:
@@ -242,6 +278,7 @@ class Session:
 
     def save_as(self, name: str) -> None:
         """A named checkpoint of the replicated state as it is now, in the middle of a step too."""
+        self._refuse_if_ended()
         check_name(name)
         if not self.is_resuming:
             step = self.cursor.step
@@ -253,6 +290,7 @@ class Session:
                 self._wait_for_rank_0 = functools.partial(self.group.main_first, f"save {name} {step}", lambda: None)
 
     def report(self, values: Mapping[str, Any]) -> None:
+        self._refuse_if_ended()
         self._reports.add(values)
 
     def end_report(self) -> None:
@@ -277,6 +315,38 @@ class Session:
         self.is_in_loop = False
         self.lockstep.stop()
 
+    def _refuse_if_ended(self) -> None:
+        if Session.active is not self:
+            raise Error(
+                f"this run has ended, since {self.call} was called again. Train, save and report before that call, "
+                "or use what it returned."
+            )
+
+    def _was_left(self) -> bool:
+        return bool(self.group.decide(0, lambda: runs.was_left_at(self.output_dir, self.cursor)))
+
+    def _end(self, group: Group) -> runs.EarlierRuns:
+        """Before the script's next run, whose `group` this is. Collective."""
+        if not self.is_closed:  # or the next run has failed to start before
+            group.exchange(None)  # every rank has come here, so no fault has ended the last loop
+            self._saver.settle()
+            if failure := next(filter(None, group.exchange(self._saver.failure)), None):
+                raise Error(failure)
+            if group.is_main:
+                if self._has_left_loop and self.call == FIRST_CALL:  # a guard's own state says so
+                    runs.note_break(self.output_dir, self.cursor)
+                self._keeper.commit_provisional()
+            atexit.unregister(self._close)
+            self._shut(is_clean=True)
+            group.exchange(None)  # the next hello makes an agent clear its slots
+            self._saver.hang_up()
+            self._reports.let_go()
+            if self._writer.slots is not None:
+                self._writer.slots.unmap()
+            self._keeper.let_go()
+            self.at_end.close()
+        return self._earlier.plus(self.output_dir, self.cursor.step, self.inexact)
+
     def _let_rank_0_finish(self, all_wait: bool) -> None:
         self._wait_for_rank_0 = functools.partial(self.group.main_first, f"loop {self.cursor.loop}", lambda: None)
         if all_wait or self.group.is_main:
@@ -292,13 +362,17 @@ class Session:
     def _close(self, pid: int) -> None:
         if os.getpid() != pid:  # a fork of the script
             return
+        self._shut(is_clean := exits_cleanly())
+        # It was found after a `break`, or the script has caught the Error.
+        if is_clean and self.group.is_main and self._saver.failure is not None:
+            LastWords().fail_at_exit(Error(self._saver.failure))
+
+    def _shut(self, is_clean: bool) -> None:
         self.is_closed = True
         self._after_loop()
         self.counters.allow(EXIT_SECONDS)
-        if is_clean := exits_cleanly():
+        if is_clean:
             self.work()
             self._reports.end_step(self.cursor.step)
         self._reports.close(is_clean)
         self._saver.close(is_clean)
-        if is_clean and self._saver.failure is not None:  # found after a `break`, or the script has caught it
-            LastWords().fail_at_exit(Error(self._saver.failure))

@@ -74,7 +74,7 @@ class SetSaver(Saver):
         due = self._schedule.due(step)
         plan = self._plan_for(step, due, is_first)
         if plan is not None:
-            self._compare(Place("step", step, self._loops_ended), _PARTS_SECONDS * plan.waits)
+            self._compare(Place("step", step, self._loops_ended), _PARTS_SECONDS if plan.waits else 0)
         if plan is None and self._schedule.is_requested and self._rank_0_suffices:
             self._save(step, State.WHOLE, commit=True)
         elif self._schedule.names:
@@ -156,14 +156,16 @@ class SetSaver(Saver):
 
     def close(self, is_clean: bool) -> None:
         if is_clean:
-            self._settle()
+            self.settle()
         else:
             self._take_open_set()
         self._peers.flush(_PARTS_SECONDS if is_clean else 1.0)
         super().close(is_clean and self.failure is None)
 
-    def _settle(self) -> None:
-        """Waits for what the last loop has left open."""
+    def hang_up(self) -> None:
+        self._peers.hang_up()
+
+    def settle(self) -> None:
         if self._rank == 0:
             self._replicas.wait(_REQUEST_SECONDS if self._schedule.is_requested else _PARTS_SECONDS)
         if self._held and self.failure is None:

@@ -67,10 +67,13 @@ class SlotWriter:
             offset += slot.write(data, offset)
         return spans
 
-    def _arrange(self, state: Capture) -> None:
+    def unmap(self) -> None:
         if self._from_gpu is not None:
             self._from_gpu.unpin_all()
         self._views.clear()
+
+    def _arrange(self, state: Capture) -> None:
+        self.unmap()
         self._layouts = {name: layout.lay_out(tensors) for name, tensors in state.tensors.items()}
         self._spans, offset = {}, HEADER_BYTES
         for name, each in self._layouts.items():

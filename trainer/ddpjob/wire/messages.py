@@ -29,6 +29,8 @@ class Hello(Message):
     capabilities: Capabilities
     # The script's way in, such as "ddpjob.protect".
     call: str = ""
+    # Of the runs that the script has ended before this one.
+    steps_before: int = 0
 
 
 @dataclass(frozen=True)

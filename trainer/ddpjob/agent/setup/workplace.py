@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ddpjob.agent.setup import requirements
 from ddpjob.errors import Error
+from ddpjob.files import why_no_output_folder
 from ddpjob.wire.protocol import AgentConfig
 
 
@@ -26,6 +27,8 @@ def prepare(config: AgentConfig, scratch_dir: Path) -> None:
         requirements.make_environment(scratch_dir / "environment")
     elif config.entry == "command" and shutil.which(config.target) is None:
         raise Error(f"the command {config.target!r} was not found, or is not executable. Check the name and PATH.")
+    if reason := why_no_output_folder(Path(config.output_dir)):
+        raise Error(f"{reason}.")
     try:
         Path(config.output_dir).mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=config.output_dir).close()

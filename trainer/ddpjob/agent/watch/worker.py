@@ -20,6 +20,8 @@ class JoinedWorker:
     # Where its faulthandler writes, which works even while it is stuck in C.
     stack_file: int
     call: str = ""
+    # Of the script's earlier runs. The job counts on from them, so that a later run's steps are progress too.
+    steps_before: int = 0
     # Why a fault may change its result, or why it is only watched.
     inexact: str | None = None
     # By `time.monotonic`.
@@ -29,6 +31,10 @@ class JoinedWorker:
 
     def __post_init__(self) -> None:
         self.pace = Pace(self.rank, self.counters)
+
+    @property
+    def step(self) -> int:
+        return self.steps_before + self.counters.step
 
     @property
     def can_pause(self) -> bool:
@@ -50,7 +56,7 @@ def protection_of(joined: Collection[JoinedWorker]) -> Protection | None:
 def progress_of(joined: Iterable[JoinedWorker], former: Iterable[JoinedWorker], started_at: float) -> Progress | None:
     """None until a worker has entered a loop. `started_at` is when the attempt began here, by `time.monotonic`.
 
-    `former` are a command's earlier programs, whose time stays counted.
+    `former` are a command's earlier programs and a script's earlier runs, whose time stays counted.
     """
     ranks = sorted((each for each in joined if each.counters.began_at), key=lambda each: each.rank)
     if not ranks:
@@ -58,22 +64,23 @@ def progress_of(joined: Iterable[JoinedWorker], former: Iterable[JoinedWorker], 
     first, counters = ranks[0], ranks[0].counters
     earlier = [each.counters for each in former if each.rank == first.rank]
     return Progress(
-        step=counters.step,
+        step=first.step,
         epoch=counters.epoch,
-        passed_step=counters.passed_step,
+        passed_step=first.steps_before + counters.passed_step,
         metrics={name: value for worker in reversed(ranks) for name, value in worker.metrics.items()},
-        total_steps=counters.total_steps or None,
+        total_steps=first.steps_before + counters.total_steps if counters.total_steps else None,
         step_seconds=first.pace.step_seconds,
-        timing=_timing_of(counters, earlier, started_at) if first.capabilities.resumes else None,
+        timing=_timing_of(first, earlier, started_at) if first.capabilities.resumes else None,
         own_times=tuple(own_time for worker in ranks if (own_time := worker.pace.own_time)),
         only_watched=not first.capabilities.resumes,
     )
 
 
-def _timing_of(counters: Counters, earlier: list[Counters], started_at: float) -> Timing:
+def _timing_of(worker: JoinedWorker, earlier: list[Counters], started_at: float) -> Timing:
+    counters = worker.counters
     counted_before = sum(each.seconds(part) for each in earlier for part in Part)
     return Timing(
-        first_step=counters.first_step,
+        first_step=worker.steps_before + counters.first_step,
         start=max(0.0, counters.began_at / 1e9 - started_at - counted_before),
         **{part.name.lower(): sum(each.seconds(part) for each in (*earlier, counters)) for part in Part},
     )

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -34,9 +35,10 @@ def protect(*objects: Any, output_dir: str | os.PathLike[str] | None = None, **n
     arrays, and dicts and lists. All are restored in place. Call it just before the loop.
 
     A job supplies `output_dir`. Outside one, the output goes to a new folder under `ddpjob-runs/`, and a given
-    `output_dir` resumes what it holds.
+    `output_dir` resumes what it holds. A later call ends this run and starts another, in the subfolder `run-<n>` unless
+    it is given a folder of its own.
     """
-    prepare_process()
+    prepare_process("ddpjob.protect")
     protected, settings = Protected(objects, named), JobSettings.from_environment()
     group = Group.adopt(protected.device)
     session = Session("ddpjob.protect", group, settings, output_dir, Cursor(0, group.size))
@@ -58,7 +60,8 @@ def protect(*objects: Any, output_dir: str | os.PathLike[str] | None = None, **n
     session.track(Kind.GUARD, nest.place)
     if session.is_resuming:
         _begin_resume(session, protected, nest)
-    atexit.register(_at_exit, nest, os.getpid())
+    at_exit = atexit.register(functools.partial(_at_exit, nest, os.getpid()))
+    session.at_end.callback(atexit.unregister, at_exit)
     return Guard(session, nest)
 
 

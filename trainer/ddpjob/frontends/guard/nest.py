@@ -4,8 +4,9 @@ A loop has a safe point once it has fetched an item, if the item before has made
 resume always runs the loop's body, whose variables the code after the loop may read.
 """
 
+import gc
 import os
-from typing import Any
+from typing import Any, ClassVar
 
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -32,6 +33,9 @@ _MAX_STEPS = 2**53
 
 
 class Nest:
+    # Of the script's last run.
+    _earlier_loaders: ClassVar[Loaders | None] = None
+
     def __init__(self, session: Session, protected: Protected) -> None:
         self.open: list[Loop] = []
         self._session = session
@@ -55,6 +59,10 @@ class Nest:
         self._safe_step = self._cursor.step
         self._stepped_last: set[int] = set()
         self._pid = os.getpid()
+        if Nest._earlier_loaders is not None:
+            self._loaders.carry_on_from(Nest._earlier_loaders)
+        session.has_open_loop = lambda: any(not loop.is_unread for loop in self.open)
+        session.at_end.callback(self._let_go)
 
     def begin(self, source: Any, site: str) -> Loop:
         if self.open and self.open[-1].is_unread:  # it is not around this loop, and may never be read
@@ -129,9 +137,21 @@ class Nest:
         if self.open and self.way_back is None:
             self.leave(self.open[0], Stage.LEFT)
 
+    def _let_go(self) -> None:
+        """The script has called `protect` again."""
+        self._steps.hook.remove()
+        self._watch.stop()
+        self._loaders.unhook()
+        Nest._earlier_loaders = self._loaders
+        if self.way_back is not None and self.way_back.was_training:
+            raise self.way_back.lost()
+
     def _prepare(self) -> Siblings:
         """Before the first loop, when the script has made its wrappers and its loaders. Collective."""
         session, protected = self._session, self._protected
+        if Nest._earlier_loaders is not None:
+            Nest._earlier_loaders = None
+            gc.collect()  # or the last run's loaders would take names in some attempts, and not in others
         self._checks.before_first_loop()
         names = {id(value): name for name, value in frames.script_variables().items()}
         loaders = self._loaders.name_all(census.find_all(is_loader), names)

@@ -29,7 +29,7 @@ class Steps:
         self._known = {id(optimizer) for optimizer in protected.optimizers}
         self._on_step = on_step
         self._pid = os.getpid()
-        register_optimizer_step_post_hook(self._after_step)
+        self.hook = register_optimizer_step_post_hook(self._after_step)
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         if torch.compiler.is_compiling():  # only then, since `disable` costs microseconds

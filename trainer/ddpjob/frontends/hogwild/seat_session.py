@@ -31,6 +31,7 @@ class SeatSession:
         self.log = log
         # Its function has returned, so it is not run again.
         self.is_closed: bool = stored.get("is_done", False)
+        self.stays_left = False
         self.objects: dict[Key, Any] = {}
         self._stored: dict[str, Any] = stored.get("objects", {})
         self._seat, self._supervisor = seat, supervisor

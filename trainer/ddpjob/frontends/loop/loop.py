@@ -141,8 +141,11 @@ class Loop:
             self._seed("end", index)  # the code up to the next loop draws what it drew before
             return False
         self._cursor.reach_loop(index)
-        self._notes.begin_loop(has_more())
+        self._notes.begin_loop(has_more() and not self._session.stays_left)
         self._session.begin_loop()
+        if self._session.stays_left:
+            self._seed("end", index)
+            return False
         if has_more():
             self._notes.at_top()
         return True

@@ -51,7 +51,7 @@ class Stepper:
         self._unscaled: set[Optimizer] = set()
         # A parameter, and its gradient's version after `backward`: a change shows that the script has touched it.
         self._probe: tuple[torch.Tensor, int] | None = None
-        register_optimizer_step_pre_hook(self._notice_optimizer)
+        self.optimizer_hook = register_optimizer_step_pre_hook(self._notice_optimizer)
 
     @property
     def stepped(self) -> bool:

@@ -33,6 +33,8 @@ class Worker:
         self.body = Stepper(self.mode, session)
         self._notes = EpochNotes(session, self.body.models)
         self.loop = Loop(session, self.body, group.rank, self.seed, self._notes)
+        session.has_open_loop = lambda: self.loop.running
+        session.at_end.callback(self.body.optimizer_hook.remove)
         self._min_size = min(group.size, settings.min_nodes * group.local_size if settings.min_nodes else group.size)
         self._init_from = None if session.is_resuming else settings.init_from
         if group.size != session.cursor.full_size:

@@ -120,12 +120,26 @@ class Loaders:
             return record.restored
         return _Processes(seed=iterator._base_seed, states=last.last_states(iterator))
 
+    def carry_on_from(self, earlier: "Loaders") -> None:
+        """A loader may serve several runs, and its processes may still be owed what a resume has restored."""
+        self._records = earlier._records
+        self.rename({})
+
+    def unhook(self) -> None:
+        for owner, name, original in self._originals:
+            setattr(owner, name, original)
+
     def _hook_in(self) -> None:
         hooks: list[tuple[type, str, Callable[..., Any]]] = [
             (DataLoader, "__init__", self._make_loader),
             (DataLoader, "__iter__", self._begin_pass),
             (_BaseDataLoaderIter, "__init__", self._make_iterator),
         ]
+        replaced = [each[:2] for each in hooks] + [
+            (_BaseDataLoaderIter, "_next_index"),
+            (_BaseDataLoaderIter, "__next__"),
+        ]
+        self._originals = [(owner, name, getattr(owner, name)) for owner, name in replaced]
         for owner, name, hook in hooks:
             setattr(owner, name, _hooked(getattr(owner, name), hook))
         # These run in every step, where passing `*arguments` on costs microseconds.

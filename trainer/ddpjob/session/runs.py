@@ -1,0 +1,43 @@
+"""A script may start several runs in turn, as a k-fold does. Each has its own session and its own output folder.
+
+A restarted script goes through the finished ones again, and each of them loads its last checkpoint.
+"""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from ddpjob.files import leave_file
+from ddpjob.state.cursor import Cursor
+
+# In a run's folder. It says that the script went on to its next run after a `break`, and where that was.
+_LEFT_FILE = "left-loop"
+
+
+@dataclass(frozen=True)
+class EarlierRuns:
+    folders: tuple[Path, ...] = ()
+    # The job's status counts on from these.
+    steps: int = 0
+    inexact: str | None = None
+
+    def plus(self, folder: Path, steps: int, inexact: str | None) -> "EarlierRuns":
+        return EarlierRuns((*self.folders, folder.resolve()), self.steps + steps, inexact)
+
+    def folder_for(self, chosen: Path) -> Path:
+        is_taken = chosen.resolve() in self.folders
+        return chosen / f"run-{len(self.folders) + 1}" if is_taken else chosen
+
+
+def note_break(folder: Path, cursor: Cursor) -> None:
+    leave_file(folder / _LEFT_FILE, _place(cursor))
+
+
+def was_left_at(folder: Path, cursor: Cursor) -> bool:
+    with contextlib.suppress(OSError):
+        return (folder / _LEFT_FILE).read_text(errors="replace") == _place(cursor)
+    return False
+
+
+def _place(cursor: Cursor) -> str:
+    return f"loop {cursor.loop}, step {cursor.step}\n"
