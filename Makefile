@@ -75,6 +75,7 @@ bench: install
 	$(BIN)/python benchmarks/snapshots.py
 	$(BIN)/python benchmarks/observing.py
 	$(BIN)/python benchmarks/step_cost.py
+	$(BIN)/python benchmarks/replica_check.py
 	$(BIN)/python benchmarks/hogwild.py
 	$(BIN)/python benchmarks/peers.py
 	$(BIN)/python benchmarks/goodput.py
