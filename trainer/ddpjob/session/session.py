@@ -56,10 +56,10 @@ def prepare_process(call: str | None = None) -> None:
             f"{last.call} was called before in this process. A script may start several runs, but all in the same way."
         )
     elif last.has_open_loop() or not last.was_used:
+        state = "is still in its loop" if last.has_open_loop() else "has not trained yet"
         raise Error(
-            f"{call} was called before in this process, and that run "
-            f"{'is still in its loop' if last.has_open_loop() else 'has not trained yet'}. Keep what it returned, and use "
-            "that. To train several models in turn, as in a k-fold, finish one run before starting the next."
+            f"{call} was called before in this process, and that run {state}. Keep what it returned, and use that. "
+            "To train several models in turn, as in a k-fold, finish one run before starting the next."
         )
 
 
