@@ -98,7 +98,7 @@ def test_each_protect_is_a_run_that_resumes_with_the_plain_scripts_bits(tmp_path
             for _ in guard(range(2)):
                 for x in guard(loader):
                     if dies and (fold, guard.step) == (1, 5):
-                        die_after_a_commit(guard.output_dir)
+                        die_after_a_commit(guard.own_dir)
                     step(model, optimizer, x)
                 scheduler.step()
             results.append(model.state_dict())
@@ -134,6 +134,17 @@ def test_an_ended_run_lets_go_of_its_model_and_its_files(tmp_path):
     for are_gone, more_files in on_workers(2, sweep):
         assert all(are_gone)
         assert more_files < 10  # a thread may not have closed its own yet
+
+
+def test_a_later_run_shares_the_output_folder_and_must_say_whose_checkpoint_it_loads(tmp_path):
+    def script():
+        first, second = trained(tmp_path, 2)[0], trained(tmp_path, 3)[0]
+        assert (first.own_dir, second.output_dir, second.own_dir) == (tmp_path, tmp_path, tmp_path / "run-2")
+        with pytest.raises(ddpjob.Error, match="not clear whose weights"):
+            ddpjob.load_weights(second.output_dir / "checkpoints/best")
+        return [ddpjob.load_weights(each / "checkpoints/best") for each in (tmp_path / "run-1", second.own_dir)]
+
+    torch.testing.assert_close(on_one_worker(script), [plain(0, 2), plain(0, 3)])
 
 
 def init_in_a_loop(run, folder):

@@ -83,7 +83,9 @@ class Run:
 
     def __init__(self, worker: Worker) -> None:
         self.device = worker.session.group.device
-        self.output_dir: Path = worker.session.output_dir
+        self.output_dir: Path = worker.session.shared_dir
+        # It has the checkpoints, the metrics and the log. A later run of the script has a subfolder of `output_dir`.
+        self.own_dir: Path = worker.session.output_dir
         self.log = worker.session.log
         self._act_as(worker)
 

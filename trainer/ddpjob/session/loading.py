@@ -2,10 +2,12 @@
 
 import logging
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from ddpjob.session import runs
 from ddpjob.session.group import Group
 from ddpjob.session.session import Session
 from ddpjob.state import weights
@@ -19,6 +21,7 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
     """
     if Session.active is not None:
         Session.active.wait_for_rank_0()
+        path = runs.path_to_load(Path(path), Session.active.shared_dir, Session.active.output_dir)
     return weights.read(path)
 
 

@@ -16,17 +16,19 @@ from ddpjob.wire.settings import SEED_FILE, JobSettings
 _OURS = "ddpjob"
 
 
-def make_folder(chosen: str | os.PathLike[str] | None, earlier: EarlierRuns) -> Path:
+def make_folder(chosen: str | os.PathLike[str] | None, earlier: EarlierRuns) -> tuple[Path, Path]:
+    """The script's output folder, and the run's own. They differ where an earlier run has taken the first."""
     new = f"ddpjob-runs/{datetime.datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
-    folder = earlier.folder_for(Path(new if chosen is None else chosen).expanduser().absolute())
-    if reason := why_no_output_folder(folder):
+    shared = Path(new if chosen is None else chosen).expanduser().absolute()
+    folder = earlier.folder_for(shared)
+    if reason := why_no_output_folder(shared):
         raise Error(f"{reason}.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise Error(f"cannot write to the output folder {folder}: {error.strerror}. Choose another one.") from None
-    return folder
+    return shared, folder
 
 
 def leave_seed(settings: JobSettings, group: Group) -> None:

@@ -7,6 +7,7 @@ import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from ddpjob.errors import Error
 from ddpjob.files import leave_file
 from ddpjob.state.cursor import Cursor
 
@@ -27,6 +28,17 @@ class EarlierRuns:
     def folder_for(self, chosen: Path) -> Path:
         is_taken = chosen.resolve() in self.folders
         return chosen / f"run-{len(self.folders) + 1}" if is_taken else chosen
+
+
+def path_to_load(path: Path, shared: Path, own: Path) -> Path:
+    """In a later run, `run.output_dir / "checkpoints/best"` would give the first run's weights without a word."""
+    whole, first = path.absolute(), shared / "run-1"
+    if own != shared and (whole == shared or whole.is_relative_to(shared / "checkpoints")):
+        raise Error(
+            f"several runs of this script share {shared}, so it is not clear whose weights {path} means. For this "
+            f"run's, begin the path with own_dir in place of output_dir. For the first run's, begin it with {first}."
+        )
+    return shared / whole.relative_to(first) if whole.is_relative_to(first) and not first.exists() else path
 
 
 def note_break(folder: Path, cursor: Cursor) -> None:

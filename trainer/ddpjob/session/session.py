@@ -94,7 +94,10 @@ class Session:
         self.lockstep = Lockstep(group)
         # Why a fault may change the result.
         self.inexact: str | None = None
-        self.output_dir: Path = group.decide(0, lambda: output.make_folder(output_dir or settings.output_dir, earlier))
+        folders = group.decide(0, lambda: output.make_folder(output_dir or settings.output_dir, earlier))
+        # For the script's own files, and for this run's checkpoints, metrics and log.
+        self.shared_dir: Path = folders[0]
+        self.output_dir: Path = folders[1]
         self.log = output.make_log(group.rank, self.output_dir)
         if group.is_main and settings.output_dir is None:
             self.log.info("the output folder is %s", self.output_dir)

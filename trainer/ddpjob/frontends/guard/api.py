@@ -111,7 +111,9 @@ class Guard:
     """Wraps the script's loops, so that they start where the run left off."""
 
     def __init__(self, session: Session, nest: Nest) -> None:
-        self.output_dir: Path = session.output_dir
+        self.output_dir: Path = session.shared_dir
+        # It has the checkpoints, the metrics and the log. A later run of the script has a subfolder of `output_dir`.
+        self.own_dir: Path = session.output_dir
         self._session = session
         self._nest = nest
 

@@ -136,7 +136,7 @@ class Worker:
         self.session.save(name, self.loop.running)
 
     def export(self, model: torch.nn.Module, path: str | os.PathLike[str], example: Any) -> Path:
-        session, target = self.session, self.session.output_dir / path
+        session, target = self.session, self.session.shared_dir / path
         export.check(target, example)
         if session.is_resuming and self.loop.loops_begun:  # an earlier attempt has exported the weights of that time
             return target
