@@ -116,7 +116,7 @@ class FetchWatch:
         self.state.set_baseline()
         self.has_changed = False
         attributes = self.state.attributes()
-        self._owners = list({id(each.owner): each.owner for each in attributes.values() if each.owner}.values())
+        self._counters = [each for each in attributes.values() if each.name and type(each.value) in (int, float)]
         self._generators = [each.value for each in attributes.values() if randomness.is_generator(each.value)]
         self._numbers: list[Any] = []
         self._draws: list[Any] = []
@@ -138,7 +138,7 @@ class FetchWatch:
         self._is_first = False
 
     def _read_numbers(self) -> list[Any]:
-        return [each for owner in self._owners for each in list(owner.values()) if type(each) in (int, float)]
+        return [(owner or {}).get(name, default) for default, owner, name in self._counters]
 
     def _read_tallies(self) -> dict[str, Digest]:
         """Such as visits by sample. A container of anything but integers is taken for a cache."""
@@ -226,7 +226,7 @@ def _refill(current: Any, value: Any) -> bool:
 
 
 def _walk(item: Any, path: str, seen: set[int], depth: int, may_write: bool) -> Iterator[tuple[str, Attribute]]:
-    kind = type(item)  # `isinstance` would run the code of proxies
+    kind: Any = type(item)  # `isinstance` would run the code of proxies
     if kind in values.PLAIN or id(item) in seen or not depth or issubclass(kind, _NO_PARTS):
         return
     seen.add(id(item))
@@ -254,7 +254,7 @@ def _walk(item: Any, path: str, seen: set[int], depth: int, may_write: bool) -> 
             yield f"{path}.", Attribute(None, owner)  # so that an attribute which is set later finds its object
             # A class's default counts as the object's value, until the object has its own.
             for name, part in [*origins.defaults_of(kind).items(), *parts]:
-                if not randomness.is_generator(part):
+                if not randomness.is_generator(part) and name not in origins.statistics_of(kind):
                     yield f"{path}.{name}", Attribute(part, owner, name)
     for name, part in parts:
         yield from _walk(part, f"{path}.{name}", seen, depth - 1, may_write)

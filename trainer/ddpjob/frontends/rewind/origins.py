@@ -1,7 +1,9 @@
 """Tells the script's own code from that of libraries, and finds what it reads from outside its arguments."""
 
 import contextlib
+import dis
 import functools
+import itertools
 import sys
 import sysconfig
 import types
@@ -71,3 +73,19 @@ def defaults_of(kind: type) -> dict[str, Any]:
         for name, each in list(vars(base).items())
         if not name.startswith("__") and not hasattr(type(each), "__get__")
     }
+
+
+@functools.cache
+def statistics_of(kind: type) -> frozenset[str]:
+    """The attributes that a dataset only adds to as it fetches, as in `self.loads += 1`. No sample depends on them."""
+    added_to: set[str] = set()
+    read: set[str] = set()
+    for function in functions_of(kind):
+        for before, each in itertools.pairwise(dis.get_instructions(function)):
+            if isinstance(each.argval, types.CodeType):
+                read |= names_in(each.argval)
+            elif each.opname == "LOAD_ATTR":
+                is_added_to = before.opname in ("COPY", "DUP_TOP") and function.__name__.startswith("__getitem")
+                (added_to if is_added_to else read).add(each.argval)
+    properties = [each.fget for base in kind.__mro__ for each in vars(base).values() if type(each) is property]
+    return frozenset(added_to.difference(read, *(names_in(f.__code__) for p in properties for f in functions_of(p))))
