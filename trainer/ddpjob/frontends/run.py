@@ -26,6 +26,8 @@ from ddpjob.state.cursor import Cursor
 from ddpjob.trackers import followers
 from ddpjob.wire.settings import JobSettings
 
+_NO_PART: Any = object()
+
 
 def init(
     seed: int = 0,
@@ -39,9 +41,10 @@ def init(
     """Joins the other workers, picks the device, and gives every rank the same random state. Collective.
 
     A job supplies `output_dir` and `checkpoint_every_steps`. Outside one, the output goes to a new folder under
-    `ddpjob-runs/`, and a given `output_dir` resumes what it holds.
+    `ddpjob-runs/`, and a given `output_dir` resumes what it holds. A later call ends this run and starts another,
+    in the subfolder `run-<n>` unless it is given a folder of its own.
     """
-    prepare_process()
+    prepare_process("ddpjob.init")
     if precision not in models.PRECISIONS:
         raise Error(f"precision={precision!r} is unknown. Use one of {', '.join(models.PRECISIONS)}.")
     if strategy not in ("ddp", "data_parallel"):
@@ -80,7 +83,9 @@ class Run:
 
     def __init__(self, worker: Worker) -> None:
         self.device = worker.session.group.device
-        self.output_dir: Path = worker.session.output_dir
+        self.output_dir: Path = worker.session.shared_dir
+        # It has the checkpoints, the metrics and the log. A later run of the script has a subfolder of `output_dir`.
+        self.own_dir: Path = worker.session.output_dir
         self.log = worker.session.log
         self._act_as(worker)
 
@@ -104,18 +109,21 @@ class Run:
         global_batch_size: int | None = None,
         train: bool = True,
         accumulate: bool = True,
+        sharded: bool = False,
         sync_batch_norm: bool = False,
         ddp_kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         """Makes models, optimizers, schedulers and loaders part of the run, and resumes them. Collective.
 
         Returns them in the same order, or the one object if there is one. `train=False` makes evaluation loaders.
+        `sharded=True` says that each rank's loader holds its own part of the data, and is to be read whole.
         """
         prepared = self._trainer.prepare(
             *objects,
             global_batch_size=global_batch_size,
             train=train,
             accumulate=accumulate,
+            sharded=sharded,
             sync_batch_norm=sync_batch_norm,
             ddp_kwargs=ddp_kwargs,
         )
@@ -135,9 +143,13 @@ class Run:
             raise Error("run.steps needs the training loader that run.prepare returned.")
         return Rounds(functools.partial(self._trainer.loop.steps, loader, whole("the number of steps", count, 0)))
 
-    def backward(self, loss: torch.Tensor, **options: Any) -> None:
-        """`loss.backward(**options)` for a mean loss, right under accumulation and mixed precision. Collective."""
-        self._trainer.body.backward(loss, **options)
+    def backward(self, loss: torch.Tensor, *, weight: float | torch.Tensor | None = None, **options: Any) -> None:
+        """`loss.backward(**options)` for a mean loss, right under accumulation and mixed precision. Collective.
+
+        The loss counts as a mean over the batch's samples. If it is a mean over something else, such as tokens,
+        `weight` is how many of those this batch has. Then every rank must give one, in every batch.
+        """
+        self._trainer.body.backward(loss, weight, **options)
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         """Clips the whole step's gradient and returns its norm, or 0 on an earlier micro-batch. Not collective."""
@@ -147,9 +159,12 @@ class Run:
         """To the status, Prometheus, metrics.jsonl and the trackers. Never waits for the GPU. Not collective."""
         self._trainer.report(values)
 
-    def gather(self, value: Any) -> Any:
-        """All ranks' tensors, joined along the first dimension, or a list of all ranks' objects. Collective."""
-        return self._trainer.gather(value)
+    def gather(self, value: Any = _NO_PART, *more: torch.Tensor) -> Any:
+        """All ranks' tensors, joined along the first dimension, or a list of all ranks' objects. Collective.
+
+        `run.gather(*parts)` takes any number of tensors, so it also works on a rank that has had no batch.
+        """
+        return self._trainer.gather(*(() if value is _NO_PART else (value, *more)))
 
     def save(self, name: str | None = None) -> None:
         """Commits a checkpoint at the end of this step, or at once outside a loop. Rank 0's call counts.

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import pickle
 import socket
@@ -17,6 +18,8 @@ from ddpjob.errors import Error
 from ddpjob.linux.names import without_dns
 from ddpjob.state.layout import as_bytes, as_tensor
 from ddpjob.wire.channel import SOCKET_VARIABLE
+
+_meetings = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,12 @@ class Group:
         local_rank = nodes[: group.rank].count(nodes[group.rank])
         return dataclasses.replace(group, local_rank=local_rank, local_size=nodes.count(nodes[0]))
 
+    def for_run(self, number: int) -> "Group":
+        """So that `main_first` does not take an earlier run's word for this one's."""
+        if number == 1 or self._store is None:
+            return self
+        return dataclasses.replace(self, _store=dist.PrefixStore(f"run-{number}", self._store))  # type: ignore[attr-defined]
+
     @property
     def device(self) -> torch.device:
         return self.devices[0]
@@ -75,6 +84,11 @@ class Group:
     @property
     def is_main(self) -> bool:
         return self.rank == 0
+
+    @property
+    def store(self) -> Any:
+        """For what ranks tell each other without a collective."""
+        return self._store
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's value. Collective. PyTorch's own object collectives need NumPy, which an image may lack."""
@@ -144,7 +158,9 @@ def _meet() -> tuple[Any, int, int]:
     # An agent gives the master as an address. Other launchers may give a name.
     with without_dns() if os.environ.get("DDPJOB_NODE_IPS") else contextlib.nullcontext():
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))  # type: ignore[attr-defined]
-    return dist.PrefixStore("default_pg", store), rank, size  # type: ignore[attr-defined]
+    # A script may destroy its group between two runs, and the store still has the addresses of that one.
+    prefix = f"default_pg{next(_meetings) or ''}"
+    return dist.PrefixStore(prefix, store), rank, size  # type: ignore[attr-defined]
 
 
 def _choose_device(gpus_per_node: int | None, local_rank: int, local_size: int) -> torch.device:

@@ -9,29 +9,43 @@ import torch
 
 from ddpjob.errors import Error
 from ddpjob.session import model_state
+from ddpjob.session.extras import Extras
 from ddpjob.session.resume import Stored
 from ddpjob.state import trees
+from ddpjob.state.apart import TrainedWeights, apart_key
 from ddpjob.state.cursor import Cursor
 from ddpjob.state.frozen import FrozenPart
 from ddpjob.state.keys import Key, Kind
 
-# They come and go with the precision and the number of workers.
-_MAY_GO = (Kind.SCALER, Kind.BUCKETS, Kind.BUFFERS)
+# They come and go with the precision, the number of workers and the script's variables.
+_MAY_GO = (Kind.SCALER, Kind.BUCKETS, Kind.BUFFERS, Kind.EPOCH, Kind.GENERATORS)
 
 
 class Registry:
     """Objects are matched with a checkpoint's by their kind and their order, or by their name."""
 
-    def __init__(self, cursor: Cursor, stored: Stored | None, log: logging.Logger, restores_early: bool = True) -> None:
+    def __init__(
+        self,
+        cursor: Cursor,
+        stored: Stored | None,
+        log: logging.Logger,
+        restores_early: bool = True,
+        extras: Extras | None = None,
+    ) -> None:
         """Without `restores_early`, only `finish_resume` changes an object."""
         # The replicated ones, and those that are this rank's own.
         self.objects: dict[Key, Any] = {}
         self.own: dict[Key, Any] = {}
         self.frozen: dict[Key, FrozenPart] = {}
+        # Those of `objects` that are not equal on all ranks after all.
+        self.differing: set[Key] = set()
         self._cursor = cursor
         self._stored = stored
         self._log = log
         self._restores_early = restores_early
+        self._extras = extras
+        # Optimizers that cannot be loaded yet.
+        self._waiting: list[Key] = []
 
     @property
     def is_resuming(self) -> bool:
@@ -60,18 +74,48 @@ class Registry:
         else:
             self.frozen[key] = FrozenPart(item)
         self.objects[key] = item
+        if self._extras is not None:
+            self._extras.add(key, item)
         if not self._restores_early:
             return
         if self._stored is not None and self.restores_at_once:
-            self._restore(self._stored, key)
+            if kind is Kind.OPTIMIZER:
+                self._waiting.append(key)
+            else:
+                self._restore(self._stored, key)
+                self._restore_apart(self._stored, key)
+            self._restore_ready_optimizers(self._stored)
         elif self._stored is not None and kind is Kind.MODEL:
             with contextlib.suppress(Error):
                 self._restore(self._stored, key)
+
+    def restore_groups(self) -> None:
+        """Once all models are added: an optimizer gets the parameters that the script gave it during the run."""
+        if self._stored is not None and self._extras is not None:
+            self._extras.restore_groups(self._stored.extras)
+        while self._stored is not None and self._waiting:
+            self._restore(self._stored, self._waiting.pop(0))
+
+    def set_apart(self, key: Key) -> Any:
+        """Makes a replicated object part of this rank's own state too, and returns what stands for it there."""
+        item = self.objects[key]
+        self.differing.add(key)
+        return self.own.setdefault(apart_key(key), TrainedWeights(item) if key.kind is Kind.MODEL else item)
 
     def stored_own(self, key: Key) -> Any:
         """The state that one of this rank's own objects is to get, or None."""
         part = self._stored and self._stored.part
         return part.state_of(key) if part and key in part.keys else None
+
+    def restore_for_now(self) -> None:
+        """What `add` could not restore yet, for code that runs before `finish_resume`. Collective."""
+        self.restore_groups()
+        if (stored := self._stored) is not None and not self.restores_at_once:
+            for key in self.objects:
+                if key in stored.objects and key.kind in (Kind.MODEL, Kind.REGISTERED, Kind.EPOCH):
+                    with contextlib.suppress(Error):
+                        self._restore(stored, key)
+                        self._restore_apart(stored, key)
 
     def finish_resume(self, thorough: bool) -> None:
         """Code since `add` may have changed what that restored. Only `thorough` reads an optimizer's state again."""
@@ -79,6 +123,7 @@ class Registry:
         if stored is None:
             return
         own_keys, known = stored.part.keys if stored.part else [], self.objects.keys() | self.own.keys()
+        own_keys = [key for key in own_keys if key.kind is not Kind.APART]
         if missing := [
             str(key) for key in (*stored.objects, *own_keys) if key not in known and key.kind not in _MAY_GO
         ]:
@@ -87,13 +132,21 @@ class Registry:
                 "protected. Do that before the loop, or use another output folder."
             )
         is_second_time = self._restores_early and self._cursor.loop == 0
+        if self._extras is not None:
+            self._extras.restore_groups(stored.extras)
         for key, item in self.objects.items():
-            if is_second_time and key.kind is Kind.OPTIMIZER and not thorough:
+            if key in self._waiting:
+                self._waiting.remove(key)
+                self._restore(stored, key)
+            elif is_second_time and key.kind is Kind.OPTIMIZER and not thorough:
                 # A new scheduler resets the learning rate, and preparing the model may have moved it.
                 groups = stored.state_of(key, part="param_groups")
                 _load_optimizer(item, {"state": item.state_dict()["state"], "param_groups": groups})
             elif not is_second_time or (key in stored.objects and key.kind is not Kind.LOADER):
                 self._restore(stored, key)
+            self._restore_apart(stored, key)
+        if self._extras is not None:
+            self._extras.restore(stored.extras)
         for key, item in self.own.items():
             if stored.part and key in own_keys:
                 item.load_state_dict(stored.part.state_of(key))
@@ -101,12 +154,29 @@ class Registry:
                 self._log.warning("%s holds no %s, which starts afresh", stored.origin, key)
         stored.release()
 
+    def _restore_ready_optimizers(self, stored: Stored) -> None:
+        if any(key.kind is Kind.SCHEDULER and key not in self.objects for key in stored.objects):
+            return
+        for key in list(self._waiting):
+            if self._extras is None or self._extras.can_load(key, stored.extras):
+                self._waiting.remove(key)
+                self._restore(stored, key)
+
+    def _restore_apart(self, stored: Stored, key: Key) -> None:
+        if stored.part is None or apart_key(key) not in stored.part.keys:
+            return
+        own, state = self.set_apart(key), stored.part.state_of(apart_key(key))
+        if key.kind is Kind.OPTIMIZER:
+            _load_optimizer(own, state)
+        else:
+            own.load_state_dict(state)
+
     def _restore(self, stored: Stored, key: Key) -> None:
         item, kind = self.objects[key], key.kind
         if key not in stored.objects:
             if kind in (Kind.REGISTERED, Kind.SCALER):
                 self._log.warning("%s holds no %s, which starts afresh", stored.origin, key)
-            elif kind not in (Kind.LOADER, Kind.BUCKETS):
+            elif kind not in (Kind.LOADER, Kind.BUCKETS, Kind.EPOCH):
                 raise Error(
                     f"{stored.origin} holds no {key}, so it is of another script. Use another output folder, "
                     "with checkpoint.initFrom if you want to start from its weights."

@@ -6,6 +6,7 @@ A safe point is a moment between two steps at which the state may be saved. A se
 import atexit
 import contextlib
 import functools
+import gc
 import os
 import sys
 import time
@@ -16,12 +17,14 @@ from typing import Any, ClassVar
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpjob.errors import Error
-from ddpjob.session import output, resume
+from ddpjob.session import output, resume, runs
 from ddpjob.session.agent_link import EXIT_SECONDS
 from ddpjob.session.call_states import CallStates
+from ddpjob.session.extras import Extras
 from ddpjob.session.freezer import Freezer
 from ddpjob.session.group import Group
 from ddpjob.session.keeper import keeper_for
+from ddpjob.session.lockstep import Lockstep
 from ddpjob.session.registry import Registry
 from ddpjob.session.reports import Reports
 from ddpjob.session.saver import Saver
@@ -41,14 +44,23 @@ from ddpjob.wire.messages import Inexact, Recording
 from ddpjob.wire.settings import JobSettings
 
 
-def prepare_process() -> None:
-    """Before a front end looks at its arguments: from here on, an Error is shown without our frames."""
-    if Session.active is not None:
+def prepare_process(call: str | None = None) -> None:
+    """Before a front end looks at its arguments: from here on, an Error is shown without our frames.
+
+    A front end that names its `call` may follow an earlier run of the same call.
+    """
+    if (last := Session.active) is None:
+        LastWords().speak_when_uncaught()
+    elif last.call != call:
         raise Error(
-            f"{Session.active.call} was called before in this process. Keep what it returned, and use that. "
-            "To train several models in turn, as in a k-fold, run one job for each."
+            f"{last.call} was called before in this process. A script may start several runs, but all in the same way."
         )
-    LastWords().speak_when_uncaught()
+    elif last.has_open_loop() or not last.was_used:
+        state = "is still in its loop" if last.has_open_loop() else "has not trained yet"
+        raise Error(
+            f"{call} was called before in this process, and that run {state}. Keep what it returned, and use that. "
+            "To train several models in turn, as in a k-fold, finish one run before starting the next."
+        )
 
 
 def exits_cleanly() -> bool:
@@ -57,7 +69,7 @@ def exits_cleanly() -> bool:
 
 
 class Session:
-    # A process has one at most.
+    # The latest. A process has one at a time.
     active: ClassVar["Session | None"] = None
 
     def __init__(
@@ -70,12 +82,22 @@ class Session:
         trackers: Sequence[str] = (),
     ) -> None:
         """Finds the state to resume from. Collective. `call` is the script's, and `start` is for a new run."""
+        earlier = self._earlier = Session.active._end(group) if Session.active else runs.EarlierRuns()
         self.call = call
-        self.group = group
+        self.group = group = group.for_run(len(earlier.folders) + 1)
+        # The front end sets both: whether a loop is open, also one that does not train, and what to undo after the run.
+        self.has_open_loop: Callable[[], bool] = lambda: False
+        self.at_end = contextlib.ExitStack()
+        self._has_left_loop = False
         self.is_closed = False
+        self.is_in_loop = False
+        self.lockstep = Lockstep(group)
         # Why a fault may change the result.
         self.inexact: str | None = None
-        self.output_dir: Path = group.decide(0, lambda: output.make_folder(output_dir or settings.output_dir))
+        folders = group.decide(0, lambda: output.make_folder(output_dir or settings.output_dir, earlier))
+        # For the script's own files, and for this run's checkpoints, metrics and log.
+        self.shared_dir: Path = folders[0]
+        self.output_dir: Path = folders[1]
         self.log = output.make_log(group.rank, self.output_dir)
         if group.is_main and settings.output_dir is None:
             self.log.info("the output folder is %s", self.output_dir)
@@ -83,7 +105,7 @@ class Session:
             self.log.warning("output_dir=%s is used, and not the job's own %s", self.output_dir, settings.output_dir)
 
         volume = Volume(Store(self.output_dir, settings.checkpoint_keep), self.log.warning)
-        keeper = keeper_for(call, group.rank, volume)
+        keeper = keeper_for(call, group.rank, volume, earlier.steps)
         stored = resume.find(group, keeper.slots, keeper.volume.store, self.log)
         self.cursor = stored.cursor if stored else start
         # How many ranks had a part in the stored state, or 0.
@@ -96,8 +118,9 @@ class Session:
         if stored:
             self.log.info("resuming at step %d from %s", self.cursor.step, stored.origin)
         self.counters = keeper.counters
-        self.registry = Registry(self.cursor, stored, self.log)
-        self.stopwatch = Stopwatch(self.counters, group.device, settings.furthest_step)
+        self.extras = Extras(group.size, settings.attempt > 1, self.log if group.is_main else None, self.admit)
+        self.registry = Registry(self.cursor, stored, self.log, extras=self.extras)
+        self.stopwatch = Stopwatch(self.counters, group.device, settings.furthest_step - earlier.steps)
         self._keeper = keeper
         self.calls = CallStates(group, keeper, self.log)
         self._reports = Reports(keeper, group.device, group.rank in (0, group.local_size), self.log)
@@ -108,12 +131,33 @@ class Session:
         self._schedule = Schedule(group, keeper, settings, self.cursor.step)
         self._writer = Writer(keeper, group.device, settings.attempt, self._capture, self.log)
         self._freezer = Freezer(volume.store.frozen, self._writer.report_problem, self.admit)
-        self._saver = Saver(group.rank, self.registry.own, self._schedule, self._writer, self.stopwatch)
+        self._saver = (
+            SetSaver(self, self._schedule, self._writer, self.stopwatch)
+            if group.size > 1
+            else Saver(group.rank, self.registry.own, self._schedule, self._writer, self.stopwatch)
+        )
         # A step is finished, but code that belongs to it may still run.
         self._step_is_pending = False
         self._wait_for_rank_0: Callable[[], None] | None = None
+        # The stored state is from a `break`, after which the script had gone on to its next run.
+        self._left_loop = self.cursor.loop if stored and self._was_left() else None
+        if earlier.inexact:
+            self.admit(earlier.inexact, is_news=False)
         Session.active = self
         atexit.register(self._close, os.getpid())
+        if earlier.folders:
+            gc.collect()  # a run's objects refer to each other, and an earlier one's model may fill the device
+
+    @property
+    def was_used(self) -> bool:
+        """A run of `ddpjob.init` that only evaluates counts too."""
+        has_prepared = any(key.kind is not Kind.SCALER for key in self.registry.objects)
+        return bool(self.counters.began_at) or (self.call == FIRST_CALL and has_prepared)
+
+    @property
+    def stays_left(self) -> bool:
+        """The current loop must not go on, though it has rounds left."""
+        return self._left_loop == self.cursor.loop
 
     @property
     def is_resuming(self) -> bool:
@@ -128,9 +172,8 @@ class Session:
 
     def track(self, kind: Kind, item: Any, name: str | None = None) -> None:
         """Makes `item` part of the state. Collective."""
+        self._refuse_if_ended()
         self.registry.add(kind, item, name)
-        if kind.is_per_rank and self.group.size > 1 and not isinstance(self._saver, SetSaver):
-            self._saver = SetSaver(self.group, self.registry.own, self._schedule, self._writer, self.stopwatch)
 
     def track_wrapper(self, ddp: DistributedDataParallel) -> None:
         """So that it sums gradients in the same order after a resume. Collective."""
@@ -149,16 +192,21 @@ class Session:
 
     def restore(self, thorough: bool = False) -> None:
         """Puts the state back once more, where the interrupted loop carries on. Collective."""
+        self._refuse_if_ended()
         if self.is_resuming:  # an earlier attempt has reported all this, at the step of that time
             self._reports.discard_row()
         self.registry.finish_resume(thorough)
         self._freezer.after_resume(self.registry.frozen.values())
 
     def begin_loop(self) -> None:
-        counters, step = self.counters, self.cursor.step
+        self._refuse_if_ended()
+        self.extras.begin_loop()
+        self.is_in_loop = not self.stays_left
+        counters, step, self._has_left_loop = self.counters, self.cursor.step, False
         self._reports.end_step(step)
         counters.step, counters.passed_step, counters.epoch, counters.total_steps = step, step, self.cursor.epoch, 0
         self.stopwatch.begin_loop(step)
+        self._saver.before_loop()
         counters.note_progress()
 
     def step_done(self, count: int = 1) -> None:
@@ -179,14 +227,17 @@ class Session:
     def safe_point(self, can_save: Callable[[], bool] = lambda: True, without_step: bool = False) -> None:
         """Saves or pauses, if that is due. It acts once per step, unless `without_step` or a request says so."""
         if self._step_is_pending or without_step or self._schedule.has_requests:
-            self._step_is_pending, step = False, self.cursor.step
+            is_first, self._step_is_pending, step = self._step_is_pending, False, self.cursor.step
             self._reports.end_step(step)
+            if is_first:
+                self._saver.after_step(step)
             if can_save():
-                self._saver.at_safe_point(step)
+                self._saver.at_safe_point(step, is_first)
             self.counters.passed_step = step
 
     def end_loop(self, all_wait: bool = True) -> None:
         """The loop has run to its end. Rank 0 commits, and waits for that. Collective."""
+        self._after_loop()
         self._step_is_pending, step = False, self.cursor.step
         self._reports.end_step(step)
         self._reports.flush()
@@ -196,7 +247,8 @@ class Session:
 
     def leave_loop(self) -> None:
         """The script has left the loop, by a `break` or an exception."""
-        self._step_is_pending = False
+        self._after_loop()
+        self._step_is_pending, self._has_left_loop = False, True
         self._reports.end_step(self.cursor.step)
         with self._freezer.reading_all():  # this snapshot may become the last checkpoint
             self._saver.after_leaving_loop(self.cursor.step)
@@ -204,6 +256,7 @@ class Session:
 
     def abandon_loop(self) -> None:
         """The script has left the loop in a state that must not be saved."""
+        self._after_loop()
         self._step_is_pending = False
         self._saver.after_abandoning_loop()
 
@@ -215,6 +268,7 @@ class Session:
 
     def save(self, name: str | None, is_in_loop: bool) -> None:
         """A checkpoint at the next safe point, or at once outside a loop."""
+        self._refuse_if_ended()
         if self.is_resuming:  # an earlier attempt has done this, with the state of that time
             return
         if not is_in_loop and name is None and sys.exc_info()[0] is not None:
@@ -227,6 +281,7 @@ class Session:
 
     def save_as(self, name: str) -> None:
         """A named checkpoint of the replicated state as it is now, in the middle of a step too."""
+        self._refuse_if_ended()
         check_name(name)
         if not self.is_resuming:
             step = self.cursor.step
@@ -238,6 +293,7 @@ class Session:
                 self._wait_for_rank_0 = functools.partial(self.group.main_first, f"save {name} {step}", lambda: None)
 
     def report(self, values: Mapping[str, Any]) -> None:
+        self._refuse_if_ended()
         self._reports.add(values)
 
     def end_report(self) -> None:
@@ -258,6 +314,42 @@ class Session:
     def work(self) -> None:
         self.stopwatch.work()
 
+    def _after_loop(self) -> None:
+        self.is_in_loop = False
+        self.lockstep.stop()
+
+    def _refuse_if_ended(self) -> None:
+        if Session.active is not self:
+            raise Error(
+                f"this run has ended, since {self.call} was called again. Train, save and report before that call, "
+                "or use what it returned."
+            )
+
+    def _was_left(self) -> bool:
+        return bool(self.group.decide(0, lambda: runs.was_left_at(self.output_dir, self.cursor)))
+
+    def _end(self, group: Group) -> runs.EarlierRuns:
+        """Before the script's next run, whose `group` this is. Collective."""
+        if not self.is_closed:  # or the next run has failed to start before
+            group.exchange(None)  # every rank has come here, so no fault has ended the last loop
+            self._saver.settle()
+            if failure := next(filter(None, group.exchange(self._saver.failure)), None):
+                raise Error(failure)
+            if group.is_main:
+                if self._has_left_loop and self.call == FIRST_CALL:  # a guard's own state says so
+                    runs.note_break(self.output_dir, self.cursor)
+                self._keeper.commit_provisional()
+            atexit.unregister(self._close)
+            self._shut(is_clean=True)
+            group.exchange(None)  # the next hello makes an agent clear its slots
+            self._saver.hang_up()
+            self._reports.let_go()
+            if self._writer.slots is not None:
+                self._writer.slots.unmap()
+            self._keeper.let_go()
+            self.at_end.close()
+        return self._earlier.plus(self.output_dir, self.cursor.step, self.inexact)
+
     def _let_rank_0_finish(self, all_wait: bool) -> None:
         self._wait_for_rank_0 = functools.partial(self.group.main_first, f"loop {self.cursor.loop}", lambda: None)
         if all_wait or self.group.is_main:
@@ -268,14 +360,21 @@ class Session:
         lines = self._reports.before_snapshot(carries_lines=commit or not self.group.is_main)
         frozen = {} if self.call == FIRST_CALL else self.registry.frozen  # people read the files of a `Run`
         seconds = self._freezer.before_capture(frozen.values(), thorough)
-        return capture(self.cursor, self.registry.objects, lines, self.call, frozen, seconds)
+        return capture(self.cursor, self.registry.objects, lines, self.call, frozen, seconds, self.extras.state_dict())
 
     def _close(self, pid: int) -> None:
         if os.getpid() != pid:  # a fork of the script
             return
+        self._shut(is_clean := exits_cleanly())
+        # It was found after a `break`, or the script has caught the Error.
+        if is_clean and self.group.is_main and self._saver.failure is not None:
+            LastWords().fail_at_exit(Error(self._saver.failure))
+
+    def _shut(self, is_clean: bool) -> None:
         self.is_closed = True
+        self._after_loop()
         self.counters.allow(EXIT_SECONDS)
-        if is_clean := exits_cleanly():
+        if is_clean:
             self.work()
             self._reports.end_step(self.cursor.step)
         self._reports.close(is_clean)

@@ -2,13 +2,13 @@
 
 import atexit
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from ddpjob import errors
 from ddpjob.errors import Error
 from ddpjob.frontends.guard import counting, frames
 from ddpjob.frontends.guard.loops import Stage
@@ -35,9 +35,10 @@ def protect(*objects: Any, output_dir: str | os.PathLike[str] | None = None, **n
     arrays, and dicts and lists. All are restored in place. Call it just before the loop.
 
     A job supplies `output_dir`. Outside one, the output goes to a new folder under `ddpjob-runs/`, and a given
-    `output_dir` resumes what it holds.
+    `output_dir` resumes what it holds. A later call ends this run and starts another, in the subfolder `run-<n>` unless
+    it is given a folder of its own.
     """
-    prepare_process()
+    prepare_process("ddpjob.protect")
     protected, settings = Protected(objects, named), JobSettings.from_environment()
     group = Group.adopt(protected.device)
     session = Session("ddpjob.protect", group, settings, output_dir, Cursor(0, group.size))
@@ -47,15 +48,20 @@ def protect(*objects: Any, output_dir: str | os.PathLike[str] | None = None, **n
     for model in protected.models:
         session.track(Kind.MODEL, model)
         session.track(Kind.BUFFERS, Buffers(model))
+    session.extras.more_parameters = protected.bare_tensors()
+    for scheduler in protected.schedulers():
+        session.extras.add_scheduler(scheduler)
     for optimizer in protected.optimizers:
         session.track(Kind.OPTIMIZER, optimizer)
+    session.registry.restore_groups()
     for key, holder in protected.holders.items():
         session.track(Kind.OBJECT, holder, key)
     nest = Nest(session, protected)
     session.track(Kind.GUARD, nest.place)
     if session.is_resuming:
         _begin_resume(session, protected, nest)
-    atexit.register(_at_exit, nest, os.getpid())
+    at_exit = atexit.register(functools.partial(_at_exit, nest, os.getpid()))
+    session.at_end.callback(atexit.unregister, at_exit)
     return Guard(session, nest)
 
 
@@ -98,18 +104,16 @@ def _at_exit(nest: Nest, pid: int) -> None:
     nest.leave_all()
     # A script that ends before it is back in its loop would succeed with a model that is half trained.
     if nest.way_back is not None and nest.way_back.was_training:
-        error = nest.way_back.lost()
-        LastWords().of_exception(error)
-        sys.stdout.flush()
-        print(errors.describe(error), end="", file=sys.stderr, flush=True)
-        os._exit(1)  # an exception in an `atexit` handler would leave the exit code at 0
+        LastWords().fail_at_exit(nest.way_back.lost())
 
 
 class Guard:
     """Wraps the script's loops, so that they start where the run left off."""
 
     def __init__(self, session: Session, nest: Nest) -> None:
-        self.output_dir: Path = session.output_dir
+        self.output_dir: Path = session.shared_dir
+        # It has the checkpoints, the metrics and the log. A later run of the script has a subfolder of `output_dir`.
+        self.own_dir: Path = session.output_dir
         self._session = session
         self._nest = nest
 

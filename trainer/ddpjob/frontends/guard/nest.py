@@ -4,19 +4,21 @@ A loop has a safe point once it has fetched an item, if the item before has made
 resume always runs the loop's body, whose variables the code after the loop may read.
 """
 
+import gc
 import os
-from typing import Any
+from typing import Any, ClassVar
 
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ddpjob.errors import Error
-from ddpjob.frontends.guard import census, counting, frames
+from ddpjob.frontends.guard import census, counting, frames, wrappers
 from ddpjob.frontends.guard.checks import FIRST_SAFE_POINTS, Checks
 from ddpjob.frontends.guard.loops import Item, Loop, Siblings, Stage
 from ddpjob.frontends.guard.notes import Note, Notes
 from ddpjob.frontends.guard.objects import Protected
 from ddpjob.frontends.guard.place import Place
+from ddpjob.frontends.guard.skips import Skips
 from ddpjob.frontends.guard.steps import ModelWatch, Steps
 from ddpjob.frontends.guard.variables import Variables
 from ddpjob.frontends.guard.way_back import WayBack
@@ -31,6 +33,9 @@ _MAX_STEPS = 2**53
 
 
 class Nest:
+    # Of the script's last run.
+    _earlier_loaders: ClassVar[Loaders | None] = None
+
     def __init__(self, session: Session, protected: Protected) -> None:
         self.open: list[Loop] = []
         self._session = session
@@ -41,6 +46,7 @@ class Nest:
         self._steps = Steps(protected, self._after_step)
         self._watch = ModelWatch(protected)
         self._checks = Checks(session, protected)
+        self._skips = Skips(session)
         self.notes = Notes(protected, self._loaders, session)
         self.place = Place(session, protected, self._gradients)
         # Until a restarted script is back where it was.
@@ -53,6 +59,10 @@ class Nest:
         self._safe_step = self._cursor.step
         self._stepped_last: set[int] = set()
         self._pid = os.getpid()
+        if Nest._earlier_loaders is not None:
+            self._loaders.carry_on_from(Nest._earlier_loaders)
+        session.has_open_loop = lambda: any(not loop.is_unread for loop in self.open)
+        session.at_end.callback(self._let_go)
 
     def begin(self, source: Any, site: str) -> Loop:
         if self.open and self.open[-1].is_unread:  # it is not around this loop, and may never be read
@@ -93,6 +103,7 @@ class Nest:
             return self._go_back(loop, self.way_back)
         session, step = self._session, self._cursor.step
         self._watch.stop()
+        self._skips.end_item(loop)
         loop.model_has_run, loop.children = False, None
         self._stepped_last, self._steps.stepped = self._steps.stepped, set()
         is_safe = step > loop.step_at_item and step > self._safe_step and self._allows_safe_point(loop)
@@ -126,9 +137,21 @@ class Nest:
         if self.open and self.way_back is None:
             self.leave(self.open[0], Stage.LEFT)
 
+    def _let_go(self) -> None:
+        """The script has called `protect` again."""
+        self._steps.hook.remove()
+        self._watch.stop()
+        self._loaders.unhook()
+        Nest._earlier_loaders = self._loaders
+        if self.way_back is not None and self.way_back.was_training:
+            raise self.way_back.lost()
+
     def _prepare(self) -> Siblings:
         """Before the first loop, when the script has made its wrappers and its loaders. Collective."""
         session, protected = self._session, self._protected
+        if Nest._earlier_loaders is not None:
+            Nest._earlier_loaders = None
+            gc.collect()  # or the last run's loaders would take names in some attempts, and not in others
         self._checks.before_first_loop()
         names = {id(value): name for name, value in frames.script_variables().items()}
         loaders = self._loaders.name_all(census.find_all(is_loader), names)
@@ -137,14 +160,15 @@ class Nest:
             self.way_back.check_lengths(self._first_lengths)
             self.place.lengths = {key: self._first_lengths.get(key) for key in self.way_back.stored["lengths"]}
         order = {id(each): index for index, each in enumerate(protected.parameters())}
-        wrappers = census.find_all(lambda kind: issubclass(kind, DistributedDataParallel))
-        held = {each: sorted(order[key] for key in map(id, each.parameters()) if key in order) for each in wrappers}
-        protected.wrappers = sorted(filter(held.get, wrappers), key=held.__getitem__)
+        found = census.find_all(lambda kind: issubclass(kind, DistributedDataParallel))
+        held = {each: sorted(order[key] for key in map(id, each.parameters()) if key in order) for each in found}
+        protected.wrappers = sorted(filter(held.get, found), key=held.__getitem__)
         for wrapper in protected.wrappers:
             session.track_wrapper(wrapper)
+            wrappers.look_after(wrapper, session, self._skips.note_gradient)
         trained = [each for each in parameters_of(protected.optimizers[0]) if each.requires_grad]
         if trained and session.group.size > 1:  # its gradient comes last, and then the rank waits for the others
-            trained[0].register_post_accumulate_grad_hook(session.stopwatch.own_time.pause)
+            trained[0].register_post_accumulate_grad_hook(self._skips.note_gradient)
         if self.way_back is None:
             session.begin_loop()
         self._top = Siblings()
@@ -262,6 +286,8 @@ class Nest:
         return min(_MAX_STEPS, step + round(left))
 
     def _end(self, loop: Loop, stage: Stage) -> None:
+        if loop.has_trained and stage is not Stage.FAILED:
+            self._skips.end_loop(self.open, stage is Stage.EXHAUSTED)
         self.open.pop()
         self._watch.stop()
         loop.stage, parent = stage, self.open[-1] if self.open else None
@@ -292,6 +318,7 @@ class Nest:
 
     def _after_step(self, optimizer: Optimizer, is_new: bool) -> None:
         self._gradients.after_step(optimizer)
+        self._skips.after_step()
         if self.way_back is not None:
             if self.open or not self.way_back.stored["loops"][0]["siblings"]["trained"]:
                 raise self.way_back.lost()
