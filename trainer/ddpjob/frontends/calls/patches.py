@@ -2,9 +2,16 @@
 
 import contextlib
 import functools
+import operator
 import re
 from collections.abc import Callable
 from typing import Any
+
+
+class _Wrapped(functools.partial[Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A script may pickle or copy a callback or its trainer. That gets the original, and loads without ddpjob."""
+        return operator.getitem, (self.args, 0)
 
 
 class Patches(contextlib.ExitStack):
@@ -14,7 +21,7 @@ class Patches(contextlib.ExitStack):
         self.callback(
             functools.partial(setattr, owner, name, own[name]) if name in own else lambda: own.pop(name, None)
         )
-        setattr(owner, name, functools.partial(wrapper, getattr(owner, name)))
+        setattr(owner, name, _Wrapped(wrapper, getattr(owner, name)))
 
     def silence(self, owner: Any, *names: str) -> None:
         for name in names:
