@@ -107,7 +107,8 @@ class Holder:
         kind, content = state["is"], state["of"]
         original = self.originals.get(state["at"])
         if kind == "weight":
-            return self._weights()[content].detach()
+            weight = self._weights()[content]
+            return weight if state["type"] == "Parameter" else weight.detach()  # a parameter may be a dict's key
         if kind == "numpy":
             return _thaw_array(content, original)
         if kind == "tensor":
