@@ -58,7 +58,8 @@ class Layout(NamedTuple):
 
 
 def can_hold(tensor: torch.Tensor) -> bool:
-    return tensor.dtype in DTYPE_NAMES and tensor.layout is torch.strided and not tensor.is_nested
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    return tensor.dtype in DTYPE_NAMES and is_dense and not torch.nn.parameter.is_lazy(tensor)
 
 
 def as_tensor(data: bytes | bytearray | memoryview) -> torch.Tensor:

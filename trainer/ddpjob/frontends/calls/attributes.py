@@ -12,9 +12,10 @@ from typing import Any, NamedTuple, TypedDict
 import torch
 
 from ddpjob.errors import Error
+from ddpjob.frontends.calls.tables import TableDigester
 from ddpjob.frontends.calls.trained import Trained
 from ddpjob.frontends.rewind import values
-from ddpjob.frontends.rewind.digests import Digest, Digester, is_record
+from ddpjob.frontends.rewind.digests import Digest, is_record
 from ddpjob.state import randomness
 
 _DEPTH = 3
@@ -23,6 +24,11 @@ _MOST_OBJECTS = 64
 # Of a value at the start, so that a resume can undo what a hook has done to it a second time.
 _FIRST_COPY_BYTES = 2**14
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module())) - {"training"}
+_OF_EVERY_OPTIMIZER = frozenset(["state", "param_groups", "defaults"]) | {
+    f"_optimizer_{event}_{when}_hooks"
+    for event in ("step", "state_dict", "load_state_dict")
+    for when in ("pre", "post")
+}
 _CONTAINERS = (dict, list, set, collections.deque)
 _BUILT_IN = ("builtins", "collections")
 
@@ -56,7 +62,7 @@ class Attributes:
         """A root is an object or a dict of variables. `skipped` are paths that the front end looks after."""
         self.follow(trained, roots, skipped)
         self._first: dict[str, _First] = {}
-        digester = Digester(trained)
+        digester = TableDigester(trained)
         for path, (_, _, value) in self._walk().items():
             if type(value) in values.PLAIN:
                 self._first[path] = _First(value, None, None)
@@ -67,6 +73,7 @@ class Attributes:
         """What these have in addition counts as changed."""
         self._trained = trained
         self._roots = {**{f"model.{name}".rstrip("."): each for name, each in trained.model.named_modules()}, **roots}
+        self._roots |= {f"optimizer {number}": each for number, each in enumerate(trained.optimizers)}
         self._skipped = skipped
 
     def read(self, most_bytes: int | None = None) -> StoredAttributes:
@@ -100,14 +107,14 @@ class Attributes:
                     owner[key] = self._thaw(copy)
             except (KeyError, TypeError, ValueError, AttributeError, RuntimeError, Error):
                 lost.append(path)
-        digester = Digester(self._trained)
+        digester = TableDigester(self._trained)
         for path, content in stored["unsaved"].items():
             digest = digester.digest(_content(found[path].value)) if path in found else None
             lost += [path] * (digest is None or digest.content != content)
         return sorted(lost)
 
     def _changes(self, found: Mapping[str, _Found]) -> Iterator[tuple[str, Any, Any, Digest | None]]:
-        digester = Digester(self._trained)
+        digester = TableDigester(self._trained)
         for path, (_, _, value) in found.items():
             first = self._first.get(path)
             if type(value) in values.PLAIN:
@@ -166,7 +173,7 @@ class Attributes:
 
         def enter(path: str, item: Any, depth: int) -> None:
             owner = self._namespaces[path] = item if type(item) in (dict, list) else vars(item)
-            skipped = _OF_EVERY_MODULE if issubclass(type(item), torch.nn.Module) else ()
+            skipped = _saved_otherwise(item)
             for key, value in list(enumerate(owner) if type(owner) is list else owner.items()):
                 if key in skipped or (inner := f"{path}.{key}") in self._skipped or str(key).startswith("__"):
                     continue
@@ -176,13 +183,30 @@ class Attributes:
                     continue
                 elif not _holds_objects(value):
                     found[inner] = _Found(owner, key, value)
+                    if issubclass(type(value), torch.nn.Module):
+                        enter_module(inner, value)
                 elif depth:
                     seen.add(id(value))
                     enter(inner, value, depth - 1)
 
+        def enter_module(path: str, module: torch.nn.Module) -> None:
+            """Of a teacher or a loss function. Its `state_dict` has neither a temperature nor the `training` flag."""
+            for name, each in module.named_modules(prefix=path):
+                if not self._trained.covers(each):
+                    owner = self._namespaces[name] = vars(each)
+                    for key, value in list(owner.items()):
+                        if type(value) in values.PLAIN and key not in _OF_EVERY_MODULE:
+                            found[f"{name}.{key}"] = _Found(owner, key, value)
+
         for path, root in self._roots.items():
             enter(path, root, _DEPTH)
         return found
+
+
+def _saved_otherwise(item: Any) -> Collection[str]:
+    if issubclass(type(item), torch.nn.Module):
+        return _OF_EVERY_MODULE
+    return _OF_EVERY_OPTIMIZER if issubclass(type(item), torch.optim.Optimizer) else ()
 
 
 def _has_state(value: Any) -> bool:

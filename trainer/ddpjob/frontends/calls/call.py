@@ -236,7 +236,7 @@ class Call:
         self._close_epoch()
         if self.stage is Stage.SEEKING:
             raise self._other_data("has ended before it came back to its batch")
-        if self.stage is Stage.TRAINING and self._may_save():
+        if self.stage is Stage.TRAINING and self._may_save(is_due=True):
             self._place, self._result = None, result
             self._session.counters.total_steps = self._session.cursor.step
             self._session.end_loop()
@@ -309,6 +309,12 @@ class Call:
         assert self.stored is not None
         self._trained.write(self.stored["trained"])
         self._session.restore(thorough=True)
+        self._trained.share_again()
+        if self._trained.read()["has_state"] != self.stored["trained"]["has_state"]:
+            self._session.admit(
+                f"the resume at step {self._session.cursor.step} has lost optimizer state: each worker keeps that of "
+                "other parameters, and only rank 0's is saved. Use an optimizer that keeps the same state on all"
+            )
 
     def _begin_training(self) -> None:
         self.stage = Stage.TRAINING
@@ -322,7 +328,7 @@ class Call:
         session.counters.epoch = session.cursor.epoch = self._epoch
         session.counters.total_steps = self._total_steps
         self._loaders.safe_points += 1
-        if self.stage is not Stage.TRAINING or not self._may_save():
+        if self.stage is not Stage.TRAINING or not self._may_save(self._wants_commit or session.wants_state()):
             session.end_report()
             return
         if self._wants_commit:
@@ -336,10 +342,16 @@ class Call:
             )
         session.safe_point(lambda: saves)
 
-    def _may_save(self) -> bool:
+    def _may_save(self, is_due: bool) -> bool:
         self._safe_points += 1
         if self._safe_points == 1 and (reason := self._trained.why_unsavable()) is not None:
             self._stop_saving(reason)
+        elif is_due and (name := self._trained.reshaped()) is not None:
+            self.stage = Stage.UNSAVED
+            self.admit(
+                f"nothing more is saved, and a fault repeats the rest of this training: the model's {name} has come, "
+                "gone or changed its shape. Give the model its final tensors before training begins"
+            )
         return self.stage is Stage.TRAINING
 
     def _stop_saving(self, reason: str) -> None:

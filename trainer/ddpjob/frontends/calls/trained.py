@@ -20,6 +20,8 @@ class StoredTrained(TypedDict):
     # Parameters that an optimizer trains and the model does not hold, such as those of a loss function.
     loose: list[torch.Tensor]
     syncs_buffers: bool
+    # One character for each parameter of each optimizer.
+    has_state: str
 
 
 class Trained:
@@ -31,6 +33,15 @@ class Trained:
         self._ids = set(map(id, (*self.model.modules(), *self.model.parameters(), *self.model.buffers())))
         self._loose = [each for one in optimizers for each in parameters_of(one) if id(each) not in self._ids]
         self._ids.update(map(id, (*wrapper.modules(), *optimizers, *self._loose)))
+        self._first_shapes = self._shapes()
+        # An optimizer such as SAM or Lookahead shares these with the one that it wraps.
+        self._shared = [
+            (outer, inner, name)
+            for outer in optimizers
+            for inner in vars(outer).values()
+            for name in ("param_groups", "state")
+            if issubclass(type(inner), Optimizer) and getattr(inner, name) is getattr(outer, name)
+        ]
 
     def covers(self, item: object) -> bool:
         is_wrapper = issubclass(type(item), Optimizer) and id(vars(item).get("optimizer")) in self._ids
@@ -46,6 +57,8 @@ class Trained:
         """Ask after a step, when the optimizers have their state."""
         if sharded := weights.first_sharded([*self.optimizers, *self.model.modules(), *self.parameters()]):
             return f"ddpjob cannot save the sharded state of a {sharded}"
+        if any(map(torch.nn.parameter.is_lazy, self.tensors())):
+            return "the model has a lazy module that has not been called yet. Call it once before training"
         try:
             items: list[torch.nn.Module | Optimizer] = [self.model, *self.optimizers]
             for item in items:
@@ -54,6 +67,16 @@ class Trained:
             return str(error).partition(". ")[0]
         return None
 
+    def reshaped(self) -> str | None:
+        """The first tensor that has come, gone or changed its shape. A restarted script's model would not fit."""
+        return min((name for name, _ in self._first_shapes ^ self._shapes()), default=None)
+
+    def share_again(self) -> None:
+        """After the optimizers have been loaded, which gives each its own groups and state."""
+        for outer, inner, name in self._shared:
+            if getattr(inner, name) is not getattr(outer, name):
+                setattr(inner, name, getattr(outer, name))
+
     def read(self) -> StoredTrained:
         parameters = self.parameters()
         return StoredTrained(
@@ -61,6 +84,9 @@ class Trained:
             groups=[groups.read(optimizer, dict(enumerate(parameters)), -1) for optimizer in self.optimizers],
             loose=self._loose,
             syncs_buffers=self.ddp is None or self.ddp.require_forward_param_sync,
+            has_state="".join(
+                "01"[bool(one.state.get(each))] for one in self.optimizers for each in parameters_of(one)
+            ),
         )
 
     @torch.no_grad()
@@ -77,3 +103,11 @@ class Trained:
             groups.write(optimizer, dict(enumerate(parameters)), places)
         if self.ddp is not None:
             self.ddp.require_forward_param_sync = state["syncs_buffers"]
+
+    def _shapes(self) -> set[tuple[str, torch.Size]]:
+        state = weights.own_state(self.model)
+        return {
+            (name, each.shape)
+            for name, each in state.items()
+            if isinstance(each, torch.Tensor) and not torch.nn.parameter.is_lazy(each)
+        }
