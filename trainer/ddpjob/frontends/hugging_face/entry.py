@@ -48,7 +48,7 @@ def _train(module: ModuleType, trainer: Any, run: Callable[[Any], Any], checkpoi
     if trainer.args.world_size < (workers := int(os.environ.get("WORLD_SIZE", 1))):
         raise separate_copies(workers, "On CPUs, pass use_cpu=True to TrainingArguments")
     if workers > 1 and trainer.model_wrapped is trainer.model:
-        # Accelerate gives no DDP wrapper to a model that an earlier Trainer has used, so each worker would train alone.
+        # Accelerate gives no DDP wrapper to a model that a Trainer has used, even to evaluate. Each would train alone.
         vars(trainer.model).pop("_is_accelerate_prepared", None)
     own = _own_checkpoint(module, trainer, checkpoint)
     with script.protected_call(_NAME, trainer.args.device, _settings(trainer), own) as call:
