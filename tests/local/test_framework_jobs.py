@@ -15,7 +15,7 @@ from support.protected import torchrun
 @pytest.mark.parametrize("name", ["with_trainer", "with_lightning"])
 def test_a_planned_stop_repeats_no_step_and_a_hang_is_cured(start, tmp_path, name):
     script, environment = FRAMEWORKS / f"{name}.py", {**OFFLINE, "EPOCHS": "12"}
-    kills = ["--kill=-1,,0", "--kill=1,step,5", "--hang"]
+    kills = ["--kill=-1,,0", "--kill=1,forward,11", "--hang"]
     arguments = [*kills, "--pace", "0.5", script]
     run = start(script=HARNESS, args=arguments, nodes=2, failurePolicy={"hangTimeoutSeconds": 10}, env=environment)
     run.trains(seconds=240)

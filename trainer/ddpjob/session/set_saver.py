@@ -47,6 +47,9 @@ class SetSaver(Saver):
         self._agreeing_seconds = 0.0
         self._loops_ended = 0
         self._first_steps_left = 0
+        # Every rank stops for the first snapshot unasked. Or it would come a step later, which may be minutes.
+        takers = [rank for rank in (0, group.local_size) if rank < group.size]
+        self._first_holders = takers if self._keeper.outlives_worker else []
         self._replicas = Replicas(session, lambda digests: self._peers.send(digests))
         self._held = HeldCopies(is_checked=self._replicas.must_be_equal)
         door = group.decide(0, lambda: Relay(group.size, is_one_node=group.size == group.local_size).door)
@@ -72,7 +75,7 @@ class SetSaver(Saver):
 
     def at_safe_point(self, step: int, is_first: bool) -> None:
         due = self._schedule.due(step)
-        plan = self._plan_for(step, due, is_first)
+        plan, self._first_holders = self._plan_for(step, due, is_first), []
         if plan is not None:
             self._compare(Place("step", step, self._loops_ended), _PARTS_SECONDS if plan.waits else 0)
         if plan is None and self._schedule.is_requested and self._rank_0_suffices:
@@ -185,9 +188,9 @@ class SetSaver(Saver):
         # A rank that expects rank 0 to commit stops for that, so that the commit is of this very step.
         expects_commit = self._schedule.expects_commit(step)
         waits = expects_commit or self._schedule.has_named or due in (Due.COMMIT, Due.PAUSE)
-        if due is None and not waits:
+        if due is None and not waits and not self._first_holders:
             return self._peers.plan_for(step, None) if is_first else None
-        holders = [self._rank] * (due is not None) + [0] * expects_commit
+        holders = [self._rank] * (due is not None) + [0] * expects_commit + self._first_holders
         if not is_first:  # rank 0 is here alone
             self._peers.wish_ahead(Plan(step + 1, frozenset(holders), due is Due.PAUSE, waits))
             return None
