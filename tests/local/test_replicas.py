@@ -12,8 +12,10 @@ from torch.utils.data import DataLoader
 
 import ddpjob
 from ddpjob.linux import cgroup
-from ddpjob.session import replicas
+from ddpjob.session import replicas, set_saver
 from ddpjob.session.session import Session
+from ddpjob.snapshots.peers import Peers
+from ddpjob.snapshots.relay import Part
 from ddpjob.state.keys import FIRST_MODEL
 from ddpjob.state.replica_digests import digests_of
 from support.local import write_script
@@ -206,6 +208,20 @@ def test_a_save_by_rank_0_above_the_inner_loop_is_not_compared_with_ranks_that_a
     assert stored(tmp_path) == {"top": 40, "step-48-a1": 48}
 
 
+def test_a_commit_that_needs_no_parts_does_not_wait_for_those_of_a_rank_that_dies(tmp_path, monkeypatch):
+    def each_step(run, number, *_):
+        if number == 5 and run.is_main:
+            assert Session.active._saver._open is None
+            wait_for(lambda: stored(tmp_path), "the commit")
+            die()
+
+    send = Peers.send
+    monkeypatch.setattr(Peers, "send", lambda self, message: isinstance(message, Part) or send(self, message))
+    with pytest.raises(Killed):
+        on_workers(2, training(tmp_path, each_step, checkpoint_every_steps=4))
+    assert stored(tmp_path) == {"step-4-a1": 4}
+
+
 FLIPS = """
 import os, signal, sys, time, ddpjob, torch
 from ddpjob.session.session import Session
@@ -310,6 +326,32 @@ def test_a_registered_object_and_an_average_that_only_rank_0_updates_are_no_mist
     assert [each[:2] for each in results] == [(5, None), (55, None)]
     torch.testing.assert_close(results[0][2], plain(9))
     assert "WARNING" not in (tmp_path / "train.log").read_text()
+
+
+def test_a_planned_stop_keeps_its_step_where_a_late_rank_first_changes_a_registered_object(tmp_path, monkeypatch):
+    def train(stops):
+        run, bare, total = ddpjob.init(output_dir=tmp_path), network(), Total()
+        model, optimizer, loader = run.prepare(bare, sgd(bare), DataLoader(X, BATCH // 2))
+        run.register("total", total)
+        for x in run.steps(loader, 8):
+            step(model, optimizer, x)
+            if run.step == 4:
+                total.value += 1 + run.rank
+                Session.active.counters.pause_wanted = stops
+        return total.value
+
+    def pause(self, *_, **__):
+        self._keeper.wait_for_commits()
+        dist.barrier()
+        die()
+
+    monkeypatch.setattr(set_saver, "_PARTS_SECONDS", 0)  # so one rank is always late
+    monkeypatch.setattr(set_saver.SetSaver, "_pause", pause)
+    with pytest.raises(Killed):
+        on_workers(2, lambda: train(stops=True))
+    assert stored(tmp_path) == {"step-5-a1": 5}
+    monkeypatch.undo()
+    assert on_workers(2, lambda: train(stops=False)) == [1, 2]
 
 
 def average(parameters):

@@ -77,7 +77,9 @@ class SetSaver(Saver):
         due = self._schedule.due(step)
         plan, self._first_holders = self._plan_for(step, due, is_first), []
         if plan is not None:
-            self._compare(Place("step", step, self._loops_ended), _PARTS_SECONDS if plan.waits else 0)
+            # A part that is sent before the verdict may lack an object, and no later commit makes up for a stop's.
+            seconds = math.inf if plan.pauses else _PARTS_SECONDS if plan.waits else 0
+            self._compare(Place("step", step, self._loops_ended), seconds)
         if plan is None and self._schedule.is_requested and self._rank_0_suffices:
             self._save(step, State.WHOLE, commit=True)
         elif self._schedule.names:
@@ -237,6 +239,9 @@ class SetSaver(Saver):
             draft = self._writer.begin(step, state, commit)
             self._open = draft and _Open(place, draft, commit)
             self._peers.send(self._own_part(place, holders))
+            verdict = self._replicas.verdict_at(place.moment)
+            if not self.own and verdict is not None and not verdict.differences:
+                self._finish(CompleteSet(place, []))  # it needs no parts, so a crash in the next step cannot cost it
             if draft is not None and draft.slot is None:
                 self._settle_open_set(SAVE_SECONDS if place.kind == "end of loop" else _PARTS_SECONDS)
         return draft and draft.slot
