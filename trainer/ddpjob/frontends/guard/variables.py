@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, TypedDict
 import torch
 
 from ddpjob.errors import Error
-from ddpjob.frontends.guard import flow, frames
+from ddpjob.frontends.guard import frames
 from ddpjob.frontends.guard.objects import Protected
-from ddpjob.frontends.rewind import values
+from ddpjob.frontends.rewind import flow, values
 from ddpjob.frontends.rewind.digests import Digest, Digester, is_record
 from ddpjob.frontends.rewind.values import Holder
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
-from ddpjob.frontends.loop import generators, script_frames
+from ddpjob.frontends.loop import generators, script_frames, steering
 from ddpjob.frontends.loop.data.loaders import Loader, TrainingLoader
 from ddpjob.frontends.loop.data.sources import Batches
 from ddpjob.frontends.loop.loose_loops import Draws, SameDraws, StepsOutsideLoops
@@ -107,6 +107,8 @@ class EpochNotes(Notes):
         if self._generators is not None:
             self._generators.put_back("top" if self.is_on_way_back else "save")
             self._generators.note_top()
+        if session.cursor.step > session.cursor.loop_start:
+            self._admit_lost_variables(has_more)
 
     def watch_draws(self) -> Draws:
         session = self._session
@@ -149,6 +151,8 @@ class EpochNotes(Notes):
         self._looks = [line for line in self._looks if line != self._line]
         self._watch_generators()
         if self.is_on_way_back:
+            if self._session.cursor.position:
+                self._admit_lost_variables(has_more=True)
             with self._session.busy(_REPLAY_SECONDS if self._stored_pass else 0):
                 batches = self._reopen(loader, open_batches)
         else:
@@ -264,6 +268,15 @@ class EpochNotes(Notes):
             self._generators.look_for_more()
         elif self._unkept is None:
             self._unkept = {name: (each, randomness.state_of(each)) for name, each in generators.find().items()}
+
+    def _admit_lost_variables(self, has_more: bool) -> None:
+        session, frame = self._session, next(script_frames.script_frames(), None)
+        if frame and (lost := steering.lost_variables(frame, session.registry.objects.values(), has_more)):
+            session.admit(
+                f"the loop changes {', '.join(lost)} and goes by that, but a resume starts a plain variable afresh. "
+                "Count with run.step, and keep other values in an object that run.register gets",
+                is_news=self._group.is_main,
+            )
 
     def _admit_unkept_generators(self) -> None:
         unkept, self._unkept = self._unkept or {}, {}

@@ -56,18 +56,18 @@ def _statements_below(loop: ast.For, tree: ast.AST) -> Iterator[ast.stmt]:
                 yield child
 
 
-def _names(node: ast.AST, context: type[ast.expr_context]) -> Iterator[str]:
+def names(node: ast.AST, context: type[ast.expr_context]) -> Iterator[str]:
     """Such as `best` and `self.best`."""
-    if isinstance(node, ast.JoinedStr) or (isinstance(node, ast.Call) and _only_shows(node)):
+    if isinstance(node, ast.JoinedStr) or (isinstance(node, ast.Call) and only_shows(node)):
         return
     is_attribute = isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name)
     if (isinstance(node, ast.Name) or is_attribute) and isinstance(vars(node)["ctx"], context):
         yield ast.unparse(node)
     for child in ast.iter_child_nodes(node):
-        yield from _names(child, context)
+        yield from names(child, context)
 
 
-def _only_shows(call: ast.Call) -> bool:
+def only_shows(call: ast.Call) -> bool:
     return bool(_ONLY_SHOWS.fullmatch(getattr(call.func, "attr", None) or getattr(call.func, "id", "")))
 
 
@@ -90,18 +90,18 @@ class _Flow:
             elif isinstance(node, ast.While | ast.With | ast.Try):
                 fresh = self.follow(list(ast.iter_child_nodes(node)), fresh)
             else:
-                stored = set(_names(node, ast.Store))
+                stored = set(names(node, ast.Store))
                 comprehended = {
                     name
                     for each in ast.walk(node)
                     if isinstance(each, ast.comprehension)
-                    for name in _names(each.target, ast.Store)
+                    for name in names(each.target, ast.Store)
                 }
-                self.read_from_before |= set(_names(node, ast.Load)) - fresh - comprehended
+                self.read_from_before |= set(names(node, ast.Load)) - fresh - comprehended
                 self.assigned |= stored - comprehended
                 fresh |= set() if isinstance(node, ast.AugAssign) else stored - comprehended
         return fresh
 
 
 def _shows_only(node: ast.AST) -> bool:
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) and _only_shows(node.value)
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) and only_shows(node.value)

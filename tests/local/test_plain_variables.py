@@ -1,0 +1,73 @@
+"""A resume says that it has lost a plain variable which steers training, and is quiet about one that is only shown."""
+
+import pytest
+from torch.utils.data import DataLoader
+
+from support.reading import X, assert_right, kill, train
+
+
+def warms_up_by_a_counter(training):
+    count = 0
+    for x in training.run.steps(training.run.prepare(DataLoader(X, 6)), 8):
+        count += len(x) // 6
+        rate = 0.01 * count
+        for group in training.optimizer.param_groups:
+            group["lr"] = rate
+        training.step(x)
+
+
+def stops_by_a_sum_over_the_epoch(training):
+    loader = training.run.prepare(DataLoader(X, 6))
+    for _ in training.run.epochs(2):
+        sizes = []
+        for x in loader:
+            training.step(x)
+            sizes.append(len(x))
+        if sum(sizes) > 99:
+            break
+
+
+def goes_back_to_the_best(training):
+    loader, best, weights = training.run.prepare(DataLoader(X, 6)), 0, None
+    for epoch in training.run.epochs(2):
+        for x in loader:
+            training.step(x)
+        if (score := 2 - epoch) > best:
+            best, weights = score, {name: each.clone() for name, each in training.bare.state_dict().items()}
+    training.bare.load_state_dict(weights)
+
+
+@pytest.mark.parametrize(
+    ("script", "names"),
+    [
+        (warms_up_by_a_counter, "count"),
+        (stops_by_a_sum_over_the_epoch, "sizes"),
+        (goes_back_to_the_best, "best, weights"),
+    ],
+)
+def test_a_lost_variable_that_steers_training_is_named(tmp_path, script, names):
+    kill(script, tmp_path, 6, workers=1)
+    assert "may differ" not in (tmp_path / "train.log").read_text()
+    train(script, tmp_path, workers=1)
+    assert f"the loop changes {names} and goes by that" in (tmp_path / "train.log").read_text()
+
+
+def test_values_that_are_only_shown_or_are_made_anew_raise_no_alarm(tmp_path):
+    def script(training):
+        run, group = training.run, training.optimizer.param_groups[0]
+        loader, smooth, count, history = run.prepare(DataLoader(X, 6)), 0.0, 0, {"sums": []}
+        for epoch in run.epochs(2):
+            total, scale = 0.0, 1 + epoch
+            for x in loader:
+                last = x * scale
+                training.step(last)
+                total, count = total + x.sum(), count + 1
+                smooth = 0.9 * smooth + 0.1 * x.sum()
+                if count % 2:
+                    run.report(smooth=smooth)
+            mean = run.gather(total).sum() / count
+            history["sums"].append(mean)
+            group["lr"] *= float(last.sigmoid().mean())
+            print(f"{mean:.3f}", history)
+
+    assert_right(script, tmp_path, None, 6, workers=1)
