@@ -93,6 +93,7 @@ def test_a_project_is_submitted_followed_scaled_suspended_resumed_and_deleted(pr
         trains(2)
         assert re.match(r"NAME +PHASE +NODES +STEP.*\nmine +Running +2/2 +\d+/600 +0 ", ddpjob("list"))
         ddpjob("scale", "ddpjob/mine", "--nodes", 1)
+        trains(3)  # or the last attempt would log that its global batch has changed
         ddpjob("suspend", "mine", "--wait")
         stopped_at = status()["lastCheckpoint"]["step"]
         assert ddpjob("describe", "mine").splitlines()[2] == "  To carry on: ddpjob resume mine"
