@@ -222,6 +222,27 @@ def test_a_commit_that_needs_no_parts_does_not_wait_for_those_of_a_rank_that_die
     assert stored(tmp_path) == {"step-4-a1": 4}
 
 
+@pytest.mark.parametrize("comes", [True, False])
+def test_the_state_at_a_break_waits_for_a_late_rank_and_is_not_lost_in_silence(tmp_path, monkeypatch, comes):
+    def each_step(run, number, *_):
+        Session.active._keeper.outlives_worker = True  # as under an agent
+        if number == 5 and not run.is_main:
+            wait_for((tmp_path / "settles" if comes else tmp_path / "settled").exists, "rank 0")
+        return number == 5
+
+    def after(run):
+        if run.is_main:
+            (tmp_path / "settles").touch()
+            Session.active._saver.settle()
+            (tmp_path / "settled").touch()
+            Session.active._keeper.commit_provisional()
+
+    monkeypatch.setattr(set_saver, "_PARTS_SECONDS" if comes else "_REQUEST_SECONDS", 0)
+    on_workers(2, training(tmp_path, each_step, after=after))
+    assert stored(tmp_path) == ({"step-5-a1": 5} if comes else {})
+    assert ("a checkpoint was left out" in (tmp_path / "train.log").read_text()) != comes
+
+
 FLIPS = """
 import os, signal, sys, time, ddpjob, torch
 from ddpjob.session.session import Session

@@ -39,4 +39,4 @@ class HeldCopies:
             for copy in due:
                 copy.store(only_names)
             self._waiting = [each for each in self._waiting if each.step > step]
-        return only_names and any(copy.commits for copy in due)
+        return only_names and any(copy.commits or copy.is_last for copy in due)

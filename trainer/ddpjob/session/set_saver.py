@@ -172,7 +172,9 @@ class SetSaver(Saver):
 
     def settle(self) -> None:
         if self._rank == 0:
-            self._replicas.wait(_REQUEST_SECONDS if self._schedule.is_requested else _PARTS_SECONDS)
+            seconds = _REQUEST_SECONDS if self._schedule.is_requested or self._held else _PARTS_SECONDS
+            with self._keeper.counters.busy(seconds):
+                self._replicas.wait(seconds)
         if self._held and self.failure is None:
             self._give_up_held(sys.maxsize)
         self._settle_open_set(SAVE_SECONDS if self._left_behind is not None else _PARTS_SECONDS)

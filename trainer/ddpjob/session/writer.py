@@ -34,6 +34,8 @@ class Held(NamedTuple):
 
     commits: bool
     store: Callable[[bool], None]
+    # It is from a `break`, and becomes a checkpoint if the job succeeds.
+    is_last: bool = False
 
 
 def _files_of(parts: Sequence[bytes]) -> dict[str, bytes]:
@@ -93,7 +95,7 @@ class Writer:
             self._publish(*copy, State.EMPTY if only_names else state, commit and not only_names, [])
             slots.reserved = None
 
-        return Held(commit, store)
+        return Held(commit, store, is_last=state is State.PROVISIONAL)
 
     def write_named(self, step: int, names: Sequence[str]) -> None:
         """Past the slots, which keep what they hold."""
