@@ -16,8 +16,8 @@ parser.add_argument(
     "--kill",
     action="append",
     default=[],
-    help="RANK,EVENT,COUNT: one for each attempt in turn. An event is `step` (an optimizer's), `forward` (an embedding's), "
-    "`evaluation` (the same without gradients), `save` (the framework's torch.save), or a line that the script prints",
+    help="RANK,EVENT,COUNT: one for each attempt in turn. An event is `step` (an optimizer's), `forward` (an "
+    "embedding's), `evaluation` (the same without gradients), `save` (the framework's torch.save), or a printed line",
 )
 parser.add_argument("--hang", action="store_true", help="the worker hangs, in place of ending")
 parser.add_argument("--pace", type=float, default=0, help="seconds per step, until the file `hurry` exists")
