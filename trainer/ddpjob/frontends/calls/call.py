@@ -107,7 +107,7 @@ class Call:
         self.log: logging.Logger = session.log
         # Is told at each safe point whether it is to save, and may put that off.
         self.lets_save: Callable[[bool], bool] = lambda _: True
-        self.attributes: Attributes | None = None
+        self._early: Attributes | None = None
         self._session = session
         self._loaders = loaders
         self._settings = settings
@@ -121,7 +121,7 @@ class Call:
 
     def watch_early(self, model: torch.nn.Module, roots: Mapping[str, Any], skipped: Collection[str]) -> None:
         """Before `attach`, where the framework loads a checkpoint. So what follows from that is saved. Collective."""
-        self.attributes = Attributes(Trained(model, model, []), roots, skipped)
+        self._early = Attributes(Trained(model, model, []), roots, skipped)
         self._load_first_weights(model)
 
     def attach(
@@ -136,8 +136,8 @@ class Call:
             raise separate_copies(session.group.size, "Let the trainer wrap the model in DistributedDataParallel")
         self._load_first_weights(trained.model)
         self._framework, self._trained = framework, trained
-        self._attributes = self.attributes = self.attributes or Attributes(trained, roots, skipped)
-        self._attributes.follow(trained, roots, skipped)
+        self.attributes = self._early or Attributes(trained, roots, skipped)
+        self.attributes.follow(trained, roots, skipped)
         session.track(Kind.MODEL, trained.model)
         session.track(Kind.BUFFERS, Buffers(trained.model))
         if trained.ddp is not None:
@@ -264,13 +264,13 @@ class Call:
             result=self._result,
             now=self._moment(),
             trained=self._trained.read(),
-            attributes=self._attributes.read(),
+            attributes=self.attributes.read(),
             framework=self._framework.read(),
             inexact=self._session.inexact,
         )
 
     def load_state_dict(self, state: StoredCall) -> None:
-        if lost := self._attributes.write(state["attributes"]):
+        if lost := self.attributes.write(state["attributes"]):
             self._session.admit(
                 f"the resume at step {self._session.cursor.step} could not restore {', '.join(lost[:5])}. Make such "
                 "an object before training begins, and let it hold only tensors, numbers, lists and dicts"
@@ -379,3 +379,19 @@ class Call:
             f"the stored state is from step {self._session.cursor.step}, and the training data {what}. Resume with the "
             "same data, or use another output folder."
         )
+
+
+class Fetching:
+    """Stands in for the iterator that a framework takes its training batches from."""
+
+    def __init__(self, call: Call, items: Iterator[Any]) -> None:
+        self._call, self._items = call, items
+
+    def __iter__(self) -> "Fetching":
+        return self
+
+    def __next__(self) -> Any:
+        return self._call.fetch(self._items)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._items, name)

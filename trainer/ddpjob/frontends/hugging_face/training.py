@@ -15,7 +15,7 @@ from typing import Any
 
 from ddpjob.errors import Error
 from ddpjob.frontends.calls import script
-from ddpjob.frontends.calls.call import Call, Stage
+from ddpjob.frontends.calls.call import Call, Fetching, Stage
 from ddpjob.frontends.calls.patches import Patches
 from ddpjob.frontends.calls.trained import Trained
 from ddpjob.frontends.hugging_face.trainer_state import TrainerState
@@ -146,7 +146,7 @@ class Training(Patches):
         return original(loader, self._state.skipped) if self._state.skipped else loader
 
     def _get_batches(self, original: Method, items: Iterator[Any], *arguments: Any, **options: Any) -> Any:
-        return original(_Fetching(self._call, items), *arguments, **options)
+        return original(Fetching(self._call, items), *arguments, **options)
 
     def _after_step_or_epoch(self, original: Method, loss: Any, norm: Any, *arguments: Any, **options: Any) -> None:
         """An epoch's log repeats two values of its last step, which may have been in an earlier attempt."""
@@ -172,17 +172,6 @@ class Training(Patches):
                 "load it. Put output_dir where it outlives a pod, such as under $DDPJOB_OUTPUT_DIR."
             )
         original()
-
-
-class _Fetching:
-    def __init__(self, call: Call, items: Iterator[Any]) -> None:
-        self._call, self._items = call, items
-
-    def __iter__(self) -> "_Fetching":
-        return self
-
-    def __next__(self) -> Any:
-        return self._call.fetch(self._items)
 
 
 def _preceded_by(action: Callable[[], None]) -> Method:

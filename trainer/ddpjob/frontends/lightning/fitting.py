@@ -5,11 +5,11 @@ The call then finds the batch, and only there is everything restored.
 """
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
 from ddpjob.frontends.calls.attributes import StoredAttributes
-from ddpjob.frontends.calls.call import Call, Stage
+from ddpjob.frontends.calls.call import Call, Fetching, Stage
 from ddpjob.frontends.calls.patches import Patches
 from ddpjob.frontends.calls.trained import Trained
 from ddpjob.frontends.lightning import logged, parts, progress
@@ -119,7 +119,7 @@ class Fitting(Patches):
 
     def _mark(self, *names: str) -> None:
         trainer, attributes = self._trainer, self._call.attributes
-        if attributes is not None and self._call.stage in (Stage.NEW, Stage.TRAINING):
+        if self._call.stage in (Stage.NEW, Stage.TRAINING):
             mark = _Mark(
                 progress=progress.read(trainer),
                 latest=logged.read_latest(trainer),
@@ -131,7 +131,6 @@ class Fitting(Patches):
 
     def _go_to(self, mark: _Mark) -> None:
         trainer, call = self._trainer, self._call
-        assert call.attributes is not None
         progress.write(trainer, mark["progress"], call.has_other_size)
         logged.write_latest(trainer, mark["latest"])
         call.attributes.write(mark["attributes"])
@@ -180,7 +179,7 @@ class Fitting(Patches):
         if self._call.stage is Stage.SEEKING:  # after its own checkpoint, Lightning may validate before the first batch
             self._epoch_loop._restarting = False
         self._call.expect_step()  # Lightning talks to the other ranks before it fetches
-        original(_Fetching(self._call, fetcher))
+        original(Fetching(self._call, fetcher))
         self._call.allow_time()
 
     def _with_time(self, original: Method, *arguments: Any, **options: Any) -> Any:
@@ -208,17 +207,6 @@ class Fitting(Patches):
         call.end(None)
         call.allow_time()
         original()
-
-
-class _Fetching:
-    def __init__(self, call: Call, fetcher: Iterator[Any]) -> None:
-        self._call, self._fetcher = call, fetcher
-
-    def __next__(self) -> Any:
-        return self._call.fetch(self._fetcher)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._fetcher, name)
 
 
 def _clock_setting(trainer: Any) -> str | None:
