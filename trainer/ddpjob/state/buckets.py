@@ -39,7 +39,11 @@ class BucketOrder:
         ]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"order": {} if self._hooks else self._order}
+        state: dict[str, Any] = {"order": {} if self._hooks else self._order}
+        if self._ddp.gradient_as_bucket_view:
+            # DDP divides a gradient that is in its bucket already, and multiplies a new one. That rounds differently.
+            state["in_buckets"] = [name for name, each in self._parameters.items() if each.grad is not None]
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Collective."""
@@ -59,7 +63,8 @@ class BucketOrder:
                 zeros = torch.zeros_like(parameter)
                 parameter.backward(zeros.to_sparse(1) if is_sparse else zeros)
         for name, gradient in held.items():
-            self._parameters[name].grad = gradient
+            if gradient is not None or name not in state.get("in_buckets", ()):
+                self._parameters[name].grad = gradient
 
     def stop(self) -> None:
         while self._hooks:
