@@ -179,7 +179,9 @@ class EpochNotes(Notes):
         memory.note_opening()
         if not (is_registered and loader.replays):
             self.arrive()
-        memory.return_to_save(place, session.admit)
+        # Before the first step, only the fetch of its batch has changed the dataset, and that fetch comes again.
+        if session.cursor.position or not loader.replays:
+            memory.return_to_save(place, session.admit)
         if self._generators is not None:
             self._generators.put_back("fetch")
         first = list(itertools.islice(batches, 1))
