@@ -14,21 +14,46 @@ from ddpjob.frontends.rewind.data_state import Changes, DataState, Digest, Fetch
 from ddpjob.session.group import Group
 
 
-class Processes:
+class ProcessStates:
     """Persistent processes hold a copy of the dataset, so they are replaced when the script has changed it.
 
-    What fetching changes in that copy comes back with each batch. It outlives them, and a resume.
+    What reading changes in that copy comes back with the batches. It outlives them, and a resume.
     """
 
-    def __init__(self, loader: DataLoader[Any], group: Group, fetch: Fetch) -> None:
-        self.have_state = False
-        self._original, self._group, self._fetch = loader, group, fetch
-        self._errands = _Errands()
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._original = loader
         self._loader: DataLoader[Any] | None = None
         self._dataset = DataState(fetching_parts(loader), 0)
         self._copied: dict[str, Digest] = {}
         # By process, as text.
         self._states: dict[int, str] = {}
+
+    def keep(self, number: int, state: str) -> None:
+        if self._original.persistent_workers:
+            self._states[number] = state
+
+    def states(self) -> dict[int, str]:
+        """For the next pass. Where the script has set an attribute, its value counts."""
+        if self._original.persistent_workers and (now := self._dataset.digests()) != self._copied:
+            for number, text in self._states.items():
+                state: Changes = data_state.from_text(text)
+                kept = {path: each for path, each in state.items() if now.get(path) == self._copied.get(path)}
+                self._states[number] = data_state.as_text(kept)
+            self._loader, self._copied = None, now
+        return dict(self._states)
+
+    def set_states(self, states: dict[int, str]) -> None:
+        if self._original.persistent_workers:
+            self._loader, self._copied = None, self._dataset.digests()
+            self._states = {number: text for number, text in states.items() if number < self._original.num_workers}
+
+
+class Processes(ProcessStates):
+    def __init__(self, loader: DataLoader[Any], group: Group, fetch: Fetch) -> None:
+        super().__init__(loader)
+        self.have_state = False
+        self._group, self._fetch = group, fetch
+        self._errands = _Errands()
         self._is_in_pass = False
 
     def fetch_all(self, requests: Iterator[Request]) -> Iterator[Any]:
@@ -50,26 +75,11 @@ class Processes:
         )
         return self._batches(iter(self._loader))
 
-    def states(self) -> dict[int, str]:
-        """For the next pass. Where the script has set an attribute, its value counts."""
-        if self._original.persistent_workers and (now := self._dataset.digests()) != self._copied:
-            for number, text in self._states.items():
-                state: Changes = data_state.from_text(text)
-                kept = {path: each for path, each in state.items() if now.get(path) == self._copied.get(path)}
-                self._states[number] = data_state.as_text(kept)
-            self._loader, self._copied = None, now
-        return dict(self._states)
-
-    def set_states(self, states: dict[int, str]) -> None:
-        if self._original.persistent_workers:
-            self._loader, self._copied = None, self._dataset.digests()
-            self._states = {number: text for number, text in states.items() if number < self._original.num_workers}
-
     def _batches(self, answers: Iterator[Any]) -> Iterator[Any]:
         for number, (batch, state) in zip(itertools.cycle(range(self._original.num_workers)), answers):
             self.have_state |= state is not None
-            if state is not None and self._original.persistent_workers:
-                self._states[number] = state
+            if state is not None:
+                self.keep(number, state)
             yield batch
         self._is_in_pass = False
 
