@@ -18,7 +18,7 @@ from ddpjob.frontends.loop.loop import Loop
 from ddpjob.frontends.loop.stepper import Stepper
 from ddpjob.session import loading
 from ddpjob.session.session import Session
-from ddpjob.state import reducers
+from ddpjob.state import buckets, reducers
 from ddpjob.state.buffers import Buffers
 from ddpjob.state.keys import Kind
 from ddpjob.wire.settings import JobSettings
@@ -104,6 +104,8 @@ class Worker:
             session.extras.reducers.append(followed)
         if isinstance(wrapped, models.Replicated):
             session.track_wrapper(wrapped)
+        elif group.size > 2 and ddp_kwargs.get("static_graph"):  # it is all frozen, and may thaw
+            session.admit(buckets.STATIC_GRAPH)
         if group.size > 1 and any(True for _ in model.buffers()):
             # A frozen model has no DDP around it. Its buffers count as rank 0's, as they do in a checkpoint.
             follow_rank_0 = ddp_kwargs.get("broadcast_buffers") is not False  # it may thaw
