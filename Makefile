@@ -32,7 +32,7 @@ test: install
 # The storms at their full length.
 soak: install
 	DDPJOB_TEST_FULL_STORMS=1 $(BIN)/pytest tests/local/test_recovery.py tests/local/test_protected_scripts.py \
-		tests/local/test_trainer.py tests/local/test_lightning.py \
+		tests/local/test_trainer.py tests/local/test_lightning.py tests/local/test_composed_scripts.py \
 		tests/cluster/test_recovery_on_kind.py tests/cluster/test_frameworks_on_kind.py
 
 # The front ends under the oldest releases that they protect. These go into a folder of their own, in front of .venv's.
