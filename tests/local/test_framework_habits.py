@@ -99,8 +99,11 @@ SHARED_OUT = """
     class Sharing(torch.optim.SGD):
         def step(self, closure):
             closure()
-            own = self.param_groups[0]["params"][int(os.environ["RANK"])]
-            self.state[own]["momentum_buffer"] = own.grad.clone()
+            for rank, each in enumerate(self.param_groups[0]["params"]):
+                if rank == int(os.environ["RANK"]):
+                    momentum = self.state[each].setdefault("momentum_buffer", torch.zeros_like(each))
+                    each.data -= 0.01 * momentum.mul_(0.9).add_(each.grad)
+                torch.distributed.broadcast(each.data, rank)
 
     Model.kind = Sharing
 """
@@ -133,7 +136,11 @@ def test_a_model_that_changes_its_tensors_repeats_steps_and_says_so(tmp_path, ha
     assert_same(results_in(job.output, 1), results_in(plain.output, 1))
 
 
-def test_optimizer_state_that_only_another_rank_had_is_admitted_as_lost(tmp_path):
-    job = Attempts(tmp_path / "job", script_with(tmp_path, SHARED_OUT))
+def test_optimizer_state_that_is_shared_out_among_the_ranks_is_kept_for_each(tmp_path):
+    script = script_with(tmp_path, SHARED_OUT)
+    job, plain = Attempts(tmp_path / "job", script), Attempts(tmp_path / "plain", script, is_protected=False)
+    plain.run()
     job.is_killed(KILL)
-    assert "has lost optimizer state" in job.run()[1]
+    assert job.run() == [None, None]
+    assert "resuming at step" in job.log()
+    assert_same(results_in(job.output), results_in(plain.output))

@@ -310,11 +310,6 @@ class Call:
         self._trained.write(self.stored["trained"])
         self._session.restore(thorough=True)
         self._trained.share_again()
-        if self._trained.read()["has_state"] != self.stored["trained"]["has_state"]:
-            self._session.admit(
-                f"the resume at step {self._session.cursor.step} has lost optimizer state: each worker keeps that of "
-                "other parameters, and only rank 0's is saved. Use an optimizer that keeps the same state on all"
-            )
 
     def _begin_training(self) -> None:
         self.stage = Stage.TRAINING

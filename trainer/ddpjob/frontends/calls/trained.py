@@ -20,8 +20,6 @@ class StoredTrained(TypedDict):
     # Parameters that an optimizer trains and the model does not hold, such as those of a loss function.
     loose: list[torch.Tensor]
     syncs_buffers: bool
-    # One character for each parameter of each optimizer.
-    has_state: str
 
 
 class Trained:
@@ -84,9 +82,6 @@ class Trained:
             groups=[groups.read(optimizer, dict(enumerate(parameters)), -1) for optimizer in self.optimizers],
             loose=self._loose,
             syncs_buffers=self.ddp is None or self.ddp.require_forward_param_sync,
-            has_state="".join(
-                "01"[bool(one.state.get(each))] for one in self.optimizers for each in parameters_of(one)
-            ),
         )
 
     @torch.no_grad()
