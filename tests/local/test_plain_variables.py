@@ -1,4 +1,4 @@
-"""A resume says that it has lost a plain variable which steers training, and is quiet about one that is only shown."""
+"""A run names a plain variable that steers training, since a resume loses it. One that is only shown is fine."""
 
 import pytest
 from torch.utils.data import DataLoader
@@ -45,11 +45,12 @@ def goes_back_to_the_best(training):
         (goes_back_to_the_best, "best, weights"),
     ],
 )
-def test_a_lost_variable_that_steers_training_is_named(tmp_path, script, names):
-    kill(script, tmp_path, 6, workers=1)
-    assert "may differ" not in (tmp_path / "train.log").read_text()
+def test_a_variable_that_steers_training_is_named_before_any_fault_and_on_a_resume(tmp_path, script, names):
+    log, warning = tmp_path / "train.log", f"the loop changes {names} and goes by that"
+    kill(script, tmp_path, 2, workers=1)
+    assert log.read_text().count(warning) == 1
     train(script, tmp_path, workers=1)
-    assert f"the loop changes {names} and goes by that" in (tmp_path / "train.log").read_text()
+    assert log.read_text().count(warning) == 2
 
 
 def test_values_that_are_only_shown_or_are_made_anew_raise_no_alarm(tmp_path):

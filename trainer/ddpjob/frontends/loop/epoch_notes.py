@@ -49,6 +49,8 @@ class EpochNotes(Notes):
         self._stored: dict[str, Any] | None = None
         self._stored_pass: dict[str, Any] | None = None
         self._optimizer_marks: list[tuple[int, int]] = []
+        # The loops whose source has been read for plain variables, by file and line.
+        self._read_loops: set[tuple[str, int]] = set()
 
     def add(self, loader: Loader) -> None:
         self._loaders.append(loader)
@@ -84,6 +86,8 @@ class EpochNotes(Notes):
         if not is_resuming:
             session.restore()
             self._reader = self._stored_pass = self._end = self._unkept = None
+            if has_more:
+                self._admit_lost_variables(has_more)
             return
         if self._is_tracked and has_more:
             registry.restore_for_now()
@@ -107,7 +111,7 @@ class EpochNotes(Notes):
         if self._generators is not None:
             self._generators.put_back("top" if self.is_on_way_back else "save")
             self._generators.note_top()
-        if session.cursor.step > session.cursor.loop_start:
+        if has_more or session.cursor.step > session.cursor.loop_start:
             self._admit_lost_variables(has_more)
 
     def watch_draws(self) -> Draws:
@@ -150,9 +154,8 @@ class EpochNotes(Notes):
         self._reader, self._line = loader, script_frames.current_line()
         self._looks = [line for line in self._looks if line != self._line]
         self._watch_generators()
+        self._admit_lost_variables(has_more=True)
         if self.is_on_way_back:
-            if self._session.cursor.position:
-                self._admit_lost_variables(has_more=True)
             with self._session.busy(_REPLAY_SECONDS if self._stored_pass else 0):
                 batches = self._reopen(loader, open_batches)
         else:
@@ -272,8 +275,12 @@ class EpochNotes(Notes):
             self._unkept = {name: (each, randomness.state_of(each)) for name, each in generators.find().items()}
 
     def _admit_lost_variables(self, has_more: bool) -> None:
+        """Also at the first start, so that the user can mend the script before any fault."""
         session, frame = self._session, next(script_frames.script_frames(), None)
-        if frame and (lost := steering.lost_variables(frame, session.registry.objects.values(), has_more)):
+        if frame is None or (place := (frame.f_code.co_filename, frame.f_lineno)) in self._read_loops:
+            return
+        self._read_loops.add(place)
+        if lost := steering.lost_variables(frame, session.registry.objects.values(), has_more):
             session.admit(
                 f"the loop changes {', '.join(lost)} and goes by that, but a resume starts a plain variable afresh. "
                 "Count with run.step, and keep other values in an object that run.register gets",
