@@ -72,3 +72,110 @@ def test_values_that_are_only_shown_or_are_made_anew_raise_no_alarm(tmp_path):
             print(f"{mean:.3f}", history)
 
     assert_right(script, tmp_path, None, 6, workers=1)
+
+
+class Patience:
+    def __init__(self):
+        self.best, self.waited = -1, 0
+
+    def __call__(self, score):
+        if score > self.best:
+            self.best, self.waited = score, 0
+            return False
+        self.waited += 1
+        return self.waited > 3
+
+    @property
+    def is_over(self):
+        return self.waited > 3
+
+
+class KeptPatience(Patience):
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class Meter:
+    def __init__(self):
+        self.reset()
+
+    def reset(self):
+        self.values, self.count = [], 0
+
+    def update(self, value):
+        self.values.append(float(value))
+        self._count()
+
+    def _count(self):
+        self.count += 1
+
+    def mean(self):
+        return sum(self.values) / self.count
+
+
+def stops_by_a_call(training):
+    loader, patience = training.run.prepare(DataLoader(X, 6)), Patience()
+    for epoch in training.run.epochs(2):
+        for x in loader:
+            training.step(x)
+        if patience(-epoch):
+            break
+
+
+def stops_by_a_property_of_a_part(training):
+    loader, training.patience = training.run.prepare(DataLoader(X, 6)), Patience()
+    for epoch in training.run.epochs(2):
+        for x in loader:
+            training.step(x)
+        training.patience(-epoch)
+        if training.patience.is_over:
+            break
+
+
+def sets_the_rate_by_a_meter(training):
+    loader = training.run.prepare(DataLoader(X, 6))
+    for _ in training.run.epochs(2):
+        meter = Meter()
+        for x in loader:
+            training.step(x)
+            meter.update(x.abs().mean())
+        training.optimizer.param_groups[0]["lr"] = 0.1 * meter.mean()
+
+
+@pytest.mark.parametrize(
+    ("script", "names"),
+    [
+        (stops_by_a_call, "patience.best, patience.waited"),
+        (stops_by_a_property_of_a_part, "training.patience.best, training.patience.waited"),
+        (sets_the_rate_by_a_meter, "meter.count, meter.values"),
+    ],
+)
+def test_what_a_method_changes_is_named_too(tmp_path, script, names):
+    train(script, tmp_path, workers=1)
+    assert f"the loop changes {names} and goes by that" in (tmp_path / "train.log").read_text()
+
+
+def test_objects_that_are_registered_only_shown_or_reset_raise_no_alarm(tmp_path):
+    def script(training):
+        run, patience, shown, score, fresh = training.run, KeptPatience(), Meter(), Meter(), Meter()
+        run.register("patience", patience)
+        loader = run.prepare(DataLoader(X, 6))
+        for _ in run.epochs(2):
+            for x in loader:
+                training.step(x)
+                shown.update(x.sum())
+            row = {}
+            row["mean"] = shown.mean()
+            print(row)
+            score.reset()
+            fresh = Meter()
+            for x in X:
+                score.update(training.bare(x).detach())
+                fresh.update(x.sum())
+            if patience(score.mean() + fresh.mean()):
+                break
+
+    assert_right(script, tmp_path, None, 6, workers=1)

@@ -7,19 +7,22 @@ import ast
 import collections
 import linecache
 import re
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from types import FrameType
 from typing import Any
 
 import torch
 
+from ddpjob.frontends.loop.inlining import Inliner
 from ddpjob.frontends.rewind import flow, origins
 from ddpjob.frontends.rewind.digests import is_record
 
 _CONTAINERS = (list, dict, set, collections.deque, collections.defaultdict, collections.Counter)
+_NEW_CONTAINERS = (ast.List, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp)
 _FILLS = re.compile(r"append|appendleft|extend|add|update|pop|popleft|clear")
 _STEERS_NOTHING = re.compile(r"(all_)?(reduce|gather)|sleep|update|dump|write\w+|(log|add)_(?!param)\w+|append|extend")
 _MATTERS_AFTERWARDS = re.compile(r"load_state_dict|export")
+_ATTRIBUTE_DEPTH = 2
 _SCOPES = (ast.Module, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -36,7 +39,10 @@ def lost_variables(frame: FrameType, kept: Iterable[Any], has_more: bool) -> lis
     if not loops or line > _end((loop := loops[-1]).iter):
         return []
     needs = _Needs({**frame.f_globals, **frame.f_locals}, list(kept), _end(loops[0]))
-    needs.before(scope.body, frozenset())
+    try:
+        needs.read(scope.body)
+    except RecursionError:  # an expression of hundreds of terms
+        return []
     at_top, below = needs.of_loops.get(loop, (frozenset(), frozenset()))
     changed = {name for each in loop.body for part in ast.walk(each) for name in needs.changed_by(part)}
     return sorted(changed & (at_top if has_more else below))
@@ -49,16 +55,19 @@ class _Needs:
         groups = [group for each in kept for group in getattr(each, "param_groups", ())]
         attributes = [value for each in kept for value in origins.attributes_of(each).values()]
         ids = set(map(id, (*kept, *groups, *attributes)))
-        loose = {name: each for name, each in variables.items() if id(each) not in ids}
+        loose = dict(_loose(variables, ids, "", _ATTRIBUTE_DEPTH))
         self._containers = {name for name, each in loose.items() if type(each) in _CONTAINERS}
-        self._records = {
-            name
-            for name, each in loose.items()
-            if is_record(type(each)) and not issubclass(type(each), torch.nn.Module)
-        }
+        self._records = {name: each for name, each in loose.items() if type(each) not in _CONTAINERS}
         self._optimizers = {name for name, each in variables.items() if issubclass(type(each), torch.optim.Optimizer)}
         self._last_line = last_line
         self._effects = 0
+
+    def read(self, body: list[ast.stmt]) -> None:
+        body = Inliner(self._records, self._containers).statements(body)
+        for node in (part for each in body for part in ast.walk(each)):  # these may not exist yet
+            if isinstance(node, ast.Assign) and isinstance(node.value, _NEW_CONTAINERS):
+                self._containers.update(each.id for each in node.targets if isinstance(each, ast.Name))
+        self.before(body, frozenset())
 
     def before(self, statements: Sequence[ast.AST], needed: Set[str]) -> Set[str]:
         """The variables that are needed above the statements, given those that are needed below them."""
@@ -77,11 +86,11 @@ class _Needs:
                     [*node.body, *getattr(node, "orelse", ()), *getattr(node, "finalbody", ())], needed
                 )
             elif isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr | ast.Break | ast.Continue):
-                changed = self.changed_by(node)
-                if changed & needed or self._has_effect(node, changed):
+                changed, stored = self.changed_by(node), set(flow.names(node, ast.Store))
+                replaced = {name for name in needed for each in stored if f"{name}.".startswith(f"{each}.")}
+                if replaced or changed & needed or self._has_effect(node, changed):
                     self._effects += 1
-                    replaced = set(flow.names(node, ast.Store))
-                    needed = needed | replaced if isinstance(node, ast.AugAssign) else needed - replaced
+                    needed = needed | stored if isinstance(node, ast.AugAssign) else needed - replaced
                     needed |= _read(node)
         return needed
 
@@ -116,6 +125,18 @@ class _Needs:
         while isinstance(target, ast.Subscript):
             target = target.value
         return target.id if isinstance(target, ast.Name) and target.id in self._containers else None
+
+
+def _loose(variables: dict[str, Any], kept: Set[int], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
+    """The containers and the script's own objects that no snapshot holds, by their paths."""
+    for name, each in list(variables.items()):  # another thread may add to them
+        if id(each) in kept or id(origins.attributes_of(each)) in kept:
+            continue
+        if type(each) in _CONTAINERS:
+            yield f"{prefix}{name}", each
+        elif depth and is_record(type(each)) and not issubclass(type(each), torch.nn.Module):
+            yield f"{prefix}{name}", each
+            yield from _loose(origins.attributes_of(each), kept, f"{prefix}{name}.", depth - 1)
 
 
 def _targets(node: ast.AST) -> list[ast.expr]:

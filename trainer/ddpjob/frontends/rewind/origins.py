@@ -30,7 +30,7 @@ _is_own_name = functools.cache(is_own_module)
 def attributes_of(item: object) -> dict[str, Any]:
     try:  # past `__getattr__`, which a dataset may answer with anything
         found = object.__getattribute__(item, "__dict__")
-    except AttributeError:
+    except (AttributeError, TypeError):  # the latter if a metaclass has copied another class's `__dict__`
         return {}
     return found if isinstance(found, dict) else {}
 
