@@ -135,6 +135,19 @@ def stops_by_a_property_of_a_part(training):
             break
 
 
+def returns_by_a_subclass(training):
+    class Impatience(Patience):
+        def __call__(self, score):
+            return super().__call__(2 * score)
+
+    loader, patience = training.run.prepare(DataLoader(X, 6)), Impatience()
+    for epoch in training.run.epochs(2):
+        for x in loader:
+            training.step(x)
+        if patience(-epoch):
+            return
+
+
 def sets_the_rate_by_a_meter(training):
     loader = training.run.prepare(DataLoader(X, 6))
     for _ in training.run.epochs(2):
@@ -150,6 +163,7 @@ def sets_the_rate_by_a_meter(training):
     [
         (stops_by_a_call, "patience.best, patience.waited"),
         (stops_by_a_property_of_a_part, "training.patience.best, training.patience.waited"),
+        (returns_by_a_subclass, "patience.best, patience.waited"),
         (sets_the_rate_by_a_meter, "meter.count, meter.values"),
     ],
 )
@@ -162,13 +176,13 @@ def test_objects_that_are_registered_only_shown_or_reset_raise_no_alarm(tmp_path
     def script(training):
         run, patience, shown, score, fresh = training.run, KeptPatience(), Meter(), Meter(), Meter()
         run.register("patience", patience)
-        loader = run.prepare(DataLoader(X, 6))
+        loader, optimizer = run.prepare(DataLoader(X, 6)), training.optimizer
         for _ in run.epochs(2):
             for x in loader:
                 training.step(x)
                 shown.update(x.sum())
             row = {}
-            row["mean"] = shown.mean()
+            row["mean"], row["rate"] = shown.mean(), optimizer.param_groups[0]["lr"]
             print(row)
             score.reset()
             fresh = Meter()
@@ -179,3 +193,30 @@ def test_objects_that_are_registered_only_shown_or_reset_raise_no_alarm(tmp_path
                 break
 
     assert_right(script, tmp_path, None, 6, workers=1)
+
+
+def test_an_object_that_a_registered_one_holds_raises_no_alarm_whatever_that_answers_to_getattr(tmp_path):
+    class Holder:
+        def __init__(self, **parts):
+            self.parts = parts
+
+        def __getattr__(self, name):
+            return self.parts[name]
+
+        def state_dict(self):
+            return {name: each.state_dict() for name, each in self.parts.items()}
+
+        def load_state_dict(self, state):
+            for name, each in self.parts.items():
+                each.load_state_dict(state[name])
+
+    def script(training):
+        loader, patience = training.run.prepare(DataLoader(X, 6)), KeptPatience()
+        training.run.register("holder", Holder(patience=patience))
+        for epoch in training.run.epochs(7):
+            for x in loader:
+                training.step(x)
+            if patience(-epoch):
+                break
+
+    assert_right(script, tmp_path, None, 10, workers=1)

@@ -5,9 +5,10 @@ It goes backwards from the statements that have an effect. A variable that reach
 
 import ast
 import collections
+import itertools
 import linecache
 import re
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Collection, Iterator, Sequence, Set
 from types import FrameType
 from typing import Any
 
@@ -20,13 +21,16 @@ from ddpjob.frontends.rewind.digests import is_record
 _CONTAINERS = (list, dict, set, collections.deque, collections.defaultdict, collections.Counter)
 _NEW_CONTAINERS = (ast.List, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp)
 _FILLS = re.compile(r"append|appendleft|extend|add|update|pop|popleft|clear")
-_STEERS_NOTHING = re.compile(r"(all_)?(reduce|gather)|sleep|update|dump|write\w+|(log|add)_(?!param)\w+|append|extend")
-_MATTERS_AFTERWARDS = re.compile(r"load_state_dict|export")
-_ATTRIBUTE_DEPTH = 2
+_STEERS_NOTHING = re.compile(
+    r"(all_)?(reduce|gather)|sleep|update|dump|write\w+|(log|add)_(?!param)\w+|append|extend"
+    r"|(print|show|display|plot)\w*|flush|to_csv|savefig"
+)
+_MATTERS_AFTERWARDS = re.compile(r"load_state_dict|export|copy_")
+_ATTRIBUTE_DEPTH, _KEPT_DEPTH, _MOST_ITEMS = 2, 3, 64
 _SCOPES = (ast.Module, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
-def lost_variables(frame: FrameType, kept: Iterable[Any], has_more: bool) -> list[str]:
+def lost_variables(frame: FrameType, kept: Collection[Any], has_more: bool) -> list[str]:
     """Of the `for` that is asking for an item in `frame`, if a resume enters it midway, or after its last item."""
     try:
         tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
@@ -38,23 +42,23 @@ def lost_variables(frame: FrameType, kept: Iterable[Any], has_more: bool) -> lis
     loops = [each for each in around if isinstance(each, ast.For) and each.lineno > getattr(scope, "lineno", 0)]
     if not loops or line > _end((loop := loops[-1]).iter):
         return []
-    needs = _Needs({**frame.f_globals, **frame.f_locals}, list(kept), _end(loops[0]))
+    needs = _Needs({**frame.f_globals, **frame.f_locals}, kept, _end(loops[0]))
     try:
         needs.read(scope.body)
     except RecursionError:  # an expression of hundreds of terms
         return []
     at_top, below = needs.of_loops.get(loop, (frozenset(), frozenset()))
     changed = {name for each in loop.body for part in ast.walk(each) for name in needs.changed_by(part)}
-    return sorted(changed & (at_top if has_more else below))
+    restored = {name for each in kept for name in origins.read_by(getattr(type(each), "load_state_dict", None))}
+    return sorted(each for each in changed & (at_top if has_more else below) if each.partition(".")[0] not in restored)
 
 
 class _Needs:
-    def __init__(self, variables: dict[str, Any], kept: list[Any], last_line: int) -> None:
+    def __init__(self, variables: dict[str, Any], kept: Collection[Any], last_line: int) -> None:
         # What a round needs from before it, and what the code below needs.
         self.of_loops: dict[ast.AST, tuple[Set[str], Set[str]]] = {}
-        groups = [group for each in kept for group in getattr(each, "param_groups", ())]
-        attributes = [value for each in kept for value in origins.attributes_of(each).values()]
-        ids = set(map(id, (*kept, *groups, *attributes)))
+        attributes = [value for each in kept for value in list(origins.attributes_of(each).values())]
+        ids = {*map(id, kept), *(id(part) for each in attributes for part in _parts(each, _KEPT_DEPTH))}
         loose = dict(_loose(variables, ids, "", _ATTRIBUTE_DEPTH))
         self._containers = {name for name, each in loose.items() if type(each) in _CONTAINERS}
         self._records = {name: each for name, each in loose.items() if type(each) not in _CONTAINERS}
@@ -65,7 +69,7 @@ class _Needs:
     def read(self, body: list[ast.stmt]) -> None:
         body = Inliner(self._records, self._containers).statements(body)
         for node in (part for each in body for part in ast.walk(each)):  # these may not exist yet
-            if isinstance(node, ast.Assign) and isinstance(node.value, _NEW_CONTAINERS):
+            if isinstance(node, ast.Assign) and _makes_container(node.value):
                 self._containers.update(each.id for each in node.targets if isinstance(each, ast.Name))
         self.before(body, frozenset())
 
@@ -81,13 +85,19 @@ class _Needs:
                 needed |= (
                     _read(node.iter if isinstance(node, ast.For) else node.test) if self._effects > effects else set()
                 )
+            elif isinstance(node, ast.Return) and node.lineno <= self._last_line:
+                self._effects += 1  # as a `break` has
             elif isinstance(node, ast.With | ast.Try):
                 needed = self.before(
                     [*node.body, *getattr(node, "orelse", ()), *getattr(node, "finalbody", ())], needed
                 )
             elif isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr | ast.Break | ast.Continue):
                 changed, stored = self.changed_by(node), set(flow.names(node, ast.Store))
-                replaced = {name for name in needed for each in stored if f"{name}.".startswith(f"{each}.")}
+                if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) and _name_of(node.value) == "clear":
+                    needed -= changed
+                    continue
+                attributes = tuple(f"{each}." for each in stored)
+                replaced = {name for name in needed if name in stored or name.startswith(attributes)}
                 if replaced or changed & needed or self._has_effect(node, changed):
                     self._effects += 1
                     needed = needed | stored if isinstance(node, ast.AugAssign) else needed - replaced
@@ -100,7 +110,7 @@ class _Needs:
     def _before_loop(self, loop: ast.For | ast.While, below: Set[str]) -> Set[str]:
         """A loop is taken to have one round at least, as a resumed one has."""
         own = set(flow.names(loop.target, ast.Store)) if isinstance(loop, ast.For) else set()
-        at_top: Set[str] = frozenset()
+        at_top, _ = self.of_loops.get(loop, (frozenset(), below))  # from scratch, each nesting would double the time
         while not (more := self.before(loop.body, below | at_top) - own) <= at_top:
             at_top |= more
         self.of_loops[loop] = at_top, below
@@ -114,7 +124,14 @@ class _Needs:
             return not (changed or flow.only_shows(call) or _STEERS_NOTHING.fullmatch(_name_of(call)))
         if isinstance(node, ast.Break | ast.Continue):
             return True
-        return not all(map(self._variable, _targets(node))) or not self._optimizers.isdisjoint(_read(node))
+        return not all(map(self._variable, _targets(node))) or any(map(self._uses_optimizer, ast.walk(node)))
+
+    def _uses_optimizer(self, node: ast.AST) -> bool:
+        """Calls it, or passes it on. Reading its rate is no use."""
+        if not isinstance(node, ast.Call):
+            return False
+        used = (getattr(node.func, "value", None), *node.args, *(each.value for each in node.keywords))
+        return any(getattr(each, "id", None) in self._optimizers for each in used)
 
     def _variable(self, target: ast.expr) -> str | None:
         """None for a part of another object, such as an optimizer's learning rate."""
@@ -125,6 +142,20 @@ class _Needs:
         while isinstance(target, ast.Subscript):
             target = target.value
         return target.id if isinstance(target, ast.Name) and target.id in self._containers else None
+
+
+def _parts(item: Any, depth: int) -> Iterator[Any]:
+    """What a prepared or registered object holds is taken to be in its `state_dict`."""
+    yield item
+    inner = item if type(item) in _CONTAINERS else origins.attributes_of(item) if is_record(type(item)) else ()
+    if depth:
+        for each in list(itertools.islice(inner.values() if isinstance(inner, dict) else inner, _MOST_ITEMS)):
+            yield from _parts(each, depth - 1)
+
+
+def _makes_container(node: ast.expr) -> bool:
+    names = ("OrderedDict", *(each.__name__ for each in _CONTAINERS))
+    return isinstance(node, _NEW_CONTAINERS) or (isinstance(node, ast.Call) and _name_of(node) in names)
 
 
 def _loose(variables: dict[str, Any], kept: Set[int], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
