@@ -1,4 +1,4 @@
-"""Starts a trainee on two local workers under one of the systems, reads its step log, and ends all that it started."""
+"""Starts a trainee on local workers under one of the systems, reads its step log, and ends all that it started."""
 
 import contextlib
 import json
@@ -15,14 +15,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ddpjob.agent.spawn import processes
+from ddpjob_operator.local.machine import visible_gpus
 from ray_environment import ray_python, ray_variables
 
 TRAINEES = Path(__file__).resolve().with_name("trainees")
 BIN = Path(sys.executable).parent
-DEFAULTS = {"epochs": 10**6, "shuffle": True, "checkpoints": False, "restarts": 0}
+# Works without an install too, with trainer/ and operator/ on PYTHONPATH.
+DDPJOB = [sys.executable, "-m", "ddpjob_operator"]
+DEFAULTS = {"epochs": 10**6, "shuffle": True, "checkpoints": False, "restarts": 0, "workers": 2, "on_gpu": False}
 PATIENCE_SECONDS = 300
 # With no DNS either: c10d looks up its peers' names, and a slow name server would count against torchrun's start.
-ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "RES_OPTIONS": "attempts:0"}
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "RES_OPTIONS": "attempts:0"}
 
 
 class Step(NamedTuple):
@@ -76,7 +79,9 @@ def launch(system: str, workload: str, trainee: str | None = None, **settings: o
         elif system == "torchrun" and config["restarts"]:
             # Or restarted workers read their dead peers' addresses from the old store.
             environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-        command = [*map(str, _command(system, folder, config["restarts"], json.dumps(config), trainee))]
+        elif system == "ddpjob" and config["on_gpu"] and len(gpus := visible_gpus()) == 1:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus * config["workers"])
+        command = [*map(str, _command(system, folder, config, trainee))]
         with (folder / "printed").open("w") as printed:
             streams, now = {"stdin": subprocess.DEVNULL, "stdout": printed, "stderr": printed}, time.time()
             process = subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True, **streams)
@@ -94,13 +99,15 @@ def warm_up(*systems: str) -> None:
             run.first_step()
 
 
-def _command(system: str, folder: Path, restarts: int, config: str, trainee: str | None) -> list[object]:
+def _command(system: str, folder: Path, settings: dict, trainee: str | None) -> list[object]:
+    config, restarts, workers = json.dumps(settings), settings["restarts"], settings["workers"]
     if system == "ddpjob":
-        spec = {"script": str(TRAINEES / (trainee or "with_ddpjob.py")), "args": [config], "workersPerNode": 2}
+        size = {"nodes": workers, "gpusPerNode": 1} if settings["on_gpu"] else {"workersPerNode": workers}
+        spec = {"script": str(TRAINEES / (trainee or "with_ddpjob.py")), "args": [config], **size}
         manifest = {"apiVersion": "ddpjob.dev/v1", "kind": "DDPJob", "metadata": {"name": "benchmark"}}
         manifest["spec"] = {**spec, "failurePolicy": {"maxRestarts": restarts}}
         (folder / "job.json").write_text(json.dumps(manifest))
-        return [BIN / "ddpjob", "run", f"--output-dir={folder}", folder / "job.json"]
+        return [*DDPJOB, "run", f"--output-dir={folder}", folder / "job.json"]
     if system == "fit":
         return [sys.executable, TRAINEES / "with_fit.py", config]
     if system == "Ray Train":
@@ -110,4 +117,4 @@ def _command(system: str, folder: Path, restarts: int, config: str, trainee: str
     if restarts:  # only the c10d rendezvous can give each attempt a new store
         master = ("--standalone", "--local-addr=127.0.0.1")
     script = TRAINEES / (trainee or {"torchrun": "with_ddp.py", "Accelerate": "with_accelerate.py"}[system])
-    return [BIN / "torchrun", "--nproc-per-node=2", f"--max-restarts={restarts}", *master, script, config]
+    return [BIN / "torchrun", f"--nproc-per-node={workers}", f"--max-restarts={restarts}", *master, script, config]

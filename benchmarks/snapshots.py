@@ -12,11 +12,14 @@ from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import ddpjob
+from launching import DDPJOB
 
 # MiB of state, and seconds of training: enough for several snapshots.
 SIZES = {100: 30, 1024: 150}
+SIZES_ON_GPU = {1024: 15, 4096: 45}
 REPEATS = 5
 
 
@@ -26,24 +29,32 @@ def private_mib(pid: int) -> float:
 
 
 def time_bare_copy(tensors: list[torch.Tensor]) -> list[float]:
-    copies, times = [tensor.clone() for tensor in tensors], []
+    on_gpu = tensors[0].is_cuda
+    copies, times = [torch.zeros(each.shape, pin_memory=on_gpu) for each in tensors], []
     for _ in range(REPEATS):
         time.sleep(1)  # as cold as a snapshot finds the caches
         started = time.perf_counter()
         for tensor in tensors:
             tensor.sum()
         for copy, tensor in zip(copies, tensors, strict=True):
-            copy.copy_(tensor)
+            copy.copy_(tensor, non_blocking=on_gpu)
+        if on_gpu:
+            torch.cuda.synchronize()
         times.append(time.perf_counter() - started)
     return times
 
 
-def time_async_save(state: dict[str, object], folder: Path) -> list[float]:
-    times = []
+def time_async_save(state: dict[str, object], folder: Path, on_gpu: bool) -> list[float]:
+    """Until the state is copied. From a GPU it goes into pinned memory, which each save uses again."""
+    options = StagingOptions(use_pinned_memory=True, use_async_staging=False)
+    times, staging = [], {"async_stager": DefaultStager(options), "no_dist": True} if on_gpu else {}
+    staging |= {"process_group": torch.distributed.new_group(backend="gloo")} if on_gpu else {}
     for index in range(REPEATS):
         time.sleep(1)
         started = time.perf_counter()
-        future = dcp.async_save(state, checkpoint_id=folder / f"dcp-{index % 2}")
+        future = dcp.async_save(state, checkpoint_id=folder / f"dcp-{index % 2}", **staging)
+        if on_gpu:
+            torch.cuda.synchronize()
         times.append(time.perf_counter() - started)
         future.result()
     return times
@@ -51,10 +62,14 @@ def time_async_save(state: dict[str, object], folder: Path) -> list[float]:
 
 def measure(mib: int, seconds: int) -> None:
     run = ddpjob.init()
-    # Weights and Adam's two moments, in tensors of 1 MiB.
-    model = torch.nn.Sequential(*(torch.nn.Linear(512, 512, bias=False) for _ in range(round(mib / 3))))
+    on_gpu = run.device.type == "cuda"
+    # Weights and Adam's two moments, in tensors of 1 MiB, or of 4 MiB on a GPU.
+    width = 1024 if on_gpu else 512
+    with run.device:
+        layers = [torch.nn.Linear(width, width, bias=False) for _ in range(round(mib * 2**20 / (12 * width**2)))]
+    model = torch.nn.Sequential(*layers)
     optimizer = torch.optim.Adam(model.parameters())
-    model(torch.ones(1, 512)).sum().backward()
+    model(torch.ones(1, width, device=run.device)).sum().backward()
     optimizer.step()
     optimizer.zero_grad()
     model, optimizer, loader = run.prepare(model, optimizer, torch.utils.data.DataLoader(range(10**6)))
@@ -79,7 +94,7 @@ def measure(mib: int, seconds: int) -> None:
         moments = [value for state in optimizer.state.values() for value in state.values()]
         bare = statistics.median(time_bare_copy([*model.parameters(), *moments]))
     state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-    peer = statistics.median(time_async_save(state, run.output_dir))
+    peer = statistics.median(time_async_save(state, run.output_dir, on_gpu))
     # The first use of each slot also allocates and maps it.
     first, second, *steady = [(at, gap) for at, gap in gaps[1:] if gap > bare / 2]
     stall = statistics.median(gap for _, gap in steady)
@@ -93,23 +108,20 @@ def measure(mib: int, seconds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--worker", type=int, help=argparse.SUPPRESS)
-    if mib := parser.parse_args().worker:
-        measure(mib, SIZES[mib])
+    parser.add_argument("--gpu", action="store_true", help="keep the state on a GPU")
+    options = parser.parse_args()
+    sizes = SIZES_ON_GPU if options.gpu else SIZES
+    if mib := options.worker:
+        measure(mib, sizes[mib])
         return
     print(
         "| State | Stall | Bare copy and sum | Ratio | `async_save` | Ratio | Of training time | Memory beyond slots | First snapshot |"
     )
     print("|---" * 9 + "|", flush=True)
-    for mib in SIZES:
+    for mib in sizes:
         with tempfile.TemporaryDirectory() as folder:
-            command = [
-                Path(sys.executable).with_name("ddpjob"),
-                "run",
-                "--output-dir",
-                folder,
-                __file__,
-                f"--worker={mib}",
-            ]
+            command = [*DDPJOB, "run", f"--output-dir={folder}", f"--gpus-per-node={int(options.gpu)}", __file__]
+            command += [f"--worker={mib}", *["--gpu"] * options.gpu]
             done = subprocess.run(
                 command, env={**os.environ, "OMP_NUM_THREADS": "1"}, stderr=subprocess.PIPE, text=True
             )

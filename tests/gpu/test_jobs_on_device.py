@@ -4,7 +4,6 @@ import signal
 import subprocess
 import urllib.request
 
-import pytest
 import torch
 
 from support.local import COMMAND, write_script
@@ -66,9 +65,7 @@ def test_the_doctor_checks_every_rank(tmp_path, device, two_ranks):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_running_out_of_gpu_memory_has_its_own_reason(start, tmp_path):
-    if not torch.cuda.device_count():
-        pytest.skip("this machine has no GPU")
+def test_running_out_of_gpu_memory_has_its_own_reason(start, tmp_path, gpu):
     script = write_script(tmp_path, "import torch; torch.empty(2**42, device='cuda')")
     status = start(script=script, gpusPerNode=1, failurePolicy={"maxRestarts": 0}).fails()
     assert status["lastFailure"]["reason"] == "CUDAOutOfMemory"

@@ -1,4 +1,7 @@
 import json
+import os
+import threading
+import time
 
 import pytest
 import torch
@@ -6,6 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import ddpjob
+from ddpjob.session.session import Session
+from support.trainee import assert_same_bits
 from support.workers import on_one_worker
 
 X = torch.randn(40, 4, generator=torch.Generator().manual_seed(0))
@@ -95,3 +100,85 @@ def test_data_parallel_splits_a_batch_over_the_gpus_or_runs_it_whole(tmp_path, d
     devices = torch.cuda.device_count() if device == "cuda" else 1
     assert told == [[len(part), 1] for part in X[:30].chunk(devices)]
     torch.testing.assert_close(gradient[0], X[:30].mean(dim=0), atol=0.02, rtol=0)
+
+
+def test_dropout_repeats_after_a_resume_also_inside_a_recurrent_layer(tmp_path, device):
+    def training(folder, steps):
+        def train():
+            os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+            torch.use_deterministic_algorithms(True)
+            run = ddpjob.init(output_dir=folder)
+            model, loader = nn.LSTM(4, 8, 2, dropout=0.5), DataLoader(X, 4, shuffle=True)
+            model, optimizer, loader = run.prepare(model, torch.optim.Adam(model.parameters()), loader)
+            for x in run.steps(loader, steps):
+                run.backward(nn.functional.dropout(model(x)[0]).square().mean())
+                optimizer.step()
+                optimizer.zero_grad()
+            return Session.active.inexact, {key: each.cpu() for key, each in model.state_dict().items()}
+
+        return on_one_worker(train, DDPJOB_GPUS_PER_NODE=int(device == "cuda"))
+
+    training(tmp_path / "resumed", 7)
+    doubt, resumed = training(tmp_path / "resumed", 15)
+    assert_same_bits(resumed, training(tmp_path / "whole", 15)[1])
+    assert doubt is None
+
+
+def test_all_passes_over_a_loader_share_one_side_stream(tmp_path, gpu):
+    """The allocator keeps memory apart for each stream."""
+
+    def train():
+        run = ddpjob.init(output_dir=tmp_path)
+        loader = run.prepare(DataLoader(X, 8), train=False)
+        for _ in range(5):
+            assert sum(len(x) for x in loader if x.is_cuda) == len(X)
+        return {segment["stream"] for segment in torch.cuda.memory_snapshot()} - {0}
+
+    assert len(on_one_worker(train, DDPJOB_GPUS_PER_NODE=1)) == 1
+
+
+@pytest.mark.parametrize("processes", [0, 1])
+@pytest.mark.parametrize("pin_memory", [False, True])
+def test_batches_are_pinned_only_if_the_loader_asks_for_it(tmp_path, gpu, pin_memory, processes):
+    def train():
+        run = ddpjob.init(output_dir=tmp_path)
+        loader = run.prepare(DataLoader(X, 8, pin_memory=pin_memory, num_workers=processes), train=False)
+        before = torch.cuda.host_memory_stats().get("num_host_alloc", 0)
+        batches = list(loader)
+        return torch.cuda.host_memory_stats().get("num_host_alloc", 0) > before, torch.cat(batches).cpu()
+
+    has_pinned, seen = on_one_worker(train, DDPJOB_GPUS_PER_NODE=1)
+    assert torch.equal(seen, X)
+    assert has_pinned == pin_memory
+
+
+def test_the_thread_that_sends_reports_sleeps_while_it_waits_for_the_gpu(tmp_path, gpu):
+    def train():
+        run = ddpjob.init(output_dir=tmp_path)
+        (thread,) = (each for each in threading.enumerate() if each.name == "ddpjob-reports")
+        loss = torch.ones((), device=run.device)
+        run.report(loss=loss)
+        torch.cuda.synchronize()
+        started = time.monotonic()
+        torch.cuda._sleep(3 * 10**9)
+        run.report(loss=loss)
+        torch.cuda.synchronize()
+        return time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) / (time.monotonic() - started)
+
+    assert on_one_worker(train, DDPJOB_GPUS_PER_NODE=1) < 0.25
+
+
+def test_a_resume_holds_no_copy_of_the_optimizers_state_in_host_memory(tmp_path, on_two_ranks, gpu):
+    def train():
+        run = ddpjob.init(output_dir=tmp_path)
+        model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(3)))
+        optimizer, given = torch.optim.Adam(model.parameters()), []
+        optimizer.register_load_state_dict_pre_hook(lambda _, state: given.extend(state["state"].values()))
+        model, optimizer, loader = run.prepare(model, optimizer, DataLoader(torch.ones(8, 64)))
+        for x in run.steps(loader, 2):
+            run.backward(model(x).mean())
+            optimizer.step()
+        return {(name, tensor.device.type) for state in given for name, tensor in state.items()}
+
+    on_two_ranks(gpu, train)
+    assert on_two_ranks(gpu, train) == [{("step", "cpu"), ("exp_avg", "cuda"), ("exp_avg_sq", "cuda")}] * 2

@@ -79,8 +79,9 @@ options = {
     "report_to": "none",
     "disable_tqdm": "bar" not in uses,
     "bf16": "bf16" in uses,
+    "fp16": "fp16" in uses,
     "ddp_find_unused_parameters": False,
-    "dataloader_pin_memory": False,
+    "dataloader_pin_memory": "gpu" in uses,
 }
 callbacks = [averaging := Averaging()]
 if "accumulation" in uses:
