@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from support.local import write_script
 from support.protected import HARNESS, PROTECTED, results_in, without_protect
 from support.trainee import assert_same_bits
 from support.workers import on_one_worker
@@ -15,15 +16,16 @@ HABITS = [
     "fp16 fused",
     "bf16 capturable pinned persistent",
     "sync_batch_norm frozen",
+    "fused rate_on_device",
     "compiled",
     "recurrent_dropout no_cudnn",
 ]
 
 
-def plain_script(folder, arguments):
+def plain_script(folder, arguments, script=SCRIPT):
     def train():
-        sys.argv = [SCRIPT.name, *arguments]
-        exec(without_protect(SCRIPT), {"__name__": "__main__"})
+        sys.argv = [script.name, *arguments]
+        exec(without_protect(script), {"__name__": "__main__"})
 
     folder.mkdir()
     return train
@@ -76,3 +78,13 @@ def test_dropout_inside_a_recurrent_layer_of_cudnn_cannot_be_restored_and_the_jo
         assert_same_bits(results_in(job.output), plain)
     assert job.status["protection"] != "Exact"
     assert "cuDNN" in job.status["protectionReason"]
+
+
+def test_an_accelerate_script_ends_in_the_same_bits(tmp_path, start_two_nodes, on_two_ranks, gpu):
+    text = (PROTECTED / "with_accelerate.py").read_text().replace("cpu=True", 'mixed_precision="fp16"')
+    script = tmp_path / write_script(tmp_path, text)
+    job = start_two_nodes(gpu, script=HARNESS, args=[*KILLS, script], checkpoint={"everySteps": 5})
+    on_two_ranks(gpu, plain_script(tmp_path / "plain", [], script), RESULTS=tmp_path / "plain")
+    status = job.succeeds()
+    assert (status["restarts"], status["protection"]) == (2, "Exact"), job.describe()
+    assert_same_bits(results_in(job.output), results_in(tmp_path / "plain"))

@@ -4,9 +4,11 @@ import signal
 import subprocess
 import urllib.request
 
+import pytest
 import torch
 
-from support.local import COMMAND, write_script
+from support.local import COMMAND, TRAINEE, write_script
+from support.trainee import assert_same_bits
 from support.waiting import wait_for
 
 SCRIPT = """
@@ -69,3 +71,53 @@ def test_running_out_of_gpu_memory_has_its_own_reason(start, tmp_path, gpu):
     script = write_script(tmp_path, "import torch; torch.empty(2**42, device='cuda')")
     status = start(script=script, gpusPerNode=1, failurePolicy={"maxRestarts": 0}).fails()
     assert status["lastFailure"]["reason"] == "CUDAOutOfMemory"
+
+
+@pytest.mark.parametrize(
+    ("example", "arguments"), [("classifier", ["--epochs=3", "--precision=fp16"]), ("own_loop", [])]
+)
+def test_an_example_learns(start_two_nodes, gpu, example, arguments):
+    run = start_two_nodes(gpu, module=f"ddpjob.examples.{example}", args=arguments)
+    status = run.succeeds()
+    assert (status["attempt"], status["protection"]) == (1, "Exact"), run.describe()
+    losses = [row["loss"] for row in run.history() if "loss" in row]
+    assert sum(losses[-5:]) < sum(losses[:5]) / 2
+
+
+def test_a_planned_stop_repeats_no_step_and_a_lost_node_resumes_from_the_other(start_two_nodes, tmp_path, gpu):
+    run = start_two_nodes(gpu, script=TRAINEE, args=["--pace", "0.1"])
+    run.trains()
+    os.kill(run.agent(0), signal.SIGTERM)
+    run.trains(after_attempt=1)
+    assert run.repeated_steps() == 0
+    os.kill(run.agent(0), signal.SIGKILL)
+    run.trains(after_attempt=2)
+    run.hurry()
+    assert run.succeeds()["protection"] == "Exact"
+    assert "from the snapshot of rank 1" in run.printed
+    whole = start_two_nodes(gpu, script=TRAINEE, output="whole")
+    whole.succeeds()
+    assert_same_bits(run.weights(), whole.weights())
+
+
+def test_a_script_without_the_library_is_watched_and_may_record_a_cuda_graph(start, tmp_path, gpu):
+    script = """
+        import torch
+        model, x = torch.nn.Linear(4, 1).cuda(), torch.ones(8, 4, device="cuda")
+        optimizer = torch.optim.Adam(model.parameters(), capturable=True)
+        def step():
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(3):
+                step()
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step()
+        for _ in range(5):
+            graph.replay()
+        assert optimizer.state[model.bias]["step"] == 8
+    """
+    run = start(script=write_script(tmp_path, script), gpusPerNode=1, failurePolicy={"maxRestarts": 0})
+    assert run.succeeds()["protection"] == "Watched"

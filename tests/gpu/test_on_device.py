@@ -182,3 +182,27 @@ def test_a_resume_holds_no_copy_of_the_optimizers_state_in_host_memory(tmp_path,
 
     on_two_ranks(gpu, train)
     assert on_two_ranks(gpu, train) == [{("step", "cpu"), ("exp_avg", "cuda"), ("exp_avg_sq", "cuda")}] * 2
+
+
+def test_weighted_steps_and_a_second_run_in_the_same_process_agree_with_the_cpu(tmp_path, on_two_ranks, device):
+    def training(folder):
+        def train():
+            outputs = []
+            for rate in (0.1, 0.01):
+                run = ddpjob.init(output_dir=folder)
+                model, loader = nn.Linear(4, 1), DataLoader(X, 4, shuffle=True)
+                optimizer = torch.optim.SGD(model.parameters(), lr=rate)
+                model, optimizer, loader = run.prepare(model, optimizer, loader, global_batch_size=16)
+                for x in run.steps(loader, 6):
+                    run.backward(model(x).square().mean(), weight=(x > 0).sum())
+                    run.clip_grad_norm_(model.parameters(), 1.0)
+                    optimizer.step()
+                    optimizer.zero_grad()
+                with torch.no_grad():
+                    outputs.append(run.gather(*map(model, run.prepare(DataLoader(X, 7), train=False))).cpu())
+            return outputs
+
+        return train
+
+    found, expected = on_two_ranks(device, training(tmp_path / "a")), on_two_ranks("cpu", training(tmp_path / "b"))
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)

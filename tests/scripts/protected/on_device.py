@@ -57,7 +57,8 @@ if "compiled" in uses:
     bare.head.compile()
 average, model = copy.deepcopy(bare).requires_grad_(False), DDP(bare)
 trained = [each for each in model.parameters() if each.requires_grad]
-optimizer = torch.optim.AdamW(trained, 1e-3, fused="fused" in uses, capturable="capturable" in uses)
+rate = torch.tensor(1e-3, device=device) if "rate_on_device" in uses else 1e-3
+optimizer = torch.optim.AdamW(trained, rate, fused="fused" in uses, capturable="capturable" in uses)
 scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 48)
 # The first scale is too large, so that some steps are skipped.
 scaler = torch.amp.GradScaler(device.type, init_scale=2.0**19, growth_interval=5, enabled="fp16" in uses)
@@ -82,6 +83,7 @@ for epoch in guard(range(4)):
         for mean, weight in zip(average.parameters(), bare.parameters(), strict=True):
             mean.lerp_(weight.detach(), 0.1)
 
+assert not torch.is_tensor(rate) or optimizer.param_groups[0]["lr"].device == device
 result = {**nn.ModuleList([bare, average]).state_dict(), "total": total}
 torch.save({key: each.cpu() for key, each in result.items()}, os.path.join(os.environ["RESULTS"], f"rank-{rank}.pt"))
 dist.destroy_process_group()

@@ -12,7 +12,7 @@ from pathlib import Path
 from ddpjob.agent.spawn import accelerate_launch, launch, processes
 from ddpjob.agent.spawn.forker import Child, Forker, Phase
 from ddpjob.agent.spawn.orders import Address, Fork
-from ddpjob.agent.watch import blame, hang
+from ddpjob.agent.watch import blame, hang, nccl_traces
 from ddpjob.agent.watch.worker import JoinedWorker, progress_of, protection_of
 from ddpjob.linux import cgroup
 from ddpjob.wire.messages import Failing
@@ -54,6 +54,7 @@ class Attempt:
         self._config = config
         self._arguments = [config.target, *arguments]
         self._forker = forker
+        self._scratch_dir = scratch_dir
         self._log_dir = scratch_dir / f"attempt-{number}"
         self._torchrun: Child | None = None
         self._size = 1 if config.entry == "command" else config.workers_per_node
@@ -70,6 +71,8 @@ class Attempt:
         self._stage = _Stage.RUNNING
         environment = launch.attempt_environment(self._config, self.number, assignment)
         environment |= accelerate_launch.environment(self._config, self._arguments, len(assignment.addresses))
+        if self._config.gpus_per_node:
+            environment |= nccl_traces.environment(self._scratch_dir)
         if self._config.entry == "command":
             speaker = f"{'rank' if self._config.workers_per_node == 1 else 'node'} {assignment.node_rank}"
             command = self._forker.fork(Fork("exec", "command", self._arguments, environment), speaker)
@@ -177,7 +180,7 @@ class Attempt:
         if not is_idle:
             self.stall = None
         elif self.stall is None and self._stage is _Stage.RUNNING:
-            self.stall = hang.diagnose(self._live_pids(), self._connected(), timeout, self._stacks, lives_on=True)
+            self.stall = self._diagnose(timeout, lives_on=True)
         return is_idle
 
     def stop(self, save: bool) -> None:
@@ -199,9 +202,7 @@ class Attempt:
                     )
 
     def dump_stacks(self, timeout: int) -> None:
-        if self.outcome is None and (
-            found := hang.diagnose(self._live_pids(), self._connected(), timeout, self._stacks)
-        ):
+        if self.outcome is None and (found := self._diagnose(timeout, lives_on=False)):
             self._failures[found.rank] = found
 
     def kill(self) -> None:
@@ -236,6 +237,9 @@ class Attempt:
             self._forker.close()
         if self._forker.phase in (Phase.CLEAR, Phase.DEAD):
             self._release()
+
+    def _diagnose(self, timeout: int, lives_on: bool) -> Failure | None:
+        return hang.diagnose(self._live_pids(), self._connected(), timeout, self._stacks, self._scratch_dir, lives_on)
 
     def _collect_exits(self) -> None:
         if self._forker.phase is Phase.DEAD and self._stage is _Stage.RUNNING:

@@ -11,7 +11,7 @@ from ddpjob.errors import Error
 from ddpjob.session import model_state
 from ddpjob.session.extras import Extras
 from ddpjob.session.resume import Stored
-from ddpjob.state import trees
+from ddpjob.state import trees, weights
 from ddpjob.state.apart import TrainedWeights, apart_key
 from ddpjob.state.cursor import Cursor
 from ddpjob.state.frozen import FrozenPart
@@ -190,7 +190,9 @@ class Registry:
             if kind in (Kind.OPTIMIZER, Kind.SCHEDULER) and was != now:
                 raise ValueError(f"it was {was} and is now {now}")
             if kind is Kind.OPTIMIZER:
-                _load_optimizer(item, stored.state_of(key))
+                # Straight to the GPU, or every rank of a node would hold all of it in host memory at once.
+                is_on_device = all(each.device == stored.group.device for each in weights.parameters_of(item))
+                _load_optimizer(item, stored.state_of(key, to_device=is_on_device))
             else:
                 item.load_state_dict(stored.state_of(key))
         except (ValueError, KeyError) as error:
@@ -211,6 +213,10 @@ def check_new(key: Key, item: Any, known: Container[Key]) -> None:
 
 
 def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    for group, stored in zip(optimizer.param_groups, state.get("param_groups", ()), strict=False):
+        for name, value in group.items():  # torch leaves these where they are, and a learning rate may be on a GPU
+            if isinstance(value, torch.Tensor) and isinstance(stored.get(name), torch.Tensor):
+                stored[name] = stored[name].to(value.device)
     optimizer.load_state_dict(state)
     for parameter, values in optimizer.state.items():
         for name, value in values.items() if isinstance(parameter, torch.Tensor) else ():

@@ -28,7 +28,8 @@ class _OnItsWay:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._copy = tensor.detach().to("cpu", non_blocking=True)
-        self.arrival = torch.cuda.current_stream(tensor.device).record_event()
+        # A wait for the default kind of event spins on a core.
+        self.arrival = torch.cuda.current_stream(tensor.device).record_event(torch.cuda.Event(blocking=True))
 
     def __float__(self) -> float:
         if not self.arrival.query():

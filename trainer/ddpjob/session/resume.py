@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import mmap
 from collections.abc import Sequence
 from pathlib import Path
@@ -69,22 +70,23 @@ class Stored:
         self.workers = len(part_sizes)
         self.part = RankPart(self._fetch_part(part_sizes), group.device, origin) if part_sizes else None
 
-    def state_of(self, key: Key, borrow: bool = False, part: str | None = None) -> Any:
+    def state_of(self, key: Key, borrow: bool = False, part: str | None = None, to_device: bool = False) -> Any:
         """Collective. `borrow` skips a copy, for a caller that does not keep the tensors."""
         _, file, rest, _ = self.objects[key]
-        return trees.join(rest if part is None else rest[part], lambda name: self.tensor(file, name, borrow))
+        return trees.join(rest if part is None else rest[part], lambda name: self.tensor(file, name, borrow, to_device))
 
-    def tensor(self, file: str, name: str, borrow: bool) -> torch.Tensor:
-        """Collective."""
+    def tensor(self, file: str, name: str, borrow: bool, to_device: bool = False) -> torch.Tensor:
+        """Collective. With `to_device` only a single number, such as an optimizer's step, stays in host memory."""
         entry: layout.Entry = self._entries[file][name]
+        moves = (to_device and math.prod(entry.shape) > 1) or (file == REGISTERED_FILE and name in self._on_gpu)
+        device = self.group.device if moves else torch.device("cpu")
         if self._is_shared or self.group.rank == self._source:
-            tensor = entry.view(self._files[file])
-            tensor = tensor if borrow else tensor.clone()
+            tensor = entry.view(self._files[file]).to(device, copy=not borrow)
         else:
-            tensor = torch.empty(entry.shape, dtype=entry.dtype)
+            tensor = torch.empty(entry.shape, dtype=entry.dtype, device=device)
         if entry.size and not self._is_shared:
             self.group.broadcast(tensor.view(-1).view(torch.uint8), self._source)
-        return tensor.to(self.group.device) if file == REGISTERED_FILE and name in self._on_gpu else tensor
+        return tensor
 
     def release(self) -> None:
         """Collective. No rank may write a snapshot into memory that another is still reading."""

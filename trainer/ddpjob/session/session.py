@@ -32,7 +32,7 @@ from ddpjob.session.schedule import Schedule
 from ddpjob.session.set_saver import SetSaver
 from ddpjob.session.stopwatch import Stopwatch
 from ddpjob.session.writer import SAVE_SECONDS, Writer
-from ddpjob.state import buckets
+from ddpjob.state import buckets, randomness
 from ddpjob.state.capture import FIRST_CALL, Capture, capture
 from ddpjob.state.cursor import Cursor
 from ddpjob.state.keys import Kind
@@ -201,6 +201,8 @@ class Session:
     def begin_loop(self) -> None:
         self._refuse_if_ended()
         self.extras.begin_loop()
+        if self.call != FIRST_CALL and self.inexact is None:  # a `Run` seeds every step, and so needs no state
+            self._admit_hidden_randomness()
         self.is_in_loop = not self.stays_left
         counters, step, self._has_left_loop = self.counters, self.cursor.step, False
         self._reports.end_step(step)
@@ -313,6 +315,15 @@ class Session:
 
     def work(self) -> None:
         self.stopwatch.work()
+
+    def _admit_hidden_randomness(self) -> None:
+        models = (item for key, item in self.registry.objects.items() if key.kind is Kind.MODEL)
+        if layer := next(filter(None, map(randomness.layer_with_hidden_state, models)), None):
+            self.admit(
+                f"cuDNN keeps the random state for the dropout inside {layer}, and a resume cannot restore it. "
+                "Put nn.Dropout between single layers instead, or set torch.backends.cudnn.enabled = False",
+                is_news=self.group.is_main,
+            )
 
     def _after_loop(self) -> None:
         self.is_in_loop = False

@@ -47,14 +47,29 @@ class Capture:
     def first_non_finite(self, thorough: bool) -> str | None:
         """Only trained weights must be finite. A mask or a running maximum may be infinite, but never NaN."""
         skipped = [REGISTERED_FILE, *([OPTIMIZER_FILE] if self.weights_show_nan and not thorough else [])]
-        for name, tensors in self.tensors.items():
-            for key, tensor in tensors.items() if name not in skipped else ():
-                # One sum is the cheapest test there is. It can overflow, so a second look decides.
-                if tensor.dtype in _SUMMABLE and not math.isfinite(tensor.sum()):
-                    bounds = [float(bound) for bound in tensor.aminmax()]
-                    if any(math.isnan(bound) or (tensor.requires_grad and math.isinf(bound)) for bound in bounds):
-                        return key if name != OPTIMIZER_FILE else f"optimizer {key}"
+        checked = [
+            (key if name != OPTIMIZER_FILE else f"optimizer {key}", tensor)
+            for name, tensors in self.tensors.items()
+            if name not in skipped
+            for key, tensor in tensors.items()
+            if tensor.dtype in _SUMMABLE
+        ]
+        # One sum is the cheapest test there is. It can overflow, so a second look decides.
+        for (key, tensor), total in zip(checked, _sums([tensor for _, tensor in checked]), strict=True):
+            if not math.isfinite(total):
+                bounds = [float(bound) for bound in tensor.aminmax()]
+                if any(math.isnan(bound) or (tensor.requires_grad and math.isinf(bound)) for bound in bounds):
+                    return key
         return None
+
+
+def _sums(tensors: list[torch.Tensor]) -> list[float]:
+    """With one wait for each GPU, and not one for each tensor."""
+    by_device = {
+        device: iter(torch.stack([each.sum() for each in tensors if each.device == device]).tolist())
+        for device in {each.device for each in tensors}
+    }
+    return [next(by_device[each.device]) for each in tensors]
 
 
 def capture(

@@ -74,6 +74,14 @@ def default_generators() -> dict[str, Any]:
     return found
 
 
+def layer_with_hidden_state(model: torch.nn.Module) -> str | None:
+    """cuDNN draws a recurrent layer's dropout from a generator of its own, which torch can seed and cannot read."""
+    for name, layer in model.named_modules() if torch.backends.cudnn.enabled else ():
+        if isinstance(layer, torch.nn.RNNBase) and layer.dropout and any(each.is_cuda for each in layer.parameters()):
+            return f"the {type(layer).__name__} {name}".strip()
+    return None
+
+
 def read(generators: Mapping[str, Any] | None = None) -> dict[str, str]:
     """Of the default generators, unless others are given."""
     return {name: state_of(each) for name, each in (default_generators() if generators is None else generators).items()}

@@ -26,7 +26,11 @@ def node_environment(config: AgentConfig, socket_name: str, address: str) -> dic
         environment.setdefault("OMP_NUM_THREADS", "1")  # torchrun's default, which would come after the import
     if config.observes:
         environment.setdefault("PYTHONHASHSEED", "0")  # or a set of strings has another order on a replaced node
-    if not config.gpus_per_node:
+    if config.gpus_per_node:
+        # End the worker when a collective fails. With torchrun's 1, torch first aborts the collective, and the
+        # optimizer's queued kernels then run over gradients that are half summed.
+        environment.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "3")
+    else:
         environment.setdefault("ACCELERATE_USE_CPU", "true")  # or Accelerate trains separate copies, in silence
     try:
         pwd.getpwuid(os.getuid())

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ddpjob.agent.output import say
 from ddpjob.agent.spawn import processes
-from ddpjob.agent.watch import blame
+from ddpjob.agent.watch import blame, nccl_traces
 from ddpjob.agent.watch.worker import JoinedWorker
 from ddpjob.wire.protocol import MAX_MESSAGE_CHARACTERS, Failure
 
@@ -44,13 +44,19 @@ def are_idle(joined: Collection[JoinedWorker], timeout: int) -> bool | None:
 
 
 def diagnose(
-    pids: dict[int, int], joined: dict[int, JoinedWorker], timeout: int, folder: Path, lives_on: bool = False
+    pids: dict[int, int],
+    joined: dict[int, JoinedWorker],
+    timeout: int,
+    folder: Path,
+    scratch_dir: Path,
+    lives_on: bool = False,
 ) -> Failure | None:
-    """Writes each rank's stack into `folder`, and names the likeliest culprit among `pids`, which are by rank.
+    """Writes each rank's stack and NCCL trace into `folder`, and names the likeliest culprit among `pids`, by rank.
 
     With `lives_on` the workers are not about to be killed, so nothing is done that could harm them.
     """
     frozen = {rank for rank, pid in pids.items() if processes.is_stopped(pid)}
+    traces = nccl_traces.collect(scratch_dir, pids.keys() - frozen)
     asked = [joined[rank] for rank in pids if rank in joined and not (lives_on and rank in frozen)]
     for worker in asked:  # it may hold the stack of an earlier stall
         os.ftruncate(worker.stack_file, 0)
@@ -62,6 +68,8 @@ def diagnose(
         folder.mkdir(parents=True, exist_ok=True)
         for rank, stack in stacks.items():
             (folder / f"rank-{rank}.txt").write_text(stack or "The process did not answer the request for its stack.\n")
+        for rank, trace in traces.items():
+            (folder / f"{nccl_traces.FILE_PREFIX}{rank}").write_bytes(trace.data)
     except OSError as error:
         say(f"cannot write the workers' stacks to {folder}: {error.strerror}")
 
@@ -69,6 +77,7 @@ def diagnose(
         # Innermost first.
         frames = [line for line in main_threads.get(rank, "").splitlines() if line.startswith("  File")]
         how = "was stopped by a signal" if rank in frozen else "is stuck"
+        waits = _waits_for_a_peer(frames) or (rank in traces and traces[rank].has_open_collective)
         since = joined[rank].counters.last_progress / 1e9 if rank in joined else 0.0
         summary = f"no progress for {timeout} s: rank {rank} {how}. Every rank's stack is in stacks/{folder.name}"
         return Failure(
@@ -78,7 +87,7 @@ def diagnose(
             # Among equals, the one that has been still for longest.
             time=0.0 if rank in frozen else time.time() - (time.monotonic() - since),
             rank=rank,
-            collateral=rank not in frozen and _waits_for_a_peer(frames),
+            collateral=rank not in frozen and waits,
         )
 
     return blame.first_of(map(suspect, pids))

@@ -58,7 +58,7 @@ class Loader:
         return self._source.replays
 
     def _read(self, reading: Pass) -> Batches:
-        return on_device(self._source.batches(reading), self._group.device)
+        return on_device(self._source.batches(reading), self._group.device, self._original.pin_memory)
 
     def _length(self) -> int:
         if self._source.length is None:

@@ -152,7 +152,7 @@ def loader_like(loader: DataLoader[Any], group: Group, dataset: Any, **options: 
         dataset,
         batch_size=None,
         collate_fn=_unchanged,
-        pin_memory=group.device.type == "cuda",
+        pin_memory=loader.pin_memory and group.device.type == "cuda",
         timeout=loader.timeout,
         worker_init_fn=loader.worker_init_fn,
         multiprocessing_context=loader.multiprocessing_context,

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
@@ -29,16 +30,22 @@ def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
     return change(value)
 
 
-def on_device(batches: Batches, device: torch.device) -> Batches:
-    return batches if device.type == "cpu" else _copied_ahead(batches, device)
+def on_device(batches: Batches, device: torch.device, pins: bool) -> Batches:
+    return batches if device.type == "cpu" else _copied_ahead(batches, device, pins)
 
 
-def _copied_ahead(batches: Batches, device: torch.device) -> Batches:
-    side_stream = torch.cuda.Stream(device)
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all passes, since the allocator keeps memory apart for each stream."""
+    return torch.cuda.Stream(device)
+
+
+def _copied_ahead(batches: Batches, device: torch.device, pins: bool) -> Batches:
+    side_stream = _side_stream(device)
 
     def send(leaf: Any) -> Any:
         if _is_dense(leaf) and leaf.is_cpu:
-            return leaf.contiguous().pin_memory().to(device, non_blocking=True)
+            return (leaf.contiguous().pin_memory() if pins else leaf).to(device, non_blocking=True)
         return leaf
 
     def receive(leaf: Any) -> Any:
