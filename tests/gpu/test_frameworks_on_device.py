@@ -13,7 +13,7 @@ SET_UPS = [
     ("with_trainer.py", "fp16 processes"),
     ("with_lightning.py", "accumulation bf16 one_cycle persistent"),
     ("with_lightning.py", "best interval scaler"),
-    ("with_lightning.py", "manual twice best"),
+    ("with_lightning.py", "manual best"),
 ]
 
 

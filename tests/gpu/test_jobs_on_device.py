@@ -4,7 +4,6 @@ import signal
 import subprocess
 import urllib.request
 
-import pytest
 import torch
 
 from support.local import COMMAND, TRAINEE, write_script
@@ -73,15 +72,17 @@ def test_running_out_of_gpu_memory_has_its_own_reason(start, tmp_path, gpu):
     assert status["lastFailure"]["reason"] == "CUDAOutOfMemory"
 
 
-@pytest.mark.parametrize(
-    ("example", "arguments"), [("classifier", ["--epochs=3", "--precision=fp16"]), ("own_loop", [])]
-)
-def test_an_example_learns(start_two_nodes, gpu, example, arguments):
-    run = start_two_nodes(gpu, module=f"ddpjob.examples.{example}", args=arguments)
+def test_the_classifier_example_learns_in_half_precision(start_two_nodes, gpu):
+    run = start_two_nodes(gpu, module="ddpjob.examples.classifier", args=["--epochs=3", "--precision=fp16"])
     status = run.succeeds()
     assert (status["attempt"], status["protection"]) == (1, "Exact"), run.describe()
-    losses = [row["loss"] for row in run.history() if "loss" in row]
-    assert sum(losses[-5:]) < sum(losses[:5]) / 2
+    assert status["progress"]["metrics"]["accuracy"] > 0.85
+
+
+def test_the_own_loop_example_learns(start_two_nodes, gpu):
+    run = start_two_nodes(gpu, module="ddpjob.examples.own_loop")
+    assert run.succeeds()["protection"] == "Exact"
+    torch.testing.assert_close(run.weights()["weight"].cpu(), torch.tensor([[2.0, -3.5]]), atol=0.02, rtol=0)
 
 
 def test_a_planned_stop_repeats_no_step_and_a_lost_node_resumes_from_the_other(start_two_nodes, tmp_path, gpu):
