@@ -46,3 +46,21 @@ def undisturbed(tmp_path_factory):
         return run
 
     return train
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    from support.s3 import S3
+
+    server = S3(tmp_path_factory.mktemp("s3"))
+    with contextlib.closing(server):
+        server.start()
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """With its keys and its endpoint in the environment."""
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    return s3_server

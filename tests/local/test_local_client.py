@@ -25,7 +25,7 @@ def client(tmp_path, monkeypatch):
 
 
 def can_be_claimed(folder):
-    with contextlib.suppress(Error), claims.claim_output(folder):
+    with contextlib.suppress(Error), claims.claim_output(claims.Output(folder)):
         return True
     return False
 

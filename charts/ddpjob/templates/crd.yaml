@@ -227,19 +227,39 @@ spec:
                       their pod.
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     maxLength: 253
+                  uri:
+                    type: string
+                    description: 'The job''s output folder in a bucket, in place of a claim: s3://bucket/folder, gs://bucket/folder
+                      or az://container/folder. The job resumes what it holds.'
+                    pattern: ^[^\x00]*$
+                    minLength: 1
+                    maxLength: 1024
+                  secretName:
+                    type: string
+                    description: A Secret whose entries become the pods' variables, such as AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL.
+                      Without one, a bucket is reached with the pod's own identity.
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    maxLength: 253
                   path:
                     type: string
-                    description: 'The job''s output folder on the volume. A given path resumes what it holds. Default: <name>-<start
-                      of uid>.'
+                    description: 'The job''s output folder on the volume, or below uri. A given path resumes what it holds.
+                      Default on a volume: <name>-<start of uid>.'
                     pattern: ^[^\x00]*$
                     minLength: 1
                     maxLength: 1024
                   initFrom:
                     type: string
-                    description: A checkpoint's folder or an exported file on the volume, whose weights the first start takes.
+                    description: A checkpoint's folder or an exported file, on the volume or as a URI, whose weights the first
+                      start takes.
                     pattern: ^[^\x00]*$
                     minLength: 1
                     maxLength: 1024
+                  fromStep:
+                    type: integer
+                    description: Resume from the checkpoint of this step, and set the later ones aside. `ddpjob retry --from-step`
+                      sets it.
+                    minimum: 1
+                    maximum: 2147483647
                   everySeconds:
                     type: integer
                     description: 'Commit a checkpoint this often. 0: not by time.'
@@ -369,6 +389,13 @@ spec:
               message: 'must be 1 with framework tensorflow, where one worker takes all of a node''s GPUs: remove it, or raise
                 nodes'
               fieldPath: .workersPerNode
+            - rule: '!has(self.checkpoint.uri) || self.checkpoint.uri.matches(r''^(s3|gs|az)://[A-Za-z0-9][A-Za-z0-9._-]*(/[.]*[^/.?#\\\x00-\x1f\x7f][^/?#\\\x00-\x1f\x7f]*)*/?$'')'
+              message: must be s3://bucket/folder, gs://bucket/folder or az://container/folder. Keys and an endpoint go into
+                the Secret of checkpoint.secretName
+              fieldPath: .checkpoint.uri
+            - rule: '!has(self.checkpoint.uri) || !has(self.checkpoint.claimName)'
+              message: 'cannot go with checkpoint.claimName, since a job has one output folder: remove one of them'
+              fieldPath: .checkpoint.uri
             - rule: '!has(self.checkpoint.path) || !self.checkpoint.path.matches(''^/|(^|/)[.][.](/|$)'')'
               message: 'must stay on the volume: give a relative path without ''..'''
               fieldPath: .checkpoint.path

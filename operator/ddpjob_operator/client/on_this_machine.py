@@ -57,20 +57,22 @@ class LocalClient(BaseClient):
     def create(self, request: Request) -> Job:
         if request.name in self._jobs:
             raise Error(f"the job {request.name} exists already. Delete it, or choose another name")
-        chosen = request.options.get("output_path") or parse_spec(request.spec).checkpoint.path
-        output_dir = Path(chosen or claims.new_output(self._runs_dir, request.name)).expanduser().resolve()
+        checkpoint = parse_spec(request.spec).checkpoint
+        chosen = request.options.get("output_path") or checkpoint.output_uri or checkpoint.path
+        output = claims.Output.at(chosen or claims.new_output(self._runs_dir, request.name))
+        output_dir = output.folder
         folder = Path(request.options.get("code") or ".").expanduser().resolve()
         with contextlib.ExitStack() as undo:
             if request.files:
                 request.spec["script"] = str(output_dir / request.spec["script"])
             else:
                 machine.check(parse_spec(request.spec), folder)
-            lock = undo.enter_context(claims.claim_output(output_dir))
+            lock = undo.enter_context(claims.claim_output(output))
             for name, content in request.files.items():
                 (output_dir / name).parent.mkdir(parents=True, exist_ok=True)
                 (output_dir / name).write_bytes(content)
             machine.check(parse_spec(request.spec), folder)
-            self._jobs[request.name] = _Running(request, folder, output_dir, lock)
+            self._jobs[request.name] = _Running(request, folder, output, lock)
             undo.pop_all()
         return self.get(request.name)
 
@@ -94,12 +96,12 @@ class LocalClient(BaseClient):
 
 
 class _Running:
-    def __init__(self, request: Request, folder: Path, output_dir: Path, lock: IO[bytes]) -> None:
+    def __init__(self, request: Request, folder: Path, output: claims.Output, lock: IO[bytes]) -> None:
         self._request = request
-        self._folder, self._output_dir, self._lock = folder, output_dir, lock
+        self._folder, self._output, self._lock = folder, output, lock
         self._created, self._generation = datetime.now(timezone.utc), 1
         spec = parse_spec(request.spec)
-        self._job = LocalJob(request.name, spec, output_dir, "127.0.0.1", [], self._hear, self._read, folder)
+        self._job = LocalJob(request.name, spec, output, "127.0.0.1", [], self._hear, self._read, folder)
         self._lines: collections.deque[LogLine] = collections.deque(maxlen=_LINES_KEPT)
         self._line_count = 0
         self._news = threading.Condition()
@@ -170,7 +172,7 @@ class _Running:
                 self._woken.clear()
             if self._is_ending:
                 return
-            self._lock = claims.claim_output(self._output_dir)
+            self._lock = claims.claim_output(self._output)
 
     def _read(self, pipe: IO[bytes], pod: str, index: int) -> None:
         for line in lines_of(pipe, pod, index):

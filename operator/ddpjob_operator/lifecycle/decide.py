@@ -62,9 +62,8 @@ def decide(
 
 def _advance(situation: Situation, obstacle: Cause | None) -> None:
     status = situation.status
-    status.output_path = (
-        status.output_path or situation.spec.checkpoint.path or f"{situation.job.name}-{situation.job.uid[:8]}"
-    )
+    given = situation.spec.checkpoint.output_uri or situation.spec.checkpoint.path
+    status.output_path = status.output_path or given or f"{situation.job.name}-{situation.job.uid[:8]}"
     roster.note_arrivals(situation)
     protection.note_level(situation)
     protection.note_stall(situation)

@@ -2,22 +2,60 @@
 
 import errno
 import fcntl
+import hashlib
+import os
 import secrets
+import shutil
 import socket
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import IO
 
 from ddpjob.files import why_no_output_folder
+from ddpjob.uris import is_uri, why_no_uri
 from ddpjob_operator.errors import Error
+
+
+@dataclass(frozen=True)
+class Output:
+    """With a `uri`, `folder` holds a folder for each node, which its agent mirrors there as a pod's does."""
+
+    folder: Path
+    uri: str | None = None
+
+    @classmethod
+    def at(cls, place: str | os.PathLike[str]) -> "Output":
+        if not is_uri(place):
+            return cls(Path(place).expanduser().resolve())
+        if reason := why_no_uri(uri := os.fspath(place)):
+            raise Error(reason)
+        # The same for every run, since scripts store the paths of their files.
+        cache, uri = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"), uri.rstrip("/")
+        return cls((cache / "ddpjob" / hashlib.sha256(uri.encode()).hexdigest()[:16]).resolve(), uri)
+
+    @property
+    def name(self) -> str:
+        return self.uri or str(self.folder)
+
+    def folder_for_new_node(self, index: int) -> Path:
+        if self.uri is None:
+            return self.folder
+        shutil.rmtree(self.folder / f"node-{index}", ignore_errors=True)  # the bucket has the original
+        return self.folder / f"node-{index}"
+
+    def remove_node_folders(self) -> None:
+        for folder in self.folder.glob("node-*") if self.uri else ():
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def new_output(runs_dir: Path, name: str) -> Path:
     return runs_dir / f"{name}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
 
 
-def claim_output(folder: Path) -> IO[bytes]:
-    """Keeps other runs out of the folder for as long as the returned file is open."""
+def claim_output(output: Output) -> IO[bytes]:
+    """Keeps other runs on this machine out of it for as long as the returned file is open."""
+    folder = output.folder
     if reason := why_no_output_folder(folder):
         raise Error(reason)
     try:
@@ -30,7 +68,7 @@ def claim_output(folder: Path) -> IO[bytes]:
     except OSError as error:
         if error.errno == errno.EWOULDBLOCK:  # any other error: a file system without locks
             lock.close()
-            raise Error(f"another `ddpjob run` is using {folder}. Wait for it, or choose another folder") from None
+            raise Error(f"another `ddpjob run` is using {output.name}. Wait for it, or choose another folder") from None
     return lock
 
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from ddpjob.uris import is_uri
 from ddpjob_operator.errors import Error
 from ddpjob_operator.local.environment import environment_for
 from ddpjob_operator.spec.job import JobSpec
@@ -51,5 +52,5 @@ def check(spec: JobSpec, folder: Path) -> None:
     wanted = spec.nodes * spec.gpus_per_node
     if wanted and wanted > (found := len(visible_gpus())):
         raise Error(f"the job needs {wanted} GPU(s), and this machine has {found}. Lower --gpus-per-node or --nodes")
-    if (source := spec.checkpoint.init_from) is not None and not (folder / source).exists():
+    if (source := spec.checkpoint.init_from) is not None and not (is_uri(source) or (folder / source).exists()):
         raise Error(f"checkpoint.initFrom is {source!r}, which is not in {folder}. Check the path")

@@ -10,11 +10,12 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from ddpjob.files import leave_status
+from ddpjob.uris import is_uri
 from ddpjob_operator.errors import Error
 from ddpjob_operator.lifecycle import roster
 from ddpjob_operator.lifecycle.decide import Decision, decide
 from ddpjob_operator.lifecycle.situation import Event, Job, Node
-from ddpjob_operator.local import machine
+from ddpjob_operator.local import claims, machine
 from ddpjob_operator.local.agents import Agents, ReadOutput
 from ddpjob_operator.local.environment import environment_for
 from ddpjob_operator.rendezvous.agent_config import agent_config
@@ -31,7 +32,7 @@ class LocalJob:
         self,
         name: str,
         spec: JobSpec,
-        output_dir: Path,
+        output: claims.Output,
         metrics_host: str,
         metrics_ports: Sequence[int],
         on_event: Callable[[Event], None],
@@ -40,11 +41,11 @@ class LocalJob:
     ) -> None:
         """Without `read_output`, the workers write to this process's own output. They run in `folder`."""
         self.uid = str(uuid.uuid4())
-        self.status = JobStatus(output_path=str(output_dir))
+        self.status = JobStatus(output_path=output.name)
         self._job = Job(name, self.uid, 1, spec.model_copy(update={"scheduling": Scheduling()}))  # there is no queue
         self._folder = folder
         self._names_speakers = read_output is not None
-        self._output_dir = output_dir
+        self._output = output
         self._metrics_host = metrics_host
         self._metrics_ports = metrics_ports
         self._on_event = on_event
@@ -69,6 +70,8 @@ class LocalJob:
         finally:
             clock.cancel()
             await self._agents.kill_all()
+        if self.status.phase != "Failed":  # or they may hold what the bucket has not taken
+            self._output.remove_node_folders()
         return self.status
 
     async def _run_to_rest(self, listener: socket.socket) -> None:
@@ -101,7 +104,7 @@ class LocalJob:
         decision = decide(self._job, self.status, nodes, datetime.now(timezone.utc))
         if decision.status != self.status:
             self.status = decision.status
-            leave_status(self._output_dir, self.status.as_text())
+            leave_status(self._output.folder, self.status.as_text())
         if any(record.failed_starts >= _FAILED_STARTS for record in self.status.pods):
             raise Error(f"the agent does not start: {self.status.message}")
         for event in decision.events:
@@ -119,13 +122,16 @@ class LocalJob:
 
     async def _start(self, index: int, name: str, url: str) -> None:
         spec = self._job.spec
-        init_from = spec.checkpoint.init_from and str(self._folder / spec.checkpoint.init_from)
+        source = spec.checkpoint.init_from
+        init_from = source if source is None or is_uri(source) else str(self._folder / source)
         port = self._metrics_ports[index] if index < len(self._metrics_ports) else 0
         config = agent_config(
             self._job,
             url,
-            str(self._output_dir),
+            str(self._output.folder_for_new_node(index)),
             init_from,
+            output_uri=self._output.uri,
+            has_run=self.status.attempt > 0,
             metrics_host=self._metrics_host,
             metrics_port=port,
             names_speakers=self._names_speakers,

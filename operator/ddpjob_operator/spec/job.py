@@ -3,10 +3,13 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
+
+from ddpjob.uris import URI
 
 GROUP = "ddpjob.dev"
 VERSION = "v1"
@@ -70,10 +73,19 @@ class Code(Section):
 class CheckpointPolicy(Section):
     claim_name: ObjectName | None = None
     """A PersistentVolumeClaim that all the job's pods can mount. Without one, checkpoints end with their pod."""
+    uri: Text | None = None
+    """The job's output folder in a bucket, in place of a claim: s3://bucket/folder, gs://bucket/folder or
+    az://container/folder. The job resumes what it holds."""
+    secret_name: ObjectName | None = None
+    """A Secret whose entries become the pods' variables, such as AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL. Without one,
+    a bucket is reached with the pod's own identity."""
     path: Text | None = None
-    """The job's output folder on the volume. A given path resumes what it holds. Default: <name>-<start of uid>."""
+    """The job's output folder on the volume, or below uri. A given path resumes what it holds. Default on a volume:
+    <name>-<start of uid>."""
     init_from: Text | None = None
-    """A checkpoint's folder or an exported file on the volume, whose weights the first start takes."""
+    """A checkpoint's folder or an exported file, on the volume or as a URI, whose weights the first start takes."""
+    from_step: Annotated[int, Field(ge=1, le=_INT32)] | None = None
+    """Resume from the checkpoint of this step, and set the later ones aside. `ddpjob retry --from-step` sets it."""
     every_seconds: Count = 300
     """Commit a checkpoint this often. 0: not by time."""
     every_steps: Count = 0
@@ -82,6 +94,10 @@ class CheckpointPolicy(Section):
     """How many checkpoints stay on the volume. Named checkpoints do not count."""
     save_timeout_seconds: Annotated[int, Field(ge=0, le=86400)] = 60
     """How long a planned stop waits for the workers to save. The pod's grace period is 30 s more, for the commit."""
+
+    @property
+    def output_uri(self) -> str | None:
+        return self.uri and "/".join([self.uri.rstrip("/"), *PurePosixPath(self.path or "").parts])
 
 
 class FailurePolicy(Section):
@@ -246,6 +262,19 @@ RULES = (
         "must be 1 with framework tensorflow, where one worker takes all of a node's GPUs: remove it, or raise nodes",
         "self.framework != 'tensorflow' || !has(self.workersPerNode) || self.workersPerNode == 1",
         lambda spec: spec.framework != "tensorflow" or spec.workers_per_node in (None, 1),
+    ),
+    Rule(
+        "checkpoint.uri",
+        "must be s3://bucket/folder, gs://bucket/folder or az://container/folder. Keys and an endpoint go into the "
+        "Secret of checkpoint.secretName",
+        f"!has(self.checkpoint.uri) || self.checkpoint.uri.matches(r'{URI}')",
+        lambda spec: spec.checkpoint.uri is None or bool(re.fullmatch(URI, spec.checkpoint.uri)),
+    ),
+    Rule(
+        "checkpoint.uri",
+        "cannot go with checkpoint.claimName, since a job has one output folder: remove one of them",
+        "!has(self.checkpoint.uri) || !has(self.checkpoint.claimName)",
+        lambda spec: spec.checkpoint.uri is None or spec.checkpoint.claim_name is None,
     ),
     _stays_on_volume("path", lambda checkpoint: checkpoint.path),
     _stays_on_volume("initFrom", lambda checkpoint: checkpoint.init_from),

@@ -9,6 +9,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+import obstore
 import prometheus_client
 
 import ddpjob
@@ -29,7 +30,7 @@ main()
 
 
 def install(destination: Path) -> None:
-    for package, folder in ((ddpjob, "library"), (prometheus_client, "agent")):
+    for package, folder in ((ddpjob, "library"), (prometheus_client, "agent"), (obstore, "agent")):
         shutil.copytree(package.__path__[0], destination / folder / package.__name__, dirs_exist_ok=True)
     # So that pip finds a requirement of this name met, and fetches no stranger's package.
     record = destination / "library" / f"ddpjob-{metadata.version('ddpjob')}.dist-info"

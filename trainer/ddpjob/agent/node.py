@@ -13,9 +13,11 @@ from ddpjob.agent import metrics, output
 from ddpjob.agent.attempt import Attempt
 from ddpjob.agent.client import RendezvousClient
 from ddpjob.agent.listener import Caller, Listener
+from ddpjob.agent.mirroring import Mirroring, mirroring_for
 from ddpjob.agent.spawn import launch
 from ddpjob.agent.spawn.forker import Forker, Phase
 from ddpjob.agent.worker_service import WorkerService
+from ddpjob.errors import Error
 from ddpjob.files import leave_status, why_no_output_folder
 from ddpjob.trackers.followers import FINISH_SECONDS
 from ddpjob.wire.channel import Message
@@ -23,6 +25,8 @@ from ddpjob.wire.messages import Reported
 from ddpjob.wire.protocol import STOPPED_EXIT_CODE, AgentConfig, AgentState, Directive
 
 _OUTPUT_SECONDS = 60
+# How long an agent whose job is over still tries to reach its bucket.
+_LAST_FLUSH_SECONDS = 60
 _TICK_SECONDS = 0.25
 _STOPPING_TICK_SECONDS = 0.02
 # After SIGTERM the operator normally directs the stop. This long without a word, the agent does it alone.
@@ -43,8 +47,15 @@ class Agent:
         self._loop = asyncio.get_running_loop()
         self._listener = Listener(self._hear)
         self._console = output.Console(config.names_speakers, config.workers_per_node > 1)
+        self._mirroring = Mirroring()
+        try:
+            self._mirroring = self._mirroring if problem else mirroring_for(config, scratch_dir, self._wake_from_thread)
+        except Error as error:
+            self._setup_problem = str(error)
+        # The bucket must be brought up to date once the local commit has ended.
+        self._owes_flush = False
         self._forker = self._new_forker()
-        self._service = WorkerService(config, self._wake_from_thread)
+        self._service = WorkerService(config, self._mirroring, self._wake_from_thread)
         self._reserved_port = self._reserve_port()
         self._attempt = self._new_attempt(0)
         self._wrapped_up = True
@@ -66,7 +77,7 @@ class Agent:
         """Returns the exit code."""
         state = self._state(Directive("wait"))
         client = RendezvousClient(self._config, token, state, self._wake_from_thread)
-        done_at = None
+        done_at = exit_at = None
         try:
             while True:
                 directive = client.directive
@@ -78,16 +89,17 @@ class Agent:
                 state = self._state(directive)
                 stopping = directive.action in ("save", "stop")
                 client.publish(state, progress_is_news=stopping and state.progress is not None)
-                if not state.busy and not state.committing:
-                    if directive.action == "exit":
-                        if directive.final_status is not None and not why_no_output_folder(self._output_dir):
-                            leave_status(self._output_dir, directive.final_status)
+                if directive.action == "exit" and not state.busy and not self._service.committer.busy:
+                    if exit_at is None:
+                        exit_at = time.monotonic() + _LAST_FLUSH_SECONDS
+                        self._leave_last_files(directive.final_status)
+                    if not self._mirroring.is_busy() or time.monotonic() > exit_at:
                         return directive.exit_code
-                    if state.leaving:
-                        done_at = done_at or time.monotonic()
-                        heard = client.acknowledged == state or client.unreachable
-                        if heard or time.monotonic() > done_at + _OPERATOR_SECONDS:
-                            return STOPPED_EXIT_CODE
+                elif not state.busy and not state.committing and state.leaving:
+                    done_at = done_at or time.monotonic()
+                    heard = client.acknowledged == state or client.unreachable
+                    if heard or time.monotonic() > done_at + _OPERATOR_SECONDS:
+                        return STOPPED_EXIT_CODE
                 self._changed.clear()
                 timer = self._loop.call_later(_STOPPING_TICK_SECONDS if stopping else _TICK_SECONDS, self._changed.set)
                 await self._changed.wait()
@@ -102,6 +114,12 @@ class Agent:
             self._attempt.kill()
             starts = directive.action == "run" and self._leaving_since is None
             if self._attempt.busy or not self._wrapped_up or (starts and not self._forker.ready):
+                return
+            if (
+                starts
+                and directive.assignment
+                and not self._mirroring.may_start(directive.attempt, directive.assignment)
+            ):
                 return
             with self._switching:  # a scrape must count each attempt once
                 self._earlier = self._earlier.plus([*self._attempt.formerly_joined, *self._attempt.joined.values()])
@@ -135,18 +153,31 @@ class Agent:
         if not self._wrapped_up and (succeeded or not attempt.busy):
             self._wrapped_up = True
             self._service.recorder.flush()
+            self._mirroring.end_attempt(attempt.resumes)
+            self._owes_flush = True
             if not succeeded or 0 in attempt.joined:
                 self._service.committer.commit_newest(confirm=succeeded)
+        if self._owes_flush and not self._service.committer.busy:
+            self._owes_flush = False
+            self._mirroring.flush()
         if self._forker.phase is Phase.DEAD and self._forker.problem is None and not attempt.busy:
             self._forker = self._new_forker()
+
+    def _leave_last_files(self, final_status: str | None) -> None:
+        if final_status is not None and not why_no_output_folder(self._output_dir):
+            leave_status(self._output_dir, final_status)
+        if self._config.output_uri is not None:
+            self._service.recorder.end(wait_seconds=FINISH_SECONDS + 2)
+            self._mirroring.flush()
 
     def _state(self, directive: Directive) -> AgentState:
         attempt = self._attempt
         committing = self._service.committer.busy  # read first, so that a finished commit's result is not missed
+        committing = committing or self._owes_flush or self._mirroring.is_busy()
         return AgentState(
             address=self._address,
             port=self._reserved_port.getsockname()[1],
-            ready=self._forker.ready and self._setup_problem is None,
+            ready=self._forker.ready and self._setup_problem is None and self._mirroring.is_ready(),
             leaving=self._leaving_since is not None,
             attempt=attempt.number,
             busy=attempt.busy,
@@ -162,8 +193,8 @@ class Agent:
             progress=attempt.progress,
             committing=committing,
             checkpoint=self._service.last_checkpoint,
-            checkpoint_problem=self._service.volume.problem,
-            setup_problem=self._setup_problem or self._forker.problem,
+            checkpoint_problem=self._service.volume.problem or self._mirroring.problem(),
+            setup_problem=self._setup_problem or self._mirroring.setup_problem() or self._forker.problem,
         )
 
     def _hear(self, caller: Caller, message: Message) -> None:

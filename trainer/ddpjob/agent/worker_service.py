@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ddpjob.agent.attempt import Attempt
 from ddpjob.agent.listener import Caller
+from ddpjob.agent.mirroring import Mirroring
 from ddpjob.agent.output import say
 from ddpjob.agent.spawn import launch
 from ddpjob.agent.watch.hang import DUMP_SIGNALS
@@ -25,16 +26,17 @@ from ddpjob.wire.protocol import AgentConfig, Checkpoint
 
 
 class WorkerService:
-    def __init__(self, config: AgentConfig, on_commit: Callable[[], None]) -> None:
+    def __init__(self, config: AgentConfig, mirroring: Mirroring, on_commit: Callable[[], None]) -> None:
         self._config = config
+        self._mirroring = mirroring
         self._steps_before = 0
         self.recorder = Recorder(say)
-        self.volume = Volume(Store(Path(config.output_dir), config.keep), say)
+        self.volume = Volume(self._store_in(Path(config.output_dir)), say)
         self.committer = Committer([Slot.create(), Slot.create()], self.volume, on_commit)
 
     @property
     def last_checkpoint(self) -> Checkpoint | None:
-        last = self.volume.last
+        last = self._mirroring.stored(self.volume.store, self.volume.last)
         return last and Checkpoint(
             self._steps_before + last.step, last.path.removeprefix(f"{self._config.output_dir}/")
         )
@@ -73,10 +75,14 @@ class WorkerService:
 
     def _use_output(self, folder: Path) -> None:
         """A script may choose its own folder. Snapshots belong to the folder that they were taken for."""
-        store = Store(folder, self._config.keep)
+        store = self._store_in(folder)
         if store.folder != self.volume.store.folder:
             self.committer.commit_and_clear()
             self.volume.store, self.volume.last = store, None
+
+    def _store_in(self, folder: Path) -> Store:
+        is_mirrored = self._config.output_uri is not None and folder.is_relative_to(self._config.output_dir)
+        return Store(folder, 1 if is_mirrored else self._config.keep)
 
     def _welcome(self, attempt: Attempt, caller: Caller, hello: messages.Hello) -> JoinedWorker:
         counters_file, stack_file = memory_file("ddpjob-counters"), memory_file("ddpjob-stack")

@@ -29,12 +29,13 @@ class CallStates:
 
     def kept(self, index: int) -> Stored | None:
         """Collective."""
-        folder, files = self._keeper.volume.store.folder / _name(index), {}
+        store, files = self._keeper.volume.store, {}
+        folder = store.folder / _name(index)
 
         def open_folder() -> bool:
-            if not folder.exists():  # that call has saved nothing
-                return False
             try:
+                if not store.named(_name(index)).exists():  # that call has saved nothing
+                    return False
                 files.update(files_of(folder, verify(folder)))
             except Damaged as damage:
                 self._log.warning("the checkpoint %s cannot be used: %s", folder, damage)

@@ -7,27 +7,53 @@ from typing import Any
 
 import torch
 
-from ddpjob.session import runs
+from ddpjob.errors import Error
+from ddpjob.session import mirrored, runs
 from ddpjob.session.group import Group
 from ddpjob.session.session import Session
 from ddpjob.state import weights
+from ddpjob.storage.buckets.reading import OUTAGE_SECONDS, local_copy
+from ddpjob.uris import is_uri
+from ddpjob.wire.settings import JobSettings
+
+_FIRST_ANSWER_SECONDS = 60
 
 
 def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The state dict of a checkpoint's first model, on the CPU, for `model.load_state_dict`. Needs no job.
 
     `path` is a checkpoint's folder, an output folder (for its newest whole checkpoint), or an exported `.pt` or
-    `.safetensors` file. Not collective.
+    `.safetensors` file, on this machine or as a URI in a bucket. Not collective.
     """
-    if Session.active is not None:
-        Session.active.wait_for_rank_0()
-        path = runs.path_to_load(Path(path), Session.active.shared_dir, Session.active.output_dir)
-    return weights.read(path)
+    session, settings = Session.active, JobSettings.from_environment()
+    if session is not None:
+        session.wait_for_rank_0()
+    if is_uri(path):
+        return _read(os.fspath(path), patience=0)
+    if session is None:
+        return _read(mirrored.uri_of(Path(path), settings) or path if not Path(path).is_file() else path, patience=0)
+    path = runs.path_to_load(Path(path), session.shared_dir, session.output_dir)
+    if (uri := mirrored.uri_of(path, settings)) is None:
+        return weights.read(path)
+    with session.busy(OUTAGE_SECONDS):  # this node's own folder may be behind rank 0's
+        mirrored.wait_for_rank_0s_files(session.group, settings)
+        return _read(uri, OUTAGE_SECONDS)
+
+
+def _read(source: str | os.PathLike[str], patience: float) -> dict[str, Any]:
+    """`patience` is how long a bucket may be away."""
+    if not is_uri(source):
+        return weights.read(source)
+    with local_copy(os.fspath(source), patience) as path:
+        try:
+            return weights.read(path)
+        except Error as error:
+            raise Error(str(error).replace(str(path), os.fspath(source))) from None
 
 
 def start_from(source: str, model: torch.nn.Module, group: Group, log: logging.Logger) -> None:
     """Collective."""
-    group.decide(0, lambda: weights.load_into(model, weights.read(source), f"initFrom {source}"))
+    group.decide(0, lambda: weights.load_into(model, _read(source, _FIRST_ANSWER_SECONDS), f"initFrom {source}"))
     for tensor in model.state_dict().values():
         if isinstance(tensor, torch.Tensor):
             group.broadcast(tensor, 0)

@@ -11,6 +11,7 @@ from ddpjob.errors import Error
 from ddpjob.files import leave_file, why_no_output_folder
 from ddpjob.session.group import Group
 from ddpjob.session.runs import EarlierRuns
+from ddpjob.uris import is_uri
 from ddpjob.wire.settings import SEED_FILE, JobSettings
 
 _OURS = "ddpjob"
@@ -18,6 +19,11 @@ _OURS = "ddpjob"
 
 def make_folder(chosen: str | os.PathLike[str] | None, earlier: EarlierRuns) -> tuple[Path, Path]:
     """The script's output folder, and the run's own. They differ where an earlier run has taken the first."""
+    if is_uri(chosen):
+        raise Error(
+            "output_dir must be a folder, since a bucket needs an agent to mirror it. Leave it out, and give the URI "
+            "to `ddpjob run --output-dir` or as checkpoint.uri."
+        )
     new = f"ddpjob-runs/{datetime.datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
     shared = Path(new if chosen is None else chosen).expanduser().absolute()
     folder = earlier.folder_for(shared)

@@ -45,6 +45,7 @@ class Reports:
         """`keeps_lines` is for the ranks that take snapshots."""
         # Rank 0's way to metrics.jsonl.
         self.pipe: int | None = None
+        self.unwritten_seconds = UNWRITTEN_SECONDS
         self._keeper = keeper
         self._device = device
         self._keeps_lines = keeps_lines
@@ -113,7 +114,7 @@ class Reports:
             step, row = self._rows.popleft()
             now, line = time.monotonic(), metrics_file.line_for(step, {name: float(row[name]) for name in row})
             self._young_lines.append((now, line))
-            while self._young_lines[0][0] < now - UNWRITTEN_SECONDS:
+            while self._young_lines[0][0] < now - self.unwritten_seconds:
                 self._young_lines.popleft()
             if self.pipe is not None and len(self._backlog) < _MAX_BACKLOG_BYTES:
                 self._backlog += line

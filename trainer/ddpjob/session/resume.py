@@ -132,7 +132,7 @@ def find(group: Group, slots: Sequence[Slot], store: Store, log: logging.Logger)
         return _find_without_snapshot(group, slots, store, log, f"the snapshot of step {steps[holder]}", damage)
 
     def open_volume() -> str | None:
-        if (step := store.newest_step()) is None or step <= steps[holder]:
+        if (step := store.newest_step(can_wait=steps[holder] < 0)) is None or step <= steps[holder]:
             return None
         found = store.newest_whole(log.warning)
         if found is None or found[1].step <= steps[holder]:

@@ -5,6 +5,7 @@ A safe point is a moment between two steps at which the state may be saved. A se
 
 import atexit
 import contextlib
+import dataclasses
 import functools
 import gc
 import os
@@ -17,7 +18,7 @@ from typing import Any, ClassVar
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpjob.errors import Error
-from ddpjob.session import output, resume, runs
+from ddpjob.session import mirrored, output, resume, runs
 from ddpjob.session.agent_link import EXIT_SECONDS
 from ddpjob.session.call_states import CallStates
 from ddpjob.session.extras import Extras
@@ -36,12 +37,15 @@ from ddpjob.state import buckets, randomness
 from ddpjob.state.capture import FIRST_CALL, Capture, capture
 from ddpjob.state.cursor import Cursor
 from ddpjob.state.keys import Kind
-from ddpjob.storage.store import Store, check_name
+from ddpjob.storage.store import check_name
 from ddpjob.storage.volume import Volume
 from ddpjob.wire.counters import Part
 from ddpjob.wire.last_words import LastWords
 from ddpjob.wire.messages import Inexact, Recording
 from ddpjob.wire.settings import JobSettings
+
+# A line of metrics.jsonl reaches a bucket later than a volume, so a snapshot carries it along for longer.
+_UNSENT_SECONDS = 60.0
 
 
 def prepare_process(call: str | None = None) -> None:
@@ -84,7 +88,8 @@ class Session:
         """Finds the state to resume from. Collective. `call` is the script's, and `start` is for a new run."""
         earlier = self._earlier = Session.active._end(group) if Session.active else runs.EarlierRuns()
         self.call = call
-        self.group = group = group.for_run(len(earlier.folders) + 1)
+        leave_mark = functools.partial(mirrored.leave_mark, settings=settings)
+        self.group = group = dataclasses.replace(group.for_run(len(earlier.folders) + 1), after_acting=leave_mark)
         # The front end sets both: whether a loop is open, also one that does not train, and what to undo after the run.
         self.has_open_loop: Callable[[], bool] = lambda: False
         self.at_end = contextlib.ExitStack()
@@ -95,6 +100,9 @@ class Session:
         # Why a fault may change the result.
         self.inexact: str | None = None
         folders = group.decide(0, lambda: output.make_folder(output_dir or settings.output_dir, earlier))
+        folders = mirrored.on_this_node(folders, group, settings)
+        if group.is_main:
+            leave_mark(group)
         # For the script's own files, and for this run's checkpoints, metrics and log.
         self.shared_dir: Path = folders[0]
         self.output_dir: Path = folders[1]
@@ -104,7 +112,7 @@ class Session:
         elif group.is_main and not self.output_dir.is_relative_to(settings.output_dir or ""):
             self.log.warning("output_dir=%s is used, and not the job's own %s", self.output_dir, settings.output_dir)
 
-        volume = Volume(Store(self.output_dir, settings.checkpoint_keep), self.log.warning)
+        volume = Volume(mirrored.store_for(self.output_dir, settings), self.log.warning)
         keeper = keeper_for(call, group.rank, volume, earlier.steps)
         stored = resume.find(group, keeper.slots, keeper.volume.store, self.log)
         self.cursor = stored.cursor if stored else start
@@ -124,6 +132,8 @@ class Session:
         self._keeper = keeper
         self.calls = CallStates(group, keeper, self.log)
         self._reports = Reports(keeper, group.device, group.rank in (0, group.local_size), self.log)
+        if settings.output_uri is not None:
+            self._reports.unwritten_seconds = _UNSENT_SECONDS
         if group.is_main:
             folder, lines = str(self.output_dir), stored.lines if stored else ""
             recording = Recording(folder, self.cursor.step, lines, list(trackers), sys.executable, dict(os.environ))

@@ -56,7 +56,14 @@ class Manifest:
 
 def read_manifest(folder: Path) -> Manifest:
     try:
-        raw = json.loads((folder / MANIFEST).read_bytes())
+        return parse_manifest((folder / MANIFEST).read_bytes(), folder)
+    except OSError as error:
+        raise Damaged(f"{MANIFEST} cannot be read: {error.strerror}") from None
+
+
+def parse_manifest(data: bytes, folder: Path | str) -> Manifest:
+    try:
+        raw = json.loads(data)
         if raw["format"] > FORMAT:
             raise Error(
                 f"the checkpoint {folder} has format {raw['format']}, and this ddpjob reads formats up to {FORMAT}. "
@@ -66,12 +73,10 @@ def read_manifest(folder: Path) -> Manifest:
         if (
             raw["format"] not in range(1, FORMAT + 1)
             or STATE_FILE not in files
-            or any(Path(name).name != name for name in files)
+            or any(Path(name).name != name or name in ("", "..") for name in files)
         ):
             raise ValueError
         return Manifest(int(raw["step"]), int(raw["attempt"]), float(raw["time"]), files)
-    except OSError as error:
-        raise Damaged(f"{MANIFEST} cannot be read: {error.strerror}") from None
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
         raise Damaged(f"{MANIFEST} is not a checkpoint's manifest") from None
 

@@ -20,7 +20,8 @@ from ddpjob.storage.syncing import sync, write_file
 
 Contents = Mapping[str, Iterable[bytes | memoryview]]
 
-_COMMITTED = re.compile(r"step-(\d+)-a(\d+)")
+# A copy of a bucket has the longer names.
+_COMMITTED = re.compile(r"step-(\d+)-a(\d+)(-[0-9a-f]{8})?")
 _UNFINISHED = re.compile(r"\.tmp-(\d+)-\w+")
 _NAME = re.compile(r"(?!step-|named$)[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 
@@ -71,9 +72,22 @@ class Store:
             )
         return None
 
-    def newest_step(self) -> int | None:
-        """By name alone: that checkpoint may be damaged."""
+    def newest_step(self, can_wait: bool = True) -> int | None:
+        """By name alone: that checkpoint may be damaged. `can_wait` is for a store that may be away for a while."""
         return next((step for step, _ in _newest_first(self.folder)), None)
+
+    def named(self, name: str) -> Path:
+        """It need not exist."""
+        return self.folder / name
+
+    def latest(self) -> dict[str | None, Path]:
+        """The folder of each named checkpoint, and under None that of the newest other one."""
+        links = (self.folder / versions.name for versions in self.folder.glob("named/*"))
+        found: dict[str | None, Path] = {}
+        if listed := _newest_first(self.folder):
+            found[None] = listed[0][1]
+        found.update((link.name, self.folder / link.readlink()) for link in links if link.is_symlink())
+        return found
 
     def commit(self, stamp: Stamp, contents: Contents) -> tuple[int, Path]:
         """Returns the newest checkpoint's step and folder, and writes nothing if the volume is that far already.

@@ -78,6 +78,11 @@ class AgentConfig:
     names_speakers: bool = False
     framework: Literal["pytorch", "tensorflow"] = "pytorch"
     protect: Literal["auto", "off"] = "auto"
+    # With this, `output_dir` is the node's own, and is mirrored there.
+    output_uri: str | None = None
+    # The job has had an attempt, so its bucket has worked before.
+    has_run: bool = False
+    from_step: int | None = None
 
     @property
     def observes(self) -> bool:

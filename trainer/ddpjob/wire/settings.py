@@ -14,6 +14,8 @@ class JobSettings:
     """Each field is the variable DDPJOB_<NAME>. The defaults hold under plain `python` and `torchrun`."""
 
     output_dir: str | None = None
+    # Where the agent mirrors `output_dir` to.
+    output_uri: str | None = None
     init_from: str | None = None
     attempt: int = 1
     gpus_per_node: int | None = None
@@ -38,7 +40,7 @@ class JobSettings:
             text = os.environ.get(_variable(field.name))
             if not text:
                 continue
-            is_path = field.name in ("output_dir", "init_from")
+            is_path = field.name in ("output_dir", "output_uri", "init_from")
             if not is_path and not text.isdecimal():
                 raise Error(f"{_variable(field.name)} is {text!r}. Set it to a whole number, or unset it.")
             values[field.name] = text if is_path else int(text)

@@ -16,7 +16,7 @@ from ddpjob_operator.client.command.plain_view import PlainView
 from ddpjob_operator.client.command.terminal import say, say_error
 from ddpjob_operator.client.command.view import has_terminal, open_view
 from ddpjob_operator.client.log_lines import lines_of
-from ddpjob_operator.client.request import name_from, stem_of
+from ddpjob_operator.client.request import name_from, stem_of, with_field
 from ddpjob_operator.errors import Error
 from ddpjob_operator.lifecycle.situation import Event
 from ddpjob_operator.local import claims, machine
@@ -37,8 +37,8 @@ class Request:
     is_module: bool
     arguments: list[str]
     # Fields of the spec that options have set.
-    fields: dict[str, int | str]
-    output_dir: Path | None
+    fields: dict[tuple[str, ...], int | str]
+    output_dir: str | None
     metrics_host: str
     metrics_port: int | None
 
@@ -49,15 +49,15 @@ def run(request: Request) -> int:
         machine.check(spec, Path.cwd())
         first_port = METRICS_PORT if request.metrics_port is None else request.metrics_port
         ports = claims.metrics_ports(request.metrics_host, first_port, spec.nodes, request.metrics_port is not None)
-        chosen = request.output_dir or spec.checkpoint.path or claims.new_output(Path("ddpjob-runs"), name)
-        output_dir = Path(chosen).expanduser().resolve()
-        with claims.claim_output(output_dir):
-            _introduce(name, spec, output_dir, [f"http://{request.metrics_host}:{port}/metrics" for port in ports])
+        chosen = request.output_dir or spec.checkpoint.output_uri or spec.checkpoint.path
+        output = claims.Output.at(chosen or claims.new_output(Path("ddpjob-runs"), name))
+        with claims.claim_output(output):
+            _introduce(name, spec, output, [f"http://{request.metrics_host}:{port}/metrics" for port in ports])
             with open_view(_HOLD_SECONDS) as view:
                 # Without a terminal, the workers' output passes through untouched.
                 read_output = functools.partial(_show_output, view) if has_terminal() else None
                 show_event = functools.partial(_show_event, view)
-                job = LocalJob(name, spec, output_dir, request.metrics_host, ports, show_event, read_output, Path.cwd())
+                job = LocalJob(name, spec, output, request.metrics_host, ports, show_event, read_output, Path.cwd())
                 stop_signal = asyncio.run(_run_until_stopped(job, spec, view))
     except Error as error:
         say_error(error)
@@ -78,7 +78,9 @@ def _job_of(request: Request) -> tuple[str, JobSpec]:
         raise Error("nothing to run. Give a script, a manifest, or -m MODULE")
     if not is_module and is_manifest(target):
         return _job_of_manifest(target, request)
-    raw: dict[str, Any] = {"module" if is_module else "script": target, "args": request.arguments, **request.fields}
+    raw: dict[str, Any] = _with_options(
+        {"module" if is_module else "script": target, "args": request.arguments}, request
+    )
     spec = parse_spec(raw)
     if "gpusPerNode" not in raw and (gpus := len(machine.visible_gpus())):
         if gpus >= spec.nodes * spec.workers:
@@ -92,7 +94,7 @@ def _job_of_manifest(target: str, request: Request) -> tuple[str, JobSpec]:
     if request.arguments:
         raise Error(f"{request.arguments[0]!r} follows the manifest. Options go before it, and arguments in spec.args")
     manifest = read_manifest(*read_file(target))
-    spec = parse_spec({**manifest.raw_spec, **request.fields})
+    spec = parse_spec(_with_options(manifest.raw_spec, request))
     if spec.suspend:
         raise Error("the manifest has `suspend: true`, so there is nothing to run. Remove that")
     for_cluster = {
@@ -103,10 +105,17 @@ def _job_of_manifest(target: str, request: Request) -> tuple[str, JobSpec]:
         "scheduling": spec.scheduling.queue or spec.scheduling.gang,
         "ttlSecondsAfterFinished": spec.ttl_seconds_after_finished is not None,
         "checkpoint.claimName": spec.checkpoint.claim_name,
+        "checkpoint.secretName": spec.checkpoint.secret_name,
     }
     if unused := [field for field, value in for_cluster.items() if value]:
         say(f"used only on a cluster: {', '.join(unused)}")
     return manifest.name, spec
+
+
+def _with_options(spec: dict[str, Any], request: Request) -> dict[str, Any]:
+    for path, value in request.fields.items():
+        spec = with_field(spec, path, value)
+    return spec
 
 
 async def _run_until_stopped(job: LocalJob, spec: JobSpec, view: PlainView) -> int:
@@ -134,10 +143,10 @@ async def _run_until_stopped(job: LocalJob, spec: JobSpec, view: PlainView) -> i
     return received[0] if received else 0
 
 
-def _introduce(name: str, spec: JobSpec, output_dir: Path, metrics_urls: list[str]) -> None:
+def _introduce(name: str, spec: JobSpec, output: claims.Output, metrics_urls: list[str]) -> None:
     say(f"{name}: {summary.size(spec)}")
-    resumes = any((output_dir / "checkpoints").glob("step-*"))
-    say(f"output in {output_dir}{', resuming from the checkpoints there' if resumes else ''}")
+    resumes = any((output.folder / "checkpoints").glob("step-*"))
+    say(f"output in {output.name}{', resuming from the checkpoints there' if resumes else ''}")
     say(f"metrics at {' '.join(metrics_urls)}")
 
 

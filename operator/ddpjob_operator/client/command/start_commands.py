@@ -23,9 +23,13 @@ _protect_option = click.option(
 @_protect_option
 @click.option(
     "--output-dir",
-    type=click.Path(path_type=Path, readable=False),
-    help="Resumes what it holds.  [default: a new folder under ddpjob-runs/]",
+    type=click.Path(readable=False),
+    help="A folder, or a bucket's URI. Resumes what it holds.  [default: a new folder under ddpjob-runs/]",
 )
+@click.option("--max-restarts", type=int, help="How many crashes and hangs the job survives.  [default: 5]")
+@click.option("--checkpoint-every-seconds", type=int, help="0 is not by time.  [default: 300]")
+@click.option("--checkpoint-every-steps", type=int, help="Commit by steps as well.  [default: 0, which is never]")
+@click.option("--keep", type=int, help="How many checkpoints stay.  [default: 3]")
 @click.option(
     "--metrics-port",
     type=click.IntRange(0, 65535),
@@ -47,7 +51,11 @@ def run(
     workers_per_node: int | None,
     gpus_per_node: int | None,
     protect: str | None,
-    output_dir: Path | None,
+    output_dir: str | None,
+    max_restarts: int | None,
+    checkpoint_every_seconds: int | None,
+    checkpoint_every_steps: int | None,
+    keep: int | None,
     metrics_port: int | None,
     metrics_host: str,
     target: str | None,
@@ -63,11 +71,15 @@ def run(
     """
     from ddpjob_operator.client.command import run_locally
 
-    fields: dict[str, int | str | None] = {
-        "nodes": nodes,
-        "workersPerNode": workers_per_node,
-        "gpusPerNode": gpus_per_node,
-        "protect": protect,
+    fields: dict[tuple[str, ...], int | str | None] = {
+        ("nodes",): nodes,
+        ("workersPerNode",): workers_per_node,
+        ("gpusPerNode",): gpus_per_node,
+        ("protect",): protect,
+        ("failurePolicy", "maxRestarts"): max_restarts,
+        ("checkpoint", "everySeconds"): checkpoint_every_seconds,
+        ("checkpoint", "everySteps"): checkpoint_every_steps,
+        ("checkpoint", "keep"): keep,
     }
     request = run_locally.Request(
         target=target,

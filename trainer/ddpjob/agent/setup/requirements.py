@@ -17,6 +17,8 @@ from ddpjob.errors import Error
 from ddpjob.files import leave_file
 from ddpjob.wire.protocol import AgentConfig
 
+# In the agent's scratch folder, for as long as the output folder is still being fetched from a bucket.
+RESTORING_FILE = "restoring"
 _RETRY_SECONDS = 10
 
 

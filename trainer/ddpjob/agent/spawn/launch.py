@@ -44,6 +44,7 @@ def attempt_environment(config: AgentConfig, attempt: int, assignment: Assignmen
     seed = hooks.derive_seed(config.job_uid, 1 if assignment.furthest_step else attempt)
     settings = JobSettings(
         output_dir=config.output_dir,
+        output_uri=config.output_uri,
         init_from=config.init_from,
         attempt=attempt,
         gpus_per_node=config.gpus_per_node,

@@ -58,6 +58,8 @@ def _install(scratch_dir: Path, file: str, lock: str) -> str | None:
     """Here and not in the agent, which must go on calling the operator meanwhile."""
     installed = scratch_dir / "installed"
     if not installed.exists():
+        while (scratch_dir / requirements.RESTORING_FILE).exists():  # the bucket may hold the lock
+            time.sleep(0.1)
         try:
             requirements.install(file, Path(lock))
         except Error as error:

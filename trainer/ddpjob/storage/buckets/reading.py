@@ -1,0 +1,108 @@
+"""Brings a checkpoint or an export from a bucket to this machine, for a worker or for `load_weights`."""
+
+import contextlib
+import logging
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from ddpjob.errors import Error
+from ddpjob.storage.buckets.checkpoints import Checkpoints
+from ddpjob.storage.buckets.client import Bucket, Unreachable
+from ddpjob.storage.buckets.mirror import download
+from ddpjob.storage.manifest import FROZEN_FOLDER, Damaged, Manifest
+from ddpjob.storage.store import Store
+
+T = TypeVar("T")
+
+# How long a worker that cannot go on without the bucket waits for it.
+OUTAGE_SECONDS = 3600
+_RETRY_SECONDS, _GLANCE_SECONDS = 1, 3
+_CHECKPOINT = re.compile(r"(.+?)(?:/checkpoints(?:/(named/[^/]+/[^/]+|[^/]+))?)?")
+
+
+def patiently(call: Callable[[], T], uri: str, seconds: float) -> T:
+    """Raises Error."""
+    deadline, has_warned = time.monotonic() + seconds, False
+    while True:
+        try:
+            return call()
+        except OSError as error:
+            if not isinstance(error, Unreachable) or time.monotonic() >= deadline:
+                raise Error(f"{uri} cannot be read: {error.strerror}.") from None
+            if not has_warned:
+                has_warned = True
+                logging.getLogger("ddpjob").warning("waiting for %s: %s", uri, error.strerror)
+        time.sleep(_RETRY_SECONDS)
+
+
+@contextlib.contextmanager
+def local_copy(uri: str, patience: float) -> Iterator[Path]:
+    """Of the file or the checkpoint that `uri` names, or of the newest checkpoint in an output folder."""
+    Bucket(uri)  # refuses a URI that is none
+    with tempfile.TemporaryDirectory(prefix="ddpjob-") as scratch:
+        try:
+            path = patiently(lambda: _fetch(uri.rstrip("/"), Path(scratch)), uri, patience)
+        except Damaged as damage:
+            raise Error(f"{uri} is damaged: {damage}. Use another checkpoint.") from None
+        if path is None:
+            raise Error(f"there is no checkpoint at {uri}. Give a checkpoint's folder, an output folder or an export.")
+        yield path
+
+
+def _fetch(uri: str, scratch: Path) -> Path | None:
+    parent, _, name = uri.rpartition("/")
+    if uri.count("/") > 2 and (entry := Bucket(parent).find(name)) is not None and entry.size:
+        download(Bucket(parent), name, entry, scratch / name)
+        return scratch / name
+    match = _CHECKPOINT.fullmatch(uri)
+    output, wanted = match.groups() if match and uri.count("/") > 2 else (uri, None)
+    checkpoints = Checkpoints(Bucket(output))
+    if wanted is not None:
+        is_wanted = re.compile(rf"{re.escape(wanted)}(-[0-9a-f]{{8}})?").fullmatch
+        matching = (each for each in checkpoints.all_folders() if is_wanted(each.path))
+        if (folder := next(matching, None) or checkpoints.newest_version(wanted)) is not None:
+            checkpoints.fetch(folder, scratch / "checkpoint", scratch / FROZEN_FOLDER)
+            return scratch / "checkpoint"
+    # A bucket's own prefix may be named `checkpoints` too.
+    for each in (Checkpoints(Bucket(uri)), *[checkpoints] * (wanted is None and output != uri)):
+        if found := each.fetch_newest(scratch, logging.getLogger("ddpjob").warning, marks=False):
+            return found[0]
+    return None
+
+
+class MirroredStore(Store):
+    """A worker's store in a folder that its agent mirrors. It commits locally, and resumes from the bucket too."""
+
+    def __init__(self, output_dir: Path, uri: str) -> None:
+        super().__init__(output_dir, keep=1)
+        self._uri = uri
+
+    def newest_step(self, can_wait: bool = True) -> int | None:
+        steps = [super().newest_step(), self._ask(Checkpoints.newest_step, can_wait)]
+        return max((step for step in steps if step is not None), default=None)
+
+    def newest_whole(self, warn: Callable[[str], None]) -> tuple[Path, Manifest] | None:
+        own, theirs = super().newest_step(), self._ask(Checkpoints.newest_step)
+        if own is not None and theirs is None:
+            return super().newest_whole(warn)
+        if own is not None and theirs is not None and own >= theirs:
+            with contextlib.suppress(Error):
+                return super().newest_whole(warn)
+        return self._ask(lambda remote: remote.fetch_newest(self.folder, warn, marks=True))
+
+    def named(self, name: str) -> Path:
+        def fetch(remote: Checkpoints) -> None:
+            if not (self.folder / name).exists() and (folder := remote.newest_version(name)) is not None:
+                remote.fetch(folder, target := self.folder / folder.path, self.frozen.path)
+                (self.folder / name).symlink_to(target.relative_to(self.folder))
+
+        self._ask(fetch)
+        return super().named(name)
+
+    def _ask(self, question: Callable[[Checkpoints], T], can_wait: bool = True) -> T:
+        bucket = Bucket(self._uri) if can_wait else Bucket(self._uri, _GLANCE_SECONDS)
+        return patiently(lambda: question(Checkpoints(bucket)), self._uri, OUTAGE_SECONDS * can_wait)
