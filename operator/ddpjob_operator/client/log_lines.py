@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
 
+from ddpjob.wire.log_files import ATTEMPT_LINE
 from ddpjob.wire.protocol import SPEAKER_LINE
 
 _SPEAKER = re.compile(SPEAKER_LINE.format(r"((?:rank|node) \d+|torchrun)"))
+_ATTEMPT = re.compile(ATTEMPT_LINE.format(r"(\d{1,9})"))
 _READ_BYTES = 65536
 
 
@@ -19,9 +21,11 @@ class LogLine:
     pod: str
     # It has not ended yet, as a progress bar's line never does.
     is_partial: bool = False
+    # None before a pod's first attempt, and where only the end of its log was read.
+    attempt: int | None = None
 
-    def is_from(self, rank: int | None) -> bool:
-        return rank is None or self.source == f"rank {rank}"
+    def is_from(self, rank: int | None, attempt: int | None = None) -> bool:
+        return (rank is None or self.source == f"rank {rank}") and attempt in (None, self.attempt)
 
     def __str__(self) -> str:
         return f"[{self.source}] {self.text}"
@@ -31,6 +35,7 @@ class Speakers:
     def __init__(self, pod: str, index: int) -> None:
         self._pod = pod
         self._own = self._speaker = f"pod {index}"
+        self._attempt: int | None = None
 
     def read(self, raw: bytes, is_partial: bool = False) -> LogLine | None:
         # As on a terminal, a carriage return starts the line over.
@@ -38,7 +43,11 @@ class Speakers:
         if heading := _SPEAKER.fullmatch(text):
             self._speaker = self._own if heading[1] == "torchrun" else heading[1]
             return None
-        return LogLine(text, self._own if text.startswith("ddpjob: ") else self._speaker, self._pod, is_partial)
+        if heading := _ATTEMPT.fullmatch(text):
+            self._attempt = int(heading[1])
+            return None
+        source = self._own if text.startswith("ddpjob: ") else self._speaker
+        return LogLine(text, source, self._pod, is_partial, self._attempt)
 
 
 def lines_of(pipe: IO[bytes], pod: str, index: int) -> Iterator[LogLine]:

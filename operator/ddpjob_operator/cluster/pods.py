@@ -3,7 +3,7 @@
 import posixpath
 from pathlib import Path
 
-from ddpjob.wire import protocol
+from ddpjob.wire import log_files, protocol
 from ddpjob_operator.cluster import gangs
 from ddpjob_operator.cluster.outputs import OUTPUT_ANNOTATION, output_key
 from ddpjob_operator.cluster.settings import JobDefaults, Settings
@@ -163,6 +163,7 @@ def _essentials(job: Job, status: JobStatus, images: Images, settings: Settings)
         "env": [
             {"name": protocol.CONFIG_VARIABLE, "value": unexpanded(protocol.encode(config))},
             {"name": protocol.ADDRESS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+            {"name": log_files.POD_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
         ],
         "volumeMounts": [{"name": volume["name"], "mountPath": path} for path, volume in volumes.items()],
         "resources": {"limits": {spec.gpu_resource_name: spec.gpus_per_node} if spec.gpus_per_node else {}},

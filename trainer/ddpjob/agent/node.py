@@ -130,6 +130,7 @@ class Agent:
                 self._wrapped_up = False
                 if directive.assignment.node_rank:
                     self._service.recorder.end()
+                self._console.begin_attempt(self._config, directive.attempt, directive.assignment.node_rank)
                 self._attempt.start(directive.assignment, self._listener.name)
         elif directive.action in ("save", "stop"):
             self._attempt.stop(save=directive.action == "save")
