@@ -25,5 +25,6 @@ def agent_config(job: Job, rendezvous_url: str, output_dir: str, init_from: str 
         save_timeout_seconds=spec.checkpoint.save_timeout_seconds,
         framework=spec.framework,
         protect=spec.protect,
+        from_step=spec.checkpoint.from_step,
         **more,
     )

@@ -13,10 +13,12 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from ddpjob.session import going_back
 from ddpjob.session.agent_link import EXIT_SECONDS, AgentLink
 from ddpjob.session.stopwatch import OwnTime
 from ddpjob.wire.counters import Counters
 from ddpjob.wire.messages import Capabilities, Hello, Inexact
+from ddpjob.wire.settings import JobSettings
 
 # A rank's own time takes a hook in the backward pass, so only one step in this long is timed.
 _SAMPLE_NANOSECONDS = 10**8
@@ -29,6 +31,7 @@ def observe() -> None:
 class _Observer:
     def __init__(self) -> None:
         self._rank = int(os.environ.get("RANK", 0))
+        self._settings = JobSettings.from_environment()
         self._link: AgentLink | None = None
         self._is_on = True
         # The ids of the optimizers that have stepped in this step. A GAN's two make one step.
@@ -58,6 +61,7 @@ class _Observer:
 
     def _join(self, optimizer: Optimizer) -> AgentLink | None:
         self._is_on = False
+        going_back.refuse_if_only_watched(self._settings)
         with contextlib.suppress(OSError, EOFError, KeyError):  # the script may have cleared its environment
             self._link = link = AgentLink(Hello(None, self._rank, Capabilities()))
             self._is_on, self._timer = True, _StepTimer(link.counters)

@@ -18,7 +18,7 @@ from typing import Any, ClassVar
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpjob.errors import Error
-from ddpjob.session import mirrored, output, resume, runs
+from ddpjob.session import going_back, mirrored, output, resume, runs
 from ddpjob.session.agent_link import EXIT_SECONDS
 from ddpjob.session.call_states import CallStates
 from ddpjob.session.extras import Extras
@@ -112,6 +112,8 @@ class Session:
         elif group.is_main and not self.output_dir.is_relative_to(settings.output_dir or ""):
             self.log.warning("output_dir=%s is used, and not the job's own %s", self.output_dir, settings.output_dir)
 
+        if settings.from_step is not None and not earlier.folders:
+            group.decide(0, lambda: going_back.go_back_once(self.output_dir, settings, self.log))
         volume = Volume(mirrored.store_for(self.output_dir, settings), self.log.warning)
         keeper = keeper_for(call, group.rank, volume, earlier.steps)
         stored = resume.find(group, keeper.slots, keeper.volume.store, self.log)

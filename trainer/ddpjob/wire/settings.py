@@ -29,6 +29,9 @@ class JobSettings:
     checkpoint_keep: int = 3
     # What the workers' random generators are seeded from. Only a worker that is to be observed gets it.
     seed: int | None = None
+    # The step that the job goes back to once, and what tells this job from others in the same output folder.
+    from_step: int | None = None
+    job_id: str | None = None
 
     def as_environment(self) -> dict[str, str]:
         return {_variable(name): str(value) for name, value in vars(self).items() if value is not None}
@@ -40,10 +43,10 @@ class JobSettings:
             text = os.environ.get(_variable(field.name))
             if not text:
                 continue
-            is_path = field.name in ("output_dir", "output_uri", "init_from")
-            if not is_path and not text.isdecimal():
+            is_text = field.name in ("output_dir", "output_uri", "init_from", "job_id")
+            if not is_text and not text.isdecimal():
                 raise Error(f"{_variable(field.name)} is {text!r}. Set it to a whole number, or unset it.")
-            values[field.name] = text if is_path else int(text)
+            values[field.name] = text if is_text else int(text)
         return cls(**values)  # type: ignore[arg-type]
 
 

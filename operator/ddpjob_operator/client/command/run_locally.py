@@ -66,7 +66,10 @@ def run(request: Request) -> int:
         say(line)
     if job.status.is_final:
         return int(job.status.phase == "Failed")
-    say(f"to resume, run the same command with --output-dir {job.status.output_path}")
+    # A second `ddpjob run` is another job, which would go back again.
+    has_gone_back = spec.checkpoint.from_step is not None and job.status.progress is not None
+    ending = ", and without --from-step or checkpoint.fromStep" * has_gone_back
+    say(f"to resume, run the same command with --output-dir {job.status.output_path}{ending}")
     return 128 + stop_signal
 
 

@@ -26,6 +26,7 @@ _protect_option = click.option(
     type=click.Path(readable=False),
     help="A folder, or a bucket's URI. Resumes what it holds.  [default: a new folder under ddpjob-runs/]",
 )
+@click.option("--from-step", type=int, help="Resume from this step's checkpoint, and set the later ones aside.")
 @click.option("--max-restarts", type=int, help="How many crashes and hangs the job survives.  [default: 5]")
 @click.option("--checkpoint-every-seconds", type=int, help="0 is not by time.  [default: 300]")
 @click.option("--checkpoint-every-steps", type=int, help="Commit by steps as well.  [default: 0, which is never]")
@@ -52,6 +53,7 @@ def run(
     gpus_per_node: int | None,
     protect: str | None,
     output_dir: str | None,
+    from_step: int | None,
     max_restarts: int | None,
     checkpoint_every_seconds: int | None,
     checkpoint_every_steps: int | None,
@@ -80,6 +82,7 @@ def run(
         ("checkpoint", "everySeconds"): checkpoint_every_seconds,
         ("checkpoint", "everySteps"): checkpoint_every_steps,
         ("checkpoint", "keep"): keep,
+        ("checkpoint", "fromStep"): from_step,
     }
     request = run_locally.Request(
         target=target,

@@ -10,6 +10,7 @@ import pwd
 import sys
 from pathlib import Path
 
+from ddpjob.agent.output import say
 from ddpjob.agent.setup import network
 from ddpjob.agent.spawn import hooks, tf_config
 from ddpjob.wire.channel import SOCKET_VARIABLE, address_of, frame
@@ -57,7 +58,11 @@ def attempt_environment(config: AgentConfig, attempt: int, assignment: Assignmen
         checkpoint_every_steps=config.every_steps,
         checkpoint_keep=config.keep,
         seed=seed if config.observes else None,
+        from_step=config.from_step,
+        job_id=config.job_uid[:8] if config.from_step else None,
     )
+    if config.from_step and not config.observes and attempt == 1 and assignment.node_rank == 0:
+        say(f"the job goes back to step {config.from_step} only if its program calls ddpjob.protect or ddpjob.init")
     environment = {**settings.as_environment(), "DDPJOB_NODE_IPS": ",".join(assignment.addresses)}
     if config.framework == "tensorflow":
         return environment | tf_config.environment(assignment)

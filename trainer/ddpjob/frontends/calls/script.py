@@ -158,7 +158,9 @@ class Script:
             return None, passed_over
         self._unused.remove(unfinished.stored.cursor.loop)
         # Within a job, `own` is ahead by a few steps at most. Repeating those is exact, and its own resume is not.
-        if own is not None and own.step > unfinished.state["step"] and not self._job.furthest_step:
+        # After going back to an earlier step, `own` is among what the job has left behind.
+        prefers_ours = self._job.furthest_step or self._job.from_step
+        if own is not None and own.step > unfinished.state["step"] and not prefers_ours:
             return None, f"{unfinished.stored.origin} is older than {own.path}"
         return unfinished, None
 
