@@ -12,6 +12,7 @@ from pathlib import Path
 
 import yaml
 
+from ddpjob_operator.local.claims import Output
 from support.trainee import TRAINEE, Trainee
 from support.waiting import wait_for
 
@@ -31,9 +32,10 @@ def write_script(folder, text, name="train.py"):
 
 
 class LocalRun(Trainee):
-    def __init__(self, folder, *arguments, output="out", env=None, python=sys.executable, **spec):
+    def __init__(self, folder, *arguments, output="out", env=None, python=sys.executable, uri=None, **spec):
         """Keywords are a manifest's spec, as in `script=..., nodes=2`."""
-        self.output = folder / output
+        self.output = folder / output if uri is None else Output.at(uri).folder_of_node(0)
+        self._status_file = (self.output if uri is None else self.output.parent) / "status.json"
         self._mark = uuid.uuid4().hex
         self._log = folder / f"{self._mark}.log"
         if spec:
@@ -42,7 +44,16 @@ class LocalRun(Trainee):
             arguments = (*arguments, f"{self._mark}.yaml")
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [python, *_START, "run", "--output-dir", self.output, "--metrics-port", "0", *map(str, arguments)],
+                [
+                    python,
+                    *_START,
+                    "run",
+                    "--output-dir",
+                    uri or self.output,
+                    "--metrics-port",
+                    "0",
+                    *map(str, arguments),
+                ],
                 cwd=folder,
                 env={**os.environ, "TEST_RUN_MARK": self._mark, **(env or {})},
                 stdin=subprocess.DEVNULL,
@@ -56,8 +67,7 @@ class LocalRun(Trainee):
 
     @property
     def status(self):
-        path = self.output / "status.json"
-        return json.loads(path.read_text()) if path.exists() else {}
+        return json.loads(self._status_file.read_text()) if self._status_file.exists() else {}
 
     def describe(self):
         return f"{self.printed[-6000:]}\n{self.status}"

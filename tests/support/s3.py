@@ -2,6 +2,7 @@
 
 import contextlib
 import http.server
+import json
 import os
 import shutil
 import signal
@@ -16,6 +17,7 @@ import pytest
 from support.waiting import wait_for
 
 KEY, SECRET = "test-key-id", "test-secret-that-must-not-be-shown"
+READER = "may-only-read"
 _PORTS = ("s3.port", "master.port", "volume.port", "filer.port")
 
 
@@ -57,13 +59,26 @@ class S3:
 
     def start(self):
         (self._folder / "data").mkdir(parents=True, exist_ok=True)
-        options = ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3", "-s3.port.iceberg=0"]
-        options += ["-master.volumeSizeLimitMB=256", "-volume.max=200"]
+        rights = {KEY: ["Admin"], READER: ["Read", "List"]}
+        users = [
+            {"name": key, "credentials": [{"accessKey": key, "secretKey": SECRET}], "actions": actions}
+            for key, actions in rights.items()
+        ]
+        (self._folder / "users.json").write_text(json.dumps({"identities": users}))
+        options = [
+            "-s3.config=users.json",
+            "-ip=127.0.0.1",
+            "-ip.bind=127.0.0.1",
+            "-master.telemetry=false",
+            "-s3",
+            "-s3.port.iceberg=0",
+        ]
+        options += ["-master.volumeSizeLimitMB=256", "-volume.max=200", "-master.peers=none"]
         with (self._folder / "log").open("ab") as log:
             self._process = subprocess.Popen(
                 ["weed", "server", "-dir=data", *options, *(f"-{name}={port}" for name, port in self._ports.items())],
                 cwd=self._folder,
-                env=os.environ | self.environment,
+                env={name: value for name, value in os.environ.items() if not name.startswith("AWS_")},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -94,6 +109,14 @@ class S3:
             yield
         finally:
             self._process.send_signal(signal.SIGCONT)
+
+    @contextlib.contextmanager
+    def stopped(self):
+        self.stop()
+        try:
+            yield
+        finally:
+            self.start()
 
     def new_uri(self):
         return f"s3://bucket/{uuid.uuid4().hex[:8]}/out"

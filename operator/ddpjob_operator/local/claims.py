@@ -38,11 +38,13 @@ class Output:
     def name(self) -> str:
         return self.uri or str(self.folder)
 
+    def folder_of_node(self, index: int) -> Path:
+        return self.folder if self.uri is None else self.folder / f"node-{index}"
+
     def folder_for_new_node(self, index: int) -> Path:
-        if self.uri is None:
-            return self.folder
-        shutil.rmtree(self.folder / f"node-{index}", ignore_errors=True)  # the bucket has the original
-        return self.folder / f"node-{index}"
+        if self.uri is not None:  # the bucket has the original
+            shutil.rmtree(self.folder_of_node(index), ignore_errors=True)
+        return self.folder_of_node(index)
 
     def remove_node_folders(self) -> None:
         for folder in self.folder.glob("node-*") if self.uri else ():

@@ -12,6 +12,7 @@ class Chore:
         """`work` is told whether somebody waits for it. After an OSError or an Error it is tried again."""
         # Of the last round.
         self.failure: OSError | Error | None = None
+        self._began_at: float | None = None
         self._work = work
         self._seconds = seconds
         self._on_change = on_change
@@ -32,13 +33,18 @@ class Chore:
     def has_served(self, ticket: int) -> bool:
         return self._done >= ticket
 
+    def has_worked_for(self, seconds: float) -> bool:
+        """In one round."""
+        began_at = self._began_at
+        return began_at is not None and time.monotonic() > began_at + seconds
+
     def wait_for(self, ticket: int) -> None:
         with self._news:
             self._news.wait_for(lambda: self.has_served(ticket))
 
     def _serve(self) -> None:
         while True:
-            ticket = self._asked
+            ticket, self._began_at = self._asked, time.monotonic()
             try:
                 self._work(ticket > self._done)
             except (OSError, Error) as error:
@@ -48,7 +54,7 @@ class Chore:
                 continue
             is_news = self.failure is not None or ticket > self._done
             with self._news:
-                self.failure, self._done = None, ticket
+                self.failure, self._done, self._began_at = None, ticket, None
                 self._news.notify_all()
             if is_news:
                 self._on_change()

@@ -1,9 +1,10 @@
-"""The agent's side of `checkpoint.uri`: the output folder is a local one, and two threads keep the bucket up with it.
+"""The agent's side of `checkpoint.uri`: the output folder is a local one, and threads keep the bucket up with it.
 
-One sends and fetches the files, and the other sends checkpoints, so that a restart never waits for a large commit.
+One sends and fetches the files, and another sends checkpoints, so that a restart never waits for a large commit.
 Between two attempts every node first sends its files and then fetches the others', so all ranks start from the same.
 """
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable
@@ -21,7 +22,7 @@ from ddpjob.storage.store import Store
 from ddpjob.trackers import metrics_file
 from ddpjob.wire.protocol import AgentConfig, Assignment, Checkpoint
 
-_FILES_SECONDS, _CHECKPOINTS_SECONDS = 1.0, 0.5
+_FILES_SECONDS, _CHECKPOINTS_SECONDS, _PROBE_SECONDS = 1.0, 0.5, 3.0
 # A new job fails if its bucket gives no answer for this long. One that has run waits.
 _FIRST_ANSWER_SECONDS = 20
 # A job that resumes from memory waits this long for the files, and then goes on with those that each node has.
@@ -83,18 +84,19 @@ class ToBucket(Mirroring):
         self._told: str | None = None
         self._files = Chore("files", self._exchange_files, _FILES_SECONDS, on_change)
         self._checkpoints = Chore("checkpoints", self._send_checkpoints, _CHECKPOINTS_SECONDS, on_change)
-        self._files.start()
-        self._checkpoints.start()
+        self._probe = Chore("probe", self._probe_if_slow, _FILES_SECONDS, on_change)
+        for chore in (self._files, self._checkpoints, self._probe):
+            chore.start()
 
     def setup_problem(self) -> str | None:
-        if self._is_checked or (failure := self._files.failure) is None:
+        if self._is_checked or (failure := self._files.failure or self._probe.failure) is None:
             return None
         is_overdue = not self._config.has_run and time.monotonic() > self._started_at + _FIRST_ANSWER_SECONDS
         is_final = isinstance(failure, Refused) or is_overdue
         return f"{self._bucket.uri} cannot hold the job's output: {_cause(failure)}." if is_final else None
 
     def problem(self) -> str | None:
-        failure = self._files.failure or self._checkpoints.failure
+        failure = self._files.failure or self._checkpoints.failure or self._probe.failure
         text = (
             None
             if failure is None
@@ -137,6 +139,12 @@ class ToBucket(Mirroring):
         if is_late := time.monotonic() > self._patient_until:
             self._pulled_for = self._attempt  # no file may change under running workers
         return is_late
+
+    def _probe_if_slow(self, _: bool) -> None:
+        """A transfer may take long or hang, and a small request tells which."""
+        if any(chore.has_worked_for(_PROBE_SECONDS) for chore in (self._files, self._checkpoints)):
+            with contextlib.suppress(Refused):
+                Bucket(self._bucket.uri, _PROBE_SECONDS).find(marks.NAME)
 
     def _exchange_files(self, is_urgent: bool) -> None:
         if not self._is_checked:

@@ -144,7 +144,7 @@ class Worker:
             return target
         with session.busy(3600):
             self._group.main_first(
-                f"export {target} {session.cursor.step}",
+                f"export {target.name} {session.cursor.step}",  # nodes may have the output folder at different paths
                 lambda: export.write(models.unwrap(model), target, example, self._group.device),
             )
         return target
