@@ -7,13 +7,14 @@ import os
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from typing_extensions import Self, Unpack
 
-from ddpjob_operator.client import function
+from ddpjob_operator.client import function, retrying
 from ddpjob_operator.client.job import Job, JobFailed, Result
 from ddpjob_operator.client.log_lines import LogLine
+from ddpjob_operator.client.outputs import Output
 from ddpjob_operator.client.request import JobOptions, Request, program_of, request_for, stem_of
 from ddpjob_operator.errors import Error, JobNotFound
 from ddpjob_operator.spec.status import Phase
@@ -69,6 +70,24 @@ class BaseClient(abc.ABC):
             job=job,
         )
 
+    def retry(
+        self,
+        name: str,
+        args: Sequence[str] | None = None,
+        *,
+        script: str | os.PathLike[str] | None = None,
+        module: str | None = None,
+        from_step: int | None = None,
+        new_name: str | None = None,
+        **options: Unpack[retrying.RetryOptions],
+    ) -> Job:
+        """Starts a new job on the output of a finished or suspended one. What is not given is the old job's.
+
+        With `from_step` it resumes from that step's checkpoint, and sets the later ones aside.
+        """
+        old, given = self.get(name), cast(JobOptions, {**options, "name": new_name})
+        return self._create_retry(old, retrying.request_for_retry(old, script, module, args, from_step, given))
+
     def watch(self, name: str) -> Iterator[Job]:
         """The job, every second or sooner, until it has succeeded or failed."""
         job = first = self.get(name)
@@ -85,9 +104,7 @@ class BaseClient(abc.ABC):
         for job in self.watch(name):
             if job.namespace is not None and "created" not in told:
                 told.append("created")
-                ending = (
-                    "" if job.spec.checkpoint.claim_name else ". It has no volume, so its output ends with its pods"
-                )
+                ending = "" if job.is_kept else ". It has no volume and no bucket, so its output ends with its pods"
                 yield f"the job {name} is in the namespace {job.namespace}{ending}"
             if job.status.phase != "Pending":
                 return
@@ -119,6 +136,10 @@ class BaseClient(abc.ABC):
         self._unfinished(name)
         return self._change(name, {"suspend": False})
 
+    def output(self, name: str) -> Output:
+        """Lists and reads the job's files, while it runs or afterwards. Use it in a `with` block."""
+        return self._opener(self.get(name))()
+
     @abc.abstractmethod
     def get(self, name: str) -> Job:
         """Raises JobNotFound."""
@@ -128,9 +149,15 @@ class BaseClient(abc.ABC):
 
     @abc.abstractmethod
     def logs(
-        self, name: str, *, follow: bool = False, tail: int | None = None, rank: int | None = None
+        self,
+        name: str,
+        *,
+        follow: bool = False,
+        tail: int | None = None,
+        rank: int | None = None,
+        attempt: int | None = None,
     ) -> Iterator[LogLine]:
-        """All output or one rank's, or the last `tail` lines of it. `follow` goes on until the job has finished."""
+        """All output, or a rank's or an attempt's, or the last `tail` lines. `follow` goes on until the job's end."""
 
     @abc.abstractmethod
     def delete(self, name: str) -> None:
@@ -150,7 +177,14 @@ class BaseClient(abc.ABC):
         self.close()
 
     @abc.abstractmethod
+    def _create_retry(self, old: Job, request: Request) -> Job: ...
+
+    @abc.abstractmethod
     def _change(self, name: str, fields: dict[str, Any]) -> Job: ...
+
+    @abc.abstractmethod
+    def _opener(self, job: Job) -> Callable[[], Output]:
+        """It outlives the job and this client, and can be pickled, since a `Result` keeps it."""
 
     @abc.abstractmethod
     def _history(self, job: Job) -> builtins.list[dict[str, float]]: ...

@@ -1,5 +1,6 @@
 """Requests to the API server, with a user's kubeconfig. Whatever goes wrong becomes one line with the fix."""
 
+import functools
 import json
 import os
 import re
@@ -16,6 +17,7 @@ from kubernetes.client.api_client import ApiClient
 from kubernetes.client.configuration import Configuration
 from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
 
+from ddpjob_operator.client.exec_stream import ExecStream
 from ddpjob_operator.errors import Error, InvalidJob, Refused, Unreachable
 from ddpjob_operator.spec.kubernetes import Object, jobs_path
 from ddpjob_operator.spec.metadata import NAMESPACE
@@ -64,6 +66,24 @@ class Connection:
             raise self._unreachable(error) from None
         finally:
             response.close()
+
+    def execute(self, pod_path: str, container: str, command: list[str]) -> ExecStream:
+        from kubernetes.stream import ws_client
+
+        _, url, headers, *_ = self._client.param_serialize("GET", f"{pod_path}/exec", auth_settings=["BearerToken"])
+        query = {"container": container, "stdin": "true", "stdout": "true", "command": command}
+        address = f"{url.replace('http', 'ws', 1)}?{urllib.parse.urlencode(query, doseq=True)}"
+        try:
+            headers = {name.lower(): value for name, value in headers.items()}
+            return ExecStream(ws_client.create_websocket(self._client.configuration, address, headers))
+        except Exception as error:  # the WebSocket library has its own
+            if status := getattr(error, "status_code", None):
+                raise self._refusal(status, (getattr(error, "resp_body", None) or b"").decode()) from None
+            raise self._unreachable(error) from None
+
+    def reopener(self) -> "Callable[[], Connection]":
+        """Makes another to the same place. It can be pickled."""
+        return functools.partial(Connection, *self._choice, self.namespace)
 
     def close(self) -> None:
         self._client.close()

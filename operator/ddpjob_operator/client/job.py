@@ -25,6 +25,17 @@ class Job:
     # The whole object, as `kubectl get -o json` prints it.
     manifest: dict[str, Any] = field(repr=False)
 
+    @property
+    def is_kept(self) -> bool:
+        """Its output outlives its pods."""
+        return self.namespace is None or bool(self.spec.checkpoint.claim_name or self.spec.checkpoint.uri)
+
+    @property
+    def output_text(self) -> str:
+        """Where its output is, for a message."""
+        claim, path = self.spec.checkpoint.claim_name, self.status.output_path
+        return f"{path} on the claim {claim}" if claim and self.namespace else path or self.spec.checkpoint.uri or ""
+
     @classmethod
     def of(cls, manifest: dict[str, Any]) -> "Job":
         metadata, status = manifest["metadata"], JobStatus.model_validate(manifest.get("status", {}))

@@ -3,17 +3,19 @@
 import builtins
 import contextlib
 import difflib
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ddpjob_operator.client import history, pod_logs, shipping
+from ddpjob_operator.client import history, pod_logs, reader, reshipping, shipping
 from ddpjob_operator.client.base import BaseClient
 from ddpjob_operator.client.connection import Connection, patiently
 from ddpjob_operator.client.fit_script import HISTORY_MARK
 from ddpjob_operator.client.job import Job
 from ddpjob_operator.client.log_lines import LogLine
+from ddpjob_operator.client.outputs import Output
 from ddpjob_operator.client.request import JobOptions, Request
 from ddpjob_operator.errors import Error, JobNotFound, Refused
 from ddpjob_operator.spec.kubernetes import Object, jobs_path
@@ -43,7 +45,13 @@ class Client(BaseClient):
         return [Job.of(item) for item in self.connection.items(path)]
 
     def logs(
-        self, name: str, *, follow: bool = False, tail: int | None = None, rank: int | None = None
+        self,
+        name: str,
+        *,
+        follow: bool = False,
+        tail: int | None = None,
+        rank: int | None = None,
+        attempt: int | None = None,
     ) -> Iterator[LogLine]:
         job = self.get(name)
 
@@ -54,7 +62,7 @@ class Client(BaseClient):
                 return True
             return now.status.is_final or now.uid != job.uid
 
-        return pod_logs.merged(self.connection, job, is_over if follow else None, tail, rank)
+        return pod_logs.merged(self.connection, job, is_over if follow else None, tail, rank, attempt)
 
     def delete(self, name: str) -> None:
         self._about(name, "DELETE", {"propagationPolicy": "Background"})
@@ -67,8 +75,14 @@ class Client(BaseClient):
         shipping.add_default_claim(self.connection, request)
         return Job.of(shipping.send(self.connection, shipping.prepare(request)))
 
+    def _create_retry(self, old: Job, request: Request) -> Job:
+        return Job.of(shipping.send(self.connection, reshipping.prepare(self.connection, old, request)))
+
     def _change(self, name: str, fields: dict[str, Any]) -> Job:
         return Job.of(self._about(name, "PATCH", {"spec": fields}))
+
+    def _opener(self, job: Job) -> Callable[[], Output]:
+        return functools.partial(reader.open_output, self.connection.reopener(), job)
 
     def _history(self, job: Job) -> builtins.list[dict[str, float]]:
         try:

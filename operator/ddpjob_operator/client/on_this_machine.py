@@ -4,10 +4,11 @@ import asyncio
 import builtins
 import collections
 import contextlib
+import functools
 import itertools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import IO, Any
@@ -16,6 +17,7 @@ from ddpjob_operator.client import history
 from ddpjob_operator.client.base import BaseClient
 from ddpjob_operator.client.job import Job
 from ddpjob_operator.client.log_lines import LogLine, lines_of
+from ddpjob_operator.client.outputs import Output, output_at
 from ddpjob_operator.client.request import JobOptions, Request
 from ddpjob_operator.errors import Error, JobNotFound
 from ddpjob_operator.lifecycle.situation import Event
@@ -41,9 +43,15 @@ class LocalClient(BaseClient):
         return [self._jobs[name].job() for name in sorted(self._jobs)]
 
     def logs(
-        self, name: str, *, follow: bool = False, tail: int | None = None, rank: int | None = None
+        self,
+        name: str,
+        *,
+        follow: bool = False,
+        tail: int | None = None,
+        rank: int | None = None,
+        attempt: int | None = None,
     ) -> Iterator[LogLine]:
-        return self._find(name).lines(follow, tail, rank)
+        return self._find(name).lines(follow, tail, rank, attempt)
 
     def delete(self, name: str) -> None:
         self._find(name).end()
@@ -76,14 +84,24 @@ class LocalClient(BaseClient):
             undo.pop_all()
         return self.get(request.name)
 
+    def _create_retry(self, old: Job, request: Request) -> Job:
+        earlier = self._find(old.name)
+        earlier.wait_for_its_output()
+        request.options["code"] = request.options.get("code") or earlier.folder
+        request.options["output_path"] = old.status.output_path
+        return self.create(request)
+
     def _change(self, name: str, fields: dict[str, Any]) -> Job:
         self._find(name).change(fields)
         return self.get(name)
 
+    def _opener(self, job: Job) -> Callable[[], Output]:
+        return functools.partial(output_at, job.status.output_path)
+
     def _history(self, job: Job) -> builtins.list[dict[str, float]]:
         self._find(job.name).end()
-        with contextlib.suppress(FileNotFoundError), Path(job.status.output_path, "metrics.jsonl").open("rb") as file:
-            return history.in_lines(file)
+        with contextlib.suppress(FileNotFoundError), self._opener(job)() as output:
+            return history.in_lines(output.read("metrics.jsonl").splitlines())
         return []
 
     def _importable_folder(self, options: JobOptions) -> Path:
@@ -133,13 +151,22 @@ class _Running:
         with contextlib.suppress(RuntimeError):  # it has just finished
             self._loop.call_soon_threadsafe(apply)
 
+    @property
+    def folder(self) -> Path:
+        return self._folder
+
+    def wait_for_its_output(self) -> None:
+        """A job that has finished or is suspended holds its folder until its last agent is gone."""
+        while self._thread.is_alive() and not self._lock.closed and self._job.status.phase != "Running":
+            self._thread.join(0.05)
+
     def end(self) -> None:
         self._is_ending = True
         if not self._job.status.is_final and self._problem is None:
             self.change({"suspend": True})
         self._thread.join()
 
-    def lines(self, follow: bool, tail: int | None, rank: int | None) -> Iterator[LogLine]:
+    def lines(self, follow: bool, tail: int | None, rank: int | None, attempt: int | None) -> Iterator[LogLine]:
         read = 0
         while True:
             with self._news:
@@ -147,7 +174,7 @@ class _Running:
                     self._news.wait()
                 new = [*itertools.islice(reversed(self._lines), self._line_count - read)]
                 read, is_last = self._line_count, self._is_over or not follow
-            yield from reversed([line for line in new if line.is_from(rank)][:tail])
+            yield from reversed([line for line in new if line.is_from(rank, attempt)][:tail])
             tail = None
             if is_last:
                 return
