@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ddpjob_operator.client import history, pod_logs, reader, reshipping, shipping
+from ddpjob_operator.client import history, job_logs, pod_logs, reader, reshipping, shipping
 from ddpjob_operator.client.base import BaseClient
 from ddpjob_operator.client.connection import Connection, patiently
 from ddpjob_operator.client.fit_script import HISTORY_MARK
@@ -62,7 +62,9 @@ class Client(BaseClient):
                 return True
             return now.status.is_final or now.uid != job.uid
 
-        return pod_logs.merged(self.connection, job, is_over if follow else None, tail, rank, attempt)
+        return job_logs.JobLog(self.connection, job, self._opener(job), tail, rank, attempt).lines(
+            is_over if follow else None
+        )
 
     def delete(self, name: str) -> None:
         self._about(name, "DELETE", {"propagationPolicy": "Background"})

@@ -1,9 +1,7 @@
-"""Merges the logs of a job's pods, and follows them through broken connections and replaced pods."""
+"""Reads the logs of a job's pods, and follows them through broken connections and replaced pods."""
 
 import collections
 import contextlib
-import functools
-import heapq
 import queue
 import re
 import threading
@@ -13,7 +11,6 @@ from datetime import datetime, timezone
 
 from ddpjob.wire.protocol import SPEAKER_EVERY_LINES
 from ddpjob_operator.client.connection import Connection, patiently
-from ddpjob_operator.client.fit_script import HISTORY_MARK
 from ddpjob_operator.client.job import Job
 from ddpjob_operator.client.log_lines import LogLine, Speakers
 from ddpjob_operator.errors import Error, Refused, Unreachable
@@ -32,6 +29,7 @@ class PodLog:
     def __init__(self, connection: Connection, pod: Object) -> None:
         metadata = pod["metadata"]
         self.name: str = metadata["name"]
+        self.is_unreadable = False
         self._connection = connection
         self._path = f"/api/v1/namespaces/{metadata['namespace']}/pods/{self.name}/log"
         self._speakers = Speakers(self.name, int(metadata["labels"][INDEX_LABEL]))
@@ -62,6 +60,7 @@ class PodLog:
         except (Refused, Unreachable) as error:
             if isinstance(error, Refused) and error.status in (401, 403):
                 raise
+            self.is_unreadable = True
             return [(b"", self.complaint(error))]
 
     def complaint(self, error: Error) -> LogLine:
@@ -85,41 +84,23 @@ def pods_of(connection: Connection, job: Job) -> list[Object]:
     return [pod for pod in listed if any(each["uid"] == job.uid for each in pod["metadata"].get("ownerReferences", []))]
 
 
-def merged(
-    connection: Connection, job: Job, is_over: Callable[[], bool] | None, tail: int | None, rank: int | None
-) -> Iterator[LogLine]:
-    """Follows the pods until `is_over`, if that is given."""
-
-    def is_wanted(line: LogLine) -> bool:
-        return line.is_from(rank) and not line.text.startswith(HISTORY_MARK)
-
-    pods = functools.partial(pods_of, connection, job)
-    logs = [PodLog(connection, pod) for pod in pods() if _state(pod) != "waiting"]
-    each_log = [log.so_far(tail if rank is None else None) for log in logs]
-    so_far = filter(is_wanted, (line for _, line in heapq.merge(*each_log, key=lambda entry: entry[0])))
-    yield from so_far if tail is None else collections.deque(so_far, maxlen=tail)
-    if is_over is not None:
-        with contextlib.closing(_Following(connection, logs)) as following:
-            yield from filter(is_wanted, following.lines(pods, is_over))
-
-
 def last_lines(connection: Connection, job: Job, count: int) -> Iterator[list[str]]:
     """Of each pod of a finished job in turn, once its container has ended and the log is whole."""
     deadline = time.monotonic() + _END_SECONDS
     for record in job.status.pods:
         path = f"{connection.core}/pods/{record.name}"
         try:
-            while _state(pod := connection.request("GET", path)) == "running" and time.monotonic() < deadline:
+            while state_of(pod := connection.request("GET", path)) == "running" and time.monotonic() < deadline:
                 time.sleep(_LOOK_SECONDS / 4)
         except Refused as error:
             if error.status != 404:
                 raise
             continue  # an elastic job has finished without it
-        if _state(pod) != "waiting":
+        if state_of(pod) != "waiting":
             yield [line.text for _, line in PodLog(connection, pod).read(tailLines=str(count))]
 
 
-class _Following:
+class Following:
     def __init__(self, connection: Connection, logs: list[PodLog]) -> None:
         self._connection = connection
         self._logs = {log.name: log for log in logs}
@@ -134,7 +115,7 @@ class _Following:
         while True:
             if deadline == float("inf") and is_over():
                 deadline = time.monotonic() + _END_SECONDS
-            states = [(pod, _state(pod)) for pod in patiently(pods)]
+            states = [(pod, state_of(pod)) for pod in patiently(pods)]
             unread = [(pod, state) for pod, state in states if pod["metadata"]["name"] not in self._read_to_the_end]
             for pod, state in unread:
                 if state != "waiting":
@@ -177,6 +158,6 @@ class _Following:
             self._read_to_the_end.add(log.name)
 
 
-def _state(pod: Object) -> str:
+def state_of(pod: Object) -> str:
     statuses = pod.get("status", {}).get("containerStatuses", [])
     return next((state for each in statuses if each["name"] == TRAINER for state in each.get("state", {})), "waiting")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import click
 
 from ddpjob_operator.client.command.options import JobName, cluster_options, connect, print_object
+from ddpjob_operator.client.command.retry_command import retry
 from ddpjob_operator.client.command.terminal import say, say_error
 from ddpjob_operator.errors import Error, JobNotFound
 
@@ -52,17 +53,20 @@ def describe(name: str, output: str | None) -> None:
 @click.option("-f", "--follow", is_flag=True, help="Go on through restarts and replaced pods, until the job ends.")
 @click.option("--tail", type=click.IntRange(-1, 10**9), default=-1, help="Only this many of the past lines.")
 @click.option("--rank", type=click.IntRange(0), help="Only this rank's lines.")
+@click.option("--attempt", type=click.IntRange(1), help="Only this attempt's lines.")
 @cluster_options
 @_name
-def logs(name: str, follow: bool, tail: int, rank: int | None) -> None:
-    """Print the output of all a job's pods, in order, with each line's rank."""
+def logs(name: str, follow: bool, tail: int, rank: int | None, attempt: int | None) -> None:
+    """Print the output of all a job's pods, lost ones too, with each line's rank."""
     client, is_silent = connect(), True
-    for line in client.logs(name, follow=follow, tail=None if tail < 0 else tail, rank=rank):
+    for line in client.logs(name, follow=follow, tail=None if tail < 0 else tail, rank=rank, attempt=attempt):
         is_silent = False
         click.echo(line)
     if is_silent and not follow and tail:
         status = client.get(name).status
-        say(f"there is no such output. The job is {status.phase}{f': {status.message}' * bool(status.message)}")
+        state = f"is {status.phase}{f': {status.message}' * bool(status.message)}"
+        is_too_late = attempt is not None and attempt > status.attempt
+        say(f"there is no such output. The job {f'has had {status.attempt} attempt(s)' if is_too_late else state}")
 
 
 @click.command()
@@ -91,8 +95,8 @@ def suspend(names: tuple[str, ...], wait: bool) -> None:
     client = connect()
 
     def suspend_one(name: str) -> None:
-        if not client.suspend(name).spec.checkpoint.claim_name:
-            say(f"warning: {name} has no volume, so it will start over when it is resumed")
+        if not client.suspend(name).is_kept:
+            say(f"warning: {name} has no volume and no bucket, so it will start over when it is resumed")
         if wait:
             client.wait(name, "Suspended")
 
@@ -112,7 +116,7 @@ def resume(names: tuple[str, ...]) -> None:
 @cluster_options
 @_names
 def delete(names: tuple[str, ...], ignore_not_found: bool) -> None:
-    """Delete jobs, with their pods and their code. They save first, and their output stays on the volume."""
+    """Delete jobs, with their pods and their code. They save first, and their output stays."""
     _for_each(names, connect().delete, "deleted", ignore_not_found)
 
 
@@ -129,4 +133,4 @@ def _for_each(names: tuple[str, ...], act: Callable[[str], object], done: str, m
     raise SystemExit(int(has_failed))
 
 
-COMMANDS = (list_jobs, describe, logs, scale, suspend, resume, delete)
+COMMANDS = (list_jobs, describe, logs, scale, suspend, resume, retry, delete)

@@ -1,0 +1,111 @@
+"""From a job that has stopped to the request for a new one on the same output."""
+
+import copy
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from ddpjob_operator.client import function
+from ddpjob_operator.client.job import Job
+from ddpjob_operator.client.request import JobOptions, Request, name_from, program_of, request_for, with_field
+from ddpjob_operator.errors import Error
+from ddpjob_operator.spec.job import GROUP
+
+RETRY_OF = f"{GROUP}/retry-of"
+# A tool that deploys from git would prune a job that has its labels and is not in the repository.
+_OF_A_TOOL = re.compile(r"app\.kubernetes\.io/(instance|managed-by)|.*(argoproj\.io|fluxcd\.io|helm\.sh|applyset\.).*")
+_PLACE = ("claimName", "uri", "path")
+
+
+class RetryOptions(TypedDict, total=False):
+    """Those of `JobOptions` that a retry may change."""
+
+    nodes: int | None
+    min_nodes: int | None
+    workers_per_node: int | None
+    gpus_per_node: int | None
+    image: str | None
+    env: Mapping[str, str] | None
+    queue: str | None
+    max_restarts: int | None
+    protect: Literal["auto", "off"] | None
+    code: str | os.PathLike[str] | None
+    requirements: str | os.PathLike[str] | None
+    # Is merged into the old job's. None removes a field.
+    spec: Mapping[str, Any] | None
+
+
+def request_for_retry(
+    old: Job,
+    script: str | os.PathLike[str] | None,
+    module: str | None,
+    args: Sequence[str] | None,
+    from_step: int | None,
+    options: JobOptions,
+) -> Request:
+    """Its `code` is still the old job's, and so is a folder on this machine."""
+    _check(old, from_step, options)
+    spec = copy.deepcopy(old.manifest["spec"])
+    spec.pop("suspend", None)
+    checkpoint = spec["checkpoint"] = spec.get("checkpoint") or {}
+    checkpoint.pop("fromStep", None)
+    if from_step is not None:
+        checkpoint["fromStep"] = from_step
+    if old.namespace is not None and old.spec.checkpoint.claim_name and old.status.output_path:
+        checkpoint["path"] = old.status.output_path
+    changes = dict(options.get("spec") or {})
+    changes |= program_of(script, module, args or ()) | ({} if args is None or args else {"args": []})
+    if any(changes.get(entry) for entry in ("script", "module", "command")):
+        changes = dict.fromkeys(("script", "module", "command")) | changes
+    spec = _merged(spec, changes)
+    if any(spec.get("checkpoint", {}).get(field) != checkpoint.get(field) for field in _PLACE):
+        raise _another_output("checkpoint.claimName, uri or path")
+    if spec.get("script") == function.SCRIPT and options.get("code"):
+        raise Error(f"the job {old.name} runs a function, which no folder replaces. Call fit with its output_path")
+    nodes = options.get("nodes") or spec.get("nodes", 1)
+    if isinstance(nodes, int) and 0 < nodes < (old.spec.min_nodes or 0) and "minNodes" not in changes:
+        spec = with_field(spec, ("minNodes",), nodes)  # as `scale` does
+    labels = old.manifest["metadata"].get("labels") or {}
+    labels = {name: value for name, value in labels.items() if not _OF_A_TOOL.fullmatch(name)}
+    metadata = {"annotations": {RETRY_OF: old.name}, **({"labels": labels} if labels else {})}
+    stem = name_from(re.sub(r"(-retry)?-[0-9a-f]{4}$", "", old.name))[:34]
+    return request_for(spec, f"{stem}-retry", {**options, "spec": None}, metadata)
+
+
+def _check(old: Job, from_step: int | None, options: JobOptions) -> None:
+    status = old.status
+    if not old.is_kept:
+        raise Error(
+            f"the job {old.name} has no volume and no bucket, so its output ends with its pods and there is nothing "
+            "to carry on from. Submit it again, with a claim or checkpoint.uri"
+        )
+    if not status.is_final and not (status.phase == "Suspended" and old.spec.suspend):
+        raise Error(
+            f"the job {old.name} is {status.phase}, and two jobs cannot share an output folder. Wait for its end, or "
+            "suspend it first"
+        )
+    if options.get("claim") is not None or options.get("output_path") is not None:
+        raise _another_output("claim or output_path")
+    if from_step is not None and status.recovery.only_watched and status.last_checkpoint is None:
+        raise Error(
+            f"the job {old.name} was only watched, so ddpjob has no checkpoint to go back to. Leave out the step, and "
+            "have the script load the one of its own files that you want"
+        )
+
+
+def _another_output(what: str) -> Error:
+    return Error(f"a retry keeps the job's output, so it takes no {what}. For another output, submit a new job")
+
+
+def _merged(old: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """As a merge patch does: None removes a field, and a list replaces the old one."""
+    merged = dict(old)
+    for name, value in changes.items():
+        if value is None:
+            merged.pop(name, None)
+        elif isinstance(value, Mapping) and isinstance(old.get(name), Mapping):
+            merged[name] = _merged(old[name], value)
+        else:
+            merged[name] = value
+    return merged
