@@ -10,8 +10,8 @@ from ddpjob_operator.client.pod_logs import in_utc
 def through_an_agent(*writes):
     outlet, inlet = os.pipe()
     console = Console(names_speakers=True, has_several_workers=False)
-    for speaker, data in writes:
-        console.write(inlet, speaker, data)
+    for write in writes:
+        console.write(inlet, *write)
     os.close(inlet)
     with os.fdopen(outlet, "rb") as pipe:
         return pipe.read()
@@ -32,6 +32,13 @@ def test_each_line_keeps_its_text_and_gets_its_rank():
 def test_the_end_of_a_long_log_still_says_who_speaks():
     tail = through_an_agent(("rank 5", b"line\n" * 1000)).splitlines(keepends=True)[-102:]
     assert read(b"".join(tail))[-1] == "[rank 5] line"
+
+
+def test_each_line_gets_its_attempt_also_once_the_start_of_the_log_is_gone():
+    data = through_an_agent(("rank 0", b"a\n 1%", 1), ("rank 0", b"b\n", 2), *[("rank 0", b"c\n" * 10, 2)] * 150)
+    lines = [(line.attempt, str(line)) for line in lines_of(io.BytesIO(data), "a-pod", 1)]
+    assert lines == [(1, "[rank 0] a"), (1, "[rank 0]  1%"), (2, "[rank 0] b"), *[(2, "[rank 0] c")] * 1500]
+    assert list(lines_of(io.BytesIO(data[200:]), "a-pod", 1))[-1].attempt == 2
 
 
 def test_lines_that_ranks_print_alike_are_folded_and_a_ranks_own_repeats_are_not():
