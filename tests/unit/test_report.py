@@ -279,7 +279,7 @@ def test_a_failed_write_leaves_the_earlier_page_and_nothing_else(tmp_path, monke
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(Path, "write_text", fill_the_disk)
-    with pytest.raises(Error, match=r"^cannot write .*report\.html: No space left on device\. Copy "):
+    with pytest.raises(Error, match=r"^cannot write .*report\.html: No space left on device\. Name another "):
         write_report(tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["report.html", "status.json"]
     assert (tmp_path / "report.html").read_bytes() == earlier

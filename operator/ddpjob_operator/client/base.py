@@ -12,6 +12,8 @@ from typing import Any, cast
 from typing_extensions import Self, Unpack
 
 from ddpjob_operator.client import function, retrying
+from ddpjob_operator.client.checkpoints import StoredCheckpoint, checkpoints_in
+from ddpjob_operator.client.downloading import DownloadOptions, download
 from ddpjob_operator.client.job import Job, JobFailed, Result
 from ddpjob_operator.client.log_lines import LogLine
 from ddpjob_operator.client.outputs import Output
@@ -68,6 +70,7 @@ class BaseClient(abc.ABC):
             checkpoint=status.last_checkpoint.path if status.last_checkpoint else None,
             output_path=status.output_path,
             job=job,
+            _opener=self._opener(job),
         )
 
     def retry(
@@ -104,7 +107,7 @@ class BaseClient(abc.ABC):
         for job in self.watch(name):
             if job.namespace is not None and "created" not in told:
                 told.append("created")
-                ending = "" if job.is_kept else ". It has no volume and no bucket, so its output ends with its pods"
+                ending = "" if job.is_kept else ". It has no volume, so its output ends with its pods"
                 yield f"the job {name} is in the namespace {job.namespace}{ending}"
             if job.status.phase != "Pending":
                 return
@@ -139,6 +142,17 @@ class BaseClient(abc.ABC):
     def output(self, name: str) -> Output:
         """Lists and reads the job's files, while it runs or afterwards. Use it in a `with` block."""
         return self._opener(self.get(name))()
+
+    def checkpoints(self, name: str) -> builtins.list[StoredCheckpoint]:
+        """Newest first, and then the named ones."""
+        with self.output(name) as output:
+            return checkpoints_in(output)
+
+    def download(
+        self, name: str, path: str | os.PathLike[str] | None = None, **options: Unpack[DownloadOptions]
+    ) -> Path:
+        """Copies the job's files, its newest checkpoint and its named ones to the folder `path`, by default ./name."""
+        return download(self._opener(self.get(name)), path or name, **options)
 
     @abc.abstractmethod
     def get(self, name: str) -> Job:

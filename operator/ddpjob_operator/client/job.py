@@ -1,9 +1,16 @@
 """What the clients return."""
 
+import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
+from typing_extensions import Unpack
+
+from ddpjob_operator.client.downloading import DownloadOptions, download
+from ddpjob_operator.client.outputs import Output
 from ddpjob_operator.errors import Error
 from ddpjob_operator.spec.job import JobSpec
 from ddpjob_operator.spec.status import JobStatus, parse_time
@@ -58,10 +65,17 @@ class Result:
     metrics: dict[str, float]
     # Rank 0's values, with the key "step", for each step that had a report.
     history: list[dict[str, float]] = field(repr=False)
-    # The last checkpoint's folder. On a cluster it is relative to the volume, as `output_path` is.
+    # The last checkpoint's folder. As `output_path`, it is a URI, or on a cluster relative to the volume.
     checkpoint: str | None
     output_path: str
     job: Job = field(repr=False)
+    _opener: Callable[[], Output] | None = field(default=None, repr=False, compare=False)
+
+    def download(self, path: str | os.PathLike[str] | None = None, **options: Unpack[DownloadOptions]) -> Path:
+        """As the client's `download`, and also once the job is deleted."""
+        if self._opener is None:
+            raise Error("this result did not come from `fit`. Call the client's `download`")
+        return download(self._opener, path or self.job.name, **options)
 
 
 class JobFailed(Error):

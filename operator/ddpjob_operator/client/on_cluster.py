@@ -95,6 +95,8 @@ class Client(BaseClient):
         except Error as error:
             problem = str(error)
         if job.status.progress and job.status.progress.metrics:
+            with contextlib.suppress(Error, FileNotFoundError), self._opener(job)() as output:
+                return history.in_lines(output.read("metrics.jsonl").splitlines())
             print(f"ddpjob: warning: the history is only in {job.status.output_path}/metrics.jsonl: {problem}")
         return []
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
+from ddpjob.uris import is_uri, why_no_uri
 from ddpjob_operator.errors import InvalidJob
 from ddpjob_operator.spec import job
 from ddpjob_operator.spec.kubernetes import unexpanded
@@ -26,8 +27,10 @@ class JobOptions(TypedDict, total=False):
     env: Mapping[str, str] | None
     # checkpoint.claimName. By default ddpjob-checkpoints, if the namespace has that claim. "" is none.
     claim: str | None
-    # checkpoint.path: a given one resumes what it holds.
+    # checkpoint.path, or checkpoint.uri for a URI. A given one resumes what it holds.
     output_path: str | os.PathLike[str] | None
+    # checkpoint.secretName: the Secret with a bucket's keys.
+    secret: str | None
     queue: str | None
     max_restarts: int | None
     protect: Literal["auto", "off"] | None
@@ -45,6 +48,7 @@ _FIELDS = {
     "gpus_per_node": ("gpusPerNode",),
     "image": ("image",),
     "protect": ("protect",),
+    "secret": ("checkpoint", "secretName"),
     "queue": ("scheduling", "queue"),
     "max_restarts": ("failurePolicy", "maxRestarts"),
 }
@@ -77,10 +81,7 @@ def request_for(program: Mapping[str, Any], stem: str, options: JobOptions, meta
     for option, path in _FIELDS.items():
         if (value := options.get(option)) is not None:
             spec = with_field(spec, path, value)
-    if claim := options.get("claim"):
-        spec = with_field(spec, ("checkpoint", "claimName"), claim)
-    elif claim == "" and spec.get("checkpoint"):
-        spec["checkpoint"] = {name: value for name, value in spec["checkpoint"].items() if name != "claimName"}
+    spec = _with_storage(spec, options.get("claim"), options.get("output_path"))
     if variables := options.get("env"):
         kept = [variable for variable in spec.get("env") or () if variable.get("name") not in variables]
         spec["env"] = kept + [{"name": name, "value": unexpanded(str(text))} for name, text in variables.items()]
@@ -88,6 +89,23 @@ def request_for(program: Mapping[str, Any], stem: str, options: JobOptions, meta
     name = options.get("name") or metadata.get("name") or f"{name_from(stem)}-{secrets.token_hex(2)}"
     check_name(name)
     return Request({**metadata, "name": name}, spec, options)
+
+
+def _with_storage(spec: dict[str, Any], claim: str | None, output: str | os.PathLike[str] | None) -> dict[str, Any]:
+    """A claim or a URI that is given as an option replaces the other one in `spec`."""
+
+    def without(*fields: str) -> dict[str, Any]:
+        return {name: value for name, value in (spec.get("checkpoint") or {}).items() if name not in fields}
+
+    if output and is_uri(output):
+        if reason := why_no_uri(uri := os.fspath(output)):
+            raise InvalidJob(reason)
+        if claim:
+            raise InvalidJob(f"the output cannot go both to {uri} and to the claim {claim}. Leave out one of them")
+        return {**spec, "checkpoint": {**without("claimName", "path"), "uri": uri}}
+    if claim:
+        return {**spec, "checkpoint": {**without("uri"), "claimName": claim}}
+    return {**spec, "checkpoint": without("claimName")} if claim == "" and spec.get("checkpoint") else spec
 
 
 def program_of(script: str | os.PathLike[str] | None, module: str | None, args: Sequence[str]) -> dict[str, Any]:

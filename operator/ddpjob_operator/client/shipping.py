@@ -7,6 +7,7 @@ import secrets
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ddpjob.uris import is_uri
 from ddpjob_operator.client import project as projects
 from ddpjob_operator.client.fit_script import PRINT_HISTORY
 from ddpjob_operator.client.project import Project
@@ -31,7 +32,8 @@ class Shipment:
 
 
 def add_default_claim(connection: "Connection", request: Request) -> None:
-    if request.options.get("claim") is None and not parse_spec(request.spec).checkpoint.claim_name:
+    checkpoint = parse_spec(request.spec).checkpoint
+    if request.options.get("claim") is None and not (checkpoint.claim_name or checkpoint.uri):
         with contextlib.suppress(Refused):
             connection.request("GET", f"{connection.core}/persistentvolumeclaims/{DEFAULT_CLAIM}")
             request.spec = with_field(request.spec, ("checkpoint", "claimName"), DEFAULT_CLAIM)
@@ -40,7 +42,7 @@ def add_default_claim(connection: "Connection", request: Request) -> None:
 def prepare(request: Request) -> Shipment:
     """Needs no cluster."""
     options, changes = request.options, dict[str, Any]()
-    if path := options.get("output_path"):
+    if (path := options.get("output_path")) and not is_uri(path):
         changes["checkpoint"] = with_field(request.spec, ("checkpoint", "path"), str(path))["checkpoint"]
     folder, requirements = options.get("code"), options.get("requirements")
     project = Project.find(folder or ".") if folder or requirements else None
@@ -51,14 +53,15 @@ def prepare(request: Request) -> Shipment:
     elif project is not None and request.spec.get("script"):
         changes["script"] = project.name_of(request.spec["script"], "script")
     named = {"requirements": project.name_of(requirements, "requirements file")} if project and requirements else {}
-    archive = projects.pack(project, request.files)
+    code, parts = split(projects.pack(project, request.files), request.name)
+    return Shipment(request.manifest(**changes, code=code | named), project, parts)
+
+
+def split(archive: bytes, job_name: str) -> tuple[dict[str, Any], list[bytes]]:
+    """The job's `code`, and what its ConfigMaps hold."""
     parts = [archive[start : start + _PART_BYTES] for start in range(0, len(archive), _PART_BYTES)]
-    changes["code"] = {
-        "configMap": f"{request.name}-code-{secrets.token_hex(4)}",
-        "archive": {"parts": len(parts), "sha256": hashlib.sha256(archive).hexdigest()},
-        **named,
-    }
-    return Shipment(request.manifest(**changes), project, parts)
+    described = {"parts": len(parts), "sha256": hashlib.sha256(archive).hexdigest()}
+    return {"configMap": f"{job_name}-code-{secrets.token_hex(4)}", "archive": described}, parts
 
 
 def send(connection: "Connection", shipment: Shipment) -> "Object":

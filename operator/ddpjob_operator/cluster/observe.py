@@ -13,6 +13,8 @@ _OWN_DISK_LIMIT = re.compile(r"ephemeral local storage usage exceeds|exceeded it
 _ON_ITS_WAY = ("ContainerCreating", "PodInitializing")
 _KILLED = 137
 _MOUNT_SECONDS = 4
+# A Secret may be applied just after its job, and the kubelet looks again only about every 15 s.
+_SECRET_SECONDS = 20
 _NOT_HEARD = Cause(
     "AgentNotHeard",
     "the pod runs, but its agent has not called the operator. Read the pod's log, and check DNS and NetworkPolicies",
@@ -49,6 +51,18 @@ def stuck_before_start(pods: Iterable[Object], now: datetime) -> Object | None:
         if unready and is_pending and _seconds_since(unready["lastTransitionTime"], now) > _MOUNT_SECONDS:
             return pod
     return None
+
+
+def missing_secret(pod: Object, name: str | None, now: datetime) -> str | None:
+    """Only the kubelet can tell, since the operator may not read Secrets."""
+    status = pod.get("status", {})
+    waiting = _container(status, TRAINER).get("state", {}).get("waiting", {})
+    if waiting.get("message") != f'secret "{name}" not found' or "startTime" not in status:
+        return None
+    if _seconds_since(status["startTime"], now) < _SECRET_SECONDS:
+        return None
+    where = f"the namespace {pod['metadata']['namespace']}"
+    return f"the Secret {name!r} under checkpoint.secretName does not exist. Create it in {where}, and start again."
 
 
 def runs_only_sidecars(pod: Object) -> bool:

@@ -1,8 +1,9 @@
 """Renders a job's pods: our defaults, then the user's template, then what the job cannot work without."""
 
 import posixpath
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
+from ddpjob.uris import is_uri
 from ddpjob.wire import log_files, protocol
 from ddpjob_operator.cluster import gangs
 from ddpjob_operator.cluster.outputs import OUTPUT_ANNOTATION, output_key
@@ -11,7 +12,16 @@ from ddpjob_operator.cluster.template import BadTemplate, merge
 from ddpjob_operator.lifecycle.restarts import machines_to_avoid
 from ddpjob_operator.lifecycle.situation import Job
 from ddpjob_operator.rendezvous.agent_config import agent_config
-from ddpjob_operator.spec.job import API_VERSION, GROUP, INDEX_LABEL, JOB_LABEL, KIND, TRAINER, JobSpec
+from ddpjob_operator.spec.job import (
+    API_VERSION,
+    GROUP,
+    INDEX_LABEL,
+    JOB_LABEL,
+    KIND,
+    TRAINER,
+    CheckpointPolicy,
+    JobSpec,
+)
 from ddpjob_operator.spec.kubernetes import Object, unexpanded
 from ddpjob_operator.spec.status import Images, JobStatus
 
@@ -20,6 +30,8 @@ TOKEN_AUDIENCE = f"{GROUP}/rendezvous"
 _USER = 65532
 _COMMIT_SECONDS = 30
 _VOLUME, _KIT, _TOKEN, _CODE = "/ddpjob/volume", "/ddpjob/kit", "/ddpjob/token", "/ddpjob/code"
+# What is mirrored to a bucket. It is the same in every job, since scripts store the paths of their files.
+_MIRRORED = f"{_VOLUME}/output"
 _RESTRICTED = {
     "allowPrivilegeEscalation": False,
     "capabilities": {"drop": ["ALL"]},
@@ -73,6 +85,8 @@ def _defaults(job: Job, status: JobStatus, images: Images, settings: Settings) -
         ],
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
+    if spec.checkpoint.secret_name:  # the kubelet reads it, so the operator needs no right to
+        container["envFrom"] = [{"secretRef": {"name": spec.checkpoint.secret_name}}]
     pod: Object = {
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
@@ -131,12 +145,14 @@ def _init_container(image: str, settings: Settings) -> Object:
 
 
 def _essentials(job: Job, status: JobStatus, images: Images, settings: Settings) -> Object:
-    spec = job.spec
+    spec, uri = job.spec, job.spec.checkpoint.output_uri
     config = agent_config(
         job,
         settings.rendezvous_url,
-        posixpath.normpath(f"{_VOLUME}/{status.output_path}"),
-        spec.checkpoint.init_from and f"{_VOLUME}/{spec.checkpoint.init_from}",
+        _MIRRORED if uri else posixpath.normpath(f"{_VOLUME}/{status.output_path}"),
+        _init_from(spec.checkpoint),
+        output_uri=uri,
+        has_run=status.attempt > 0,
         token_file=f"{_TOKEN}/token",
         certificate_authority=Path(settings.tls_dir, "ca.crt").read_text(),
         code_dir=_CODE if spec.code else None,
@@ -169,9 +185,16 @@ def _essentials(job: Job, status: JobStatus, images: Images, settings: Settings)
         "resources": {"limits": {spec.gpu_resource_name: spec.gpus_per_node} if spec.gpus_per_node else {}},
     }
     pod = {"restartPolicy": "Never", "containers": [container], "volumes": list(volumes.values())}
-    claim = spec.checkpoint.claim_name
-    annotations = {OUTPUT_ANNOTATION: output_key(claim, status.output_path)} if claim else {}
+    key = output_key(spec.checkpoint, status.output_path)
+    annotations = {OUTPUT_ANNOTATION: key} if key else {}
     return {"metadata": {**owned_by(job), "annotations": annotations}, "spec": pod}
+
+
+def _init_from(checkpoint: CheckpointPolicy) -> str | None:
+    """A relative one begins where `path` does: at the top of the volume, or at `uri`."""
+    if (source := checkpoint.init_from) is None or is_uri(source):
+        return source
+    return "/".join([checkpoint.uri.rstrip("/") if checkpoint.uri else _VOLUME, *PurePosixPath(source).parts])
 
 
 def _check_gpus(spec: JobSpec, container: Object) -> None:

@@ -1,10 +1,11 @@
 """One pass over one job: gather, ask the lifecycle, store its status, and only then act."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from typing import Any
 
+from ddpjob.wire.protocol import AgentState
 from ddpjob_operator.cluster import observe, pods, rate
 from ddpjob_operator.cluster.api import Api
 from ddpjob_operator.cluster.cache import Cache
@@ -13,7 +14,7 @@ from ddpjob_operator.cluster.events import Events
 from ddpjob_operator.cluster.provision import Provisioner
 from ddpjob_operator.cluster.settings import Settings
 from ddpjob_operator.lifecycle.decide import Decision, decide
-from ddpjob_operator.lifecycle.situation import Cause, Event, Job
+from ddpjob_operator.lifecycle.situation import Cause, Event, Job, Node
 from ddpjob_operator.rendezvous.hub import Hub
 from ddpjob_operator.spec.job import JobSpec
 from ddpjob_operator.spec.kubernetes import Object, core_path, jobs_path
@@ -22,7 +23,9 @@ from ddpjob_operator.spec.status import JobStatus
 _PROGRESS_SECONDS = 3.0
 _RETRY_SECONDS = 5.0
 _NO_CLAIM = Event(
-    "NoCheckpointClaim", "checkpoint.claimName is not set, so checkpoints and exports end with their pod", warning=True
+    "NoCheckpointClaim",
+    "neither checkpoint.claimName nor checkpoint.uri is set, so checkpoints and exports end with their pod",
+    warning=True,
 )
 
 
@@ -61,7 +64,7 @@ class Reconciler:
         rate.priority.set(rate.Priority.RECOVERY if stored.attempt else rate.Priority.START)
         own_pods = await self._pods_of(uid, body["metadata"]["namespace"], stored)
         now = datetime.now(timezone.utc)
-        nodes = {name: self._hub.with_agent(uid, observe.node_of(pod, now)) for name, pod in own_pods.items()}
+        nodes = {name: self._node_of(job, stored, pod, now) for name, pod in own_pods.items()}
 
         decision = decide(job, stored, nodes, now, notes.obstacle)
         self._fix_images(job, decision.status, own_pods)
@@ -69,7 +72,9 @@ class Reconciler:
 
         self._hub.announce(uid, decision.directives, set(nodes))
         is_new = stored.observed_generation == 0
-        for event in ([_NO_CLAIM] if is_new and not job.spec.checkpoint.claim_name else []) + decision.events:
+        for event in (
+            [_NO_CLAIM] if is_new and not (spec.checkpoint.claim_name or spec.checkpoint.uri) else []
+        ) + decision.events:
             self._events.post(body, event)
         if await self._provide(body, job, decision, observe.stuck_before_start(own_pods.values(), now), notes):
             return 0.0
@@ -80,6 +85,13 @@ class Reconciler:
             None if is_stored else _PROGRESS_SECONDS,
         ]
         return min((delay for delay in delays if isinstance(delay, float)), default=None)
+
+    def _node_of(self, job: Job, status: JobStatus, pod: Object, now: datetime) -> Node:
+        node = self._hub.with_agent(job.uid, observe.node_of(pod, now))
+        # A job that has run waits, as it does for its bucket: the Secret may be back soon.
+        if not status.attempt and (problem := observe.missing_secret(pod, job.spec.checkpoint.secret_name, now)):
+            return replace(node, agent=AgentState("", 0, setup_problem=problem))  # for the agent that cannot start
+        return node
 
     async def _pods_of(self, uid: str, namespace: str, status: JobStatus) -> dict[str, Object]:
         cached = {pod["metadata"]["name"] for pod in self._pods.of_job(uid)}

@@ -24,8 +24,8 @@ class StoredJob(BaseModel):
     status: JobStatus = JobStatus()
 
 
-def write_report(folder: Path) -> tuple[Path, list[str]]:
-    """Returns the page, and a line for each thing that it had to do without."""
+def write_report(folder: Path, page: Path | None = None) -> tuple[Path, list[str]]:
+    """Returns the page, by default in the folder, and a line for each thing that it had to do without."""
     notes: list[str] = []
     try:
         present = {path.name for path in folder.iterdir()} & {STATUS, METRICS}
@@ -41,8 +41,9 @@ def write_report(folder: Path) -> tuple[Path, list[str]]:
         raise Error(f"{folder / STATUS} is not a job's status. Replace it with: kubectl get ddpjob NAME -o json")
     curves = _read_curves(folder / METRICS, notes)
     name = (job and job.metadata.name) or folder.resolve().name
-    _write(folder / PAGE, render(name, job.status if job else None, curves, notes))
-    return folder / PAGE, notes
+    page = page or folder / PAGE
+    _write(page, render(name, job.status if job else None, curves, notes))
+    return page, notes
 
 
 def _read_job(path: Path, notes: list[str]) -> StoredJob | None:
@@ -92,6 +93,4 @@ def _write(page: Path, html: str) -> None:
     try:
         replace_file(page, html)
     except OSError as error:
-        raise Error(
-            f"cannot write {page}: {error.strerror}. Copy {STATUS} and {METRICS} to a folder of your own, and name that"
-        ) from None
+        raise Error(f"cannot write {page}: {error.strerror}. Name another file with -o") from None

@@ -27,7 +27,7 @@ _ADVICE = {
     "Unschedulable": "No node has room for the pod. Ask for fewer GPUs or resources, or wait for a node",
     "ErrImagePull": "Check the image's name, and the pods' imagePullSecrets",
     "ImagePullBackOff": "Check the image's name, and the pods' imagePullSecrets",
-    "CreateContainerConfigError": "Create what `env` or `podTemplate` refers to",
+    "CreateContainerConfigError": "Create what `env`, `checkpoint.secretName` or `podTemplate` refers to",
     "FailedMount": "Create what the volume refers to",
     "ClaimNotFound": "Create the claim, and the job starts by itself",
     "ConfigMapNotFound": "Create the ConfigMap, and the job starts by itself",
@@ -35,8 +35,8 @@ _ADVICE = {
     "Queued": "The job starts by itself once all its pods are admitted",
     "Suspended": "To carry on: ddpjob resume {name}",
     "CrashLoop": "Mend the error below. All output: ddpjob logs {name}",
-    "RestartLimitExceeded": "To carry on from the last checkpoint, submit it again with --output-path {output}",
-    "DeadlineExceeded": "To carry on from the last checkpoint, submit it again with --output-path {output}",
+    "RestartLimitExceeded": "To carry on from the last checkpoint: ddpjob retry {name}",
+    "DeadlineExceeded": "To carry on from the last checkpoint: ddpjob retry {name}",
 }
 
 
@@ -47,7 +47,7 @@ def describe(connection: Connection, job: Job) -> None:
     click.echo(f"{job.name}: {click.style(status.phase + reason, colour, bold=True)}")
     _print_indented(status.message if status.observed_generation else _NO_OPERATOR)
     if advice := _ADVICE.get(status.reason):
-        _print_indented(advice.format(name=job.name, output=shlex.quote(status.output_path)))
+        _print_indented(advice.format(name=job.name))
     for condition in (each for each in status.conditions if each.reason in ("CheckpointFailed", "NoProgress")):
         _print_indented(f"Warning: {condition.message}")
     if status.last_failure is not None:
@@ -100,8 +100,9 @@ def _facts(job: Job) -> Iterator[tuple[str, str]]:
     if (checkpoint := status.last_checkpoint) is not None:
         when = f", {age(status.last_checkpoint_time)} ago" if status.last_checkpoint_time else ""
         yield "Checkpoint", checkpoint.path + when
-    claim = spec.checkpoint.claim_name
-    yield "Output", f"{status.output_path} on the claim {claim}" if claim else "no volume, so it ends with the pods"
+    yield "Output", job.output_text if job.is_kept else "no volume and no bucket, so it ends with the pods"
+    if spec.checkpoint.secret_name:
+        yield "Keys", f"from the Secret {spec.checkpoint.secret_name}"
     yield "Created", f"{age(job.created)} ago, in the namespace {job.namespace}"
 
 

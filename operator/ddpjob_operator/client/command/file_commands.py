@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 from click import shell_completion
 
+from ddpjob.uris import is_uri
 from ddpjob_operator.client.command.inputs import read_file
 from ddpjob_operator.client.command.options import print_object
 from ddpjob_operator.client.command.terminal import say, say_error
@@ -56,12 +57,21 @@ def convert(file: str, entrypoint: str | None) -> None:
 
 
 @click.command()
-@click.argument("output_dir", type=click.Path(path_type=Path, readable=False))
-def report(output_dir: Path) -> None:
-    """Write report.html into a job's output folder: its curves, attempts and goodput."""
+@click.option("-o", "--output", "page", type=click.Path(path_type=Path, dir_okay=False), help="The file to write.")
+@click.argument("output_dir", type=click.Path(readable=False))
+def report(output_dir: str, page: Path | None) -> None:
+    """Write report.html into a job's output folder: its curves, attempts and goodput.
+
+    For a bucket's URI, it goes into the current folder.
+    """
     from ddpjob_operator.report import write_report
 
-    page, notes = write_report(output_dir)
+    if is_uri(output_dir):
+        from ddpjob_operator.client.bucket_report import write_report_of
+
+        page, notes = write_report_of(output_dir, page)
+    else:
+        page, notes = write_report(Path(output_dir), page)
     for note in notes:
         say(note)
     click.echo(page)

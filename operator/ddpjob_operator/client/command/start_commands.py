@@ -96,7 +96,7 @@ def run(
     raise SystemExit(run_locally.run(request))
 
 
-class _Submit(click.Command):
+class ScriptCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
             return super().parse_args(ctx, args)
@@ -104,7 +104,7 @@ class _Submit(click.Command):
             raise click.UsageError(f"{error.format_message()} The script's own options go after --.", ctx) from None
 
 
-def _variables(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+def variables_of(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
     variables = {}
     for name, equals, value in (each.partition("=") for each in given):
         if not equals and name not in os.environ:
@@ -113,7 +113,7 @@ def _variables(context: click.Context, option: click.Parameter, given: tuple[str
     return variables
 
 
-@click.command(cls=_Submit)
+@click.command(cls=ScriptCommand)
 @click.option("-m", "--module", "is_module", is_flag=True, help="TARGET is a module, as with python -m.")
 @click.option("--name", help="[default: the script's name and a random suffix]")
 @click.option("--nodes", type=int, help="Pods that train together.  [default: 1]")
@@ -122,10 +122,14 @@ def _variables(context: click.Context, option: click.Parameter, given: tuple[str
 @click.option("--workers-per-node", type=int, help="[default: the node's GPUs, or 1]")
 @click.option("--image", help="Any image with Python and torch.  [default: the chart's trainer image]")
 @click.option("-r", "--requirements", type=click.Path(), help="A requirements.txt, installed once in each pod.")
-@click.option("-e", "--env", multiple=True, callback=_variables, metavar="NAME[=VALUE]", help="May be repeated.")
+@click.option("-e", "--env", multiple=True, callback=variables_of, metavar="NAME[=VALUE]", help="May be repeated.")
 @click.option("--code", type=click.Path(), help="The folder to ship.  [default: the current one]")
 @click.option("--claim", help="The volume's claim, or '' for none.  [default: ddpjob-checkpoints, if it exists]")
-@click.option("--output-path", help="The job's folder on the volume. Resumes what it holds.  [default: a new one]")
+@click.option(
+    "--output-path",
+    help="The job's folder on the volume, or a bucket's URI. Resumes what it holds.  [default: a new folder]",
+)
+@click.option("--secret", help="The Secret with a bucket's keys.  [default: the pods' own identity]")
 @click.option("--queue", help="A Kueue LocalQueue.")
 @click.option("--max-restarts", type=int, help="[default: 5]")
 @_protect_option

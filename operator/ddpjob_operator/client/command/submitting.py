@@ -57,8 +57,11 @@ def send(request: Request, follow: bool, form: str | None) -> int:
     shipment = shipping.prepare(request)
     job = Job.of(shipping.send(client.connection, shipment))
     _tell_of_code(shipment, "shipped")
-    if not job.spec.checkpoint.claim_name:
-        say("warning: the job has no volume, so its checkpoints and exports end with its pods. Give one with --claim")
+    if not job.is_kept:
+        say(
+            "warning: the job has no volume, so its checkpoints and exports end with its pods. Give one with --claim, "
+            "or a bucket's URI with --output-path"
+        )
     if form is None:
         click.echo(f"ddpjob/{job.name} created")
     else:
