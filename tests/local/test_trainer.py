@@ -158,6 +158,20 @@ def test_a_script_that_skips_its_finished_folds_gets_each_folds_own_state(tmp_pa
     assert sum(each.attempt == job.count for each in job.steps()) < 12
 
 
+@pytest.mark.parametrize(("set_up", "step"), [("twice best keeps_all", 24), ("best resumes_itself", 4)])
+def test_a_job_that_goes_back_ends_in_the_same_bits(tmp_path, set_up, step):
+    job = Attempts(tmp_path, SCRIPT, *set_up.split())
+    job.run(workers=1, EPOCHS=1, DDPJOB_CHECKPOINT_KEEP=99)
+    undisturbed = results_in(tmp_path, 1)
+    back = {"workers": 1, "is_new_job": True, "EPOCHS": 1, "DDPJOB_FROM_STEP": step, "DDPJOB_CHECKPOINT_KEEP": 99}
+    assert job.run(**back, DDPJOB_JOB_ID="second") == [None]
+    assert f"resuming at step {step} " in job.log()
+    assert_same(results_in(tmp_path, 1), undisturbed)
+    if "resumes_itself" in set_up:
+        with pytest.raises(ddpjob.Error, match=r"resumes from the later .* learning_rate was"):
+            job.run(**back, DDPJOB_JOB_ID="third", LEARNING_RATE=0.02)
+
+
 @pytest.mark.parametrize("epochs", [2, 4])
 def test_the_scripts_own_checkpoint_wins_if_it_is_newer_or_the_arguments_have_changed(tmp_path, epochs):
     arguments, workers = (SCRIPT, "best", "resumes_itself"), 1 if IS_4 else 2  # 4 cannot resume on several CPU workers

@@ -109,6 +109,12 @@ class Script:
         session, cursor = self.session, self.session.cursor
         session.counters.allow(math.inf)
         match, passed_over = self._find_state(settings, own)
+        goal = None if self._job.furthest_step else self._job.from_step
+        if goal is not None and match is None and own is not None and own.is_among_outputs and own.step > goal:
+            raise Error(
+                f"the job was to go back to step {goal}, but the script resumes from the later {own.path}"
+                f"{f', since {passed_over}' if passed_over else ''}. Have it resume from an earlier one."
+            )
         if match is None or (match.state["place"] is not None and match.stored is not self._newest):
             self._take_new_index()
         elif match.stored is self._newest:

@@ -22,6 +22,8 @@ _NAME = "transformers.Trainer.train"
 _INCIDENTAL = (
     *("output_dir", "overwrite_output_dir", "logging_dir", "run_name", "resume_from_checkpoint", "local_rank"),
     *("report_to", "disable_tqdm", "log_", "hub_", "push_to_hub", "project", "trackio", "_", "transformers_version"),
+    # Saving a model writes these into its config, so a later call has them only if the one before has really trained.
+    *("architectures", "dtype", "torch_dtype"),
 )
 
 
