@@ -27,6 +27,7 @@ class RetryOptions(TypedDict, total=False):
     gpus_per_node: int | None
     image: str | None
     env: Mapping[str, str] | None
+    secret: str | None
     queue: str | None
     max_restarts: int | None
     protect: Literal["auto", "off"] | None

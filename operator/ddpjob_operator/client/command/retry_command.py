@@ -23,6 +23,7 @@ from ddpjob_operator.client.command.terminal import say
 @click.option("--memory", help="Each pod's request and limit, such as 64Gi.")
 @click.option("--image")
 @click.option("-e", "--env", multiple=True, callback=variables_of, metavar="NAME[=VALUE]", help="May be repeated.")
+@click.option("--secret", help="The Secret with the bucket's keys.")
 @click.option("--queue", help="A Kueue LocalQueue.")
 @click.option("--max-restarts", type=int)
 @click.option("-f", "--follow", is_flag=True, help="Show the job until it ends, and exit with 0 only if it succeeded.")
