@@ -16,6 +16,7 @@ class Pod:
         self.node = Node(name, machine=f"machine-{index}")
         self.state = None
         self.cut_off = False
+        self.ignores_kills = False
         # What the operator has heard, and when.
         self.heard, self.heard_at = None, now
 
@@ -99,7 +100,7 @@ class World:
                 fresh, uses_library=self.library and starts, outcome=None if starts else "stopped"
             )
         elif directive.action in ("kill", "wait", "exit"):
-            pod.set(busy=False)
+            pod.set(busy=pod.state.busy and pod.ignores_kills)
             if directive.action == "exit":
                 pod.mark(ended=True)
         elif directive.action in ("save", "stop") and pod.works:
@@ -128,6 +129,16 @@ class World:
     def crash(self, pod, reason="WorkerCrashed", earlier=0, **details):
         failure = {"message": f"error on {pod.index}", "rank": pod.index, "exit_code": 1, **details}
         pod.set(outcome="failed", failure=Failure(reason, "a summary", time=self.now.timestamp() - earlier, **failure))
+
+    def set_policy(self, **fields):
+        self.edit(failure_policy=self.job.spec.failure_policy.model_copy(update=fields))
+
+    def skip(self, seconds):
+        """Time passes, and every agent is heard."""
+        self.now += timedelta(seconds=seconds)
+        for pod in list(self.pods.values()):
+            self.sync(pod)
+        return self.settle()
 
     def end(self, pod, reason):
         pod.mark(ended=True, cause=Cause(reason, "it ended"))

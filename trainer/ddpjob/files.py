@@ -3,6 +3,8 @@
 import contextlib
 import os
 import re
+import threading
+from collections.abc import Callable
 from pathlib import Path
 
 STATUS_FILE = "status.json"
@@ -25,6 +27,14 @@ def leave_file(path: Path, text: str) -> None:
     """In a job's output folder, where the checkpoints report a full volume."""
     with contextlib.suppress(OSError):
         replace_file(path, text)
+
+
+def within(seconds: float, work: Callable[[], object]) -> bool:
+    """For a call to a volume, which may block for ever. False if `work` is still going on, on a thread of its own."""
+    thread = threading.Thread(target=work, name="ddpjob-file", daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return not thread.is_alive()
 
 
 def why_no_output_folder(folder: Path) -> str | None:

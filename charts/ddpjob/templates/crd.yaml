@@ -297,6 +297,12 @@ spec:
                     default: 5
                     minimum: 0
                     maximum: 2147483647
+                  restartWindowSeconds:
+                    type: integer
+                    description: 'Only restarts within this many seconds before a crash count toward maxRestarts, which may
+                      then be 100 at most. Default: all of the job''s restarts count.'
+                    minimum: 1
+                    maximum: 2147483647
                   onRepeatedError:
                     type: string
                     description: 'For an exception that comes a third time at the same step with the same traceback. fail:
@@ -333,6 +339,14 @@ spec:
                     description: 'Fail, and free the pods, when the job has waited this long for enough of them: at its start
                       or after a fault. Time in a queue does not count. 0: never.'
                     default: 900
+                    minimum: 0
+                    maximum: 2147483647
+                  storageTimeoutSeconds:
+                    type: integer
+                    description: 'Fail when a volume that does not answer has held the job up for this long. It also limits
+                      how long a planned stop keeps its pods for a commit that the volume refuses, and how long a job that
+                      must fail waits for its bucket. 0: never.'
+                    default: 600
                     minimum: 0
                     maximum: 2147483647
               scheduling:
@@ -396,6 +410,9 @@ spec:
             - rule: '!has(self.checkpoint.uri) || !has(self.checkpoint.claimName)'
               message: 'cannot go with checkpoint.claimName, since a job has one output folder: remove one of them'
               fieldPath: .checkpoint.uri
+            - rule: '!has(self.failurePolicy.restartWindowSeconds) || self.failurePolicy.maxRestarts <= 100'
+              message: 'must be 100 at most with restartWindowSeconds: lower it, and shorten the window'
+              fieldPath: .failurePolicy.maxRestarts
             - rule: '!has(self.checkpoint.path) || !self.checkpoint.path.matches(''^/|(^|/)[.][.](/|$)'')'
               message: 'must stay on the volume: give a relative path without ''..'''
               fieldPath: .checkpoint.path
@@ -551,7 +568,7 @@ spec:
                 description: The number of the current or last attempt, from 1.
               restarts:
                 type: integer
-                description: Restarts that count toward maxRestarts.
+                description: Restarts that count toward maxRestarts, also those that have left restartWindowSeconds.
               nodes:
                 type: integer
                 description: Nodes in the current attempt.
@@ -688,8 +705,8 @@ spec:
                       description: The step that it had reached when it ended.
                     reason:
                       type: string
-                      description: 'Why it ended: Succeeded, a reason of lastFailure, or Suspending, Resizing, PodLeaving
-                        or DeadlineExceeded.'
+                      description: 'Why it ended: Succeeded, a reason of lastFailure, or Suspending, Resizing, PodLeaving,
+                        DeadlineExceeded or StorageTimeout.'
                     summary:
                       type: string
                       description: The fault that ended it, in one line.
@@ -815,6 +832,10 @@ spec:
                     type: string
                     format: date-time
                     description: When the wait for the next attempt began, for startTimeoutSeconds.
+                  storageWaitSince:
+                    type: string
+                    format: date-time
+                    description: When storage began to hold the job up, for storageTimeoutSeconds.
               currentAttempt:
                 type: object
                 description: 'The operator''s own: the attempt that is open.'
@@ -919,9 +940,17 @@ spec:
                         - Suspending
                         - PodLeaving
                         - DeadlineExceeded
+                        - StorageTimeout
                       saver:
                         type: string
                         description: The pod that saves at a planned stop.
+                      killChecks:
+                        type: integer
+                        description: How often, at least 10 s apart, the operator has found the kill unfinished.
+                      checked:
+                        type: string
+                        format: date-time
+                        description: When it last did.
                   goodputBefore:
                     type: object
                     description: The job's time up to the opening. Rank 0's report of this attempt is added to it.
@@ -974,9 +1003,15 @@ spec:
                   crashes:
                     type: integer
                     description: Crashes in a row without a new step.
+                  restartTimes:
+                    type: array
+                    description: Of the last 100 restarts that count, for restartWindowSeconds.
+                    items:
+                      type: string
+                      format: date-time
                   firstCrash:
                     type: object
-                    description: The first of those.
+                    description: The first of the crashes in a row.
                     required: *id001
                     properties:
                       reason:

@@ -14,6 +14,7 @@ from ddpjob_operator.lifecycle import (
     protection,
     reporting,
     roster,
+    storage_waits,
     stragglers,
     timers,
 )
@@ -72,6 +73,7 @@ def _advance(situation: Situation, obstacle: Cause | None) -> None:
     goodput.note_report(situation)
     history.note_first_step(situation)
     stragglers.note(situation)
+    storage_waits.keep_time(situation)
     if status.current_attempt is not None:
         ending.advance(situation, status.current_attempt)
     if status.current_attempt is None:
@@ -80,9 +82,13 @@ def _advance(situation: Situation, obstacle: Cause | None) -> None:
         _between_attempts(situation)
     if not status.is_final:
         roster.fill(situation)
-    if status.current_attempt is None and status.phase not in ("Suspended", "Succeeded", "Failed"):
-        reporting.explain_wait(situation, obstacle)
-        if timers.has_waited_too_long(situation):
+    if status.is_final or status.phase == "Suspended":
+        return
+    waits_for_storage = storage_waits.explain(situation)
+    if status.current_attempt is None:
+        if not waits_for_storage:
+            reporting.explain_wait(situation, obstacle)
+        if not situation.spec.suspend and timers.has_waited_too_long(situation):
             limit = situation.spec.failure_policy.start_timeout_seconds
             situation.finish("Failed", "StartTimeout", f"no start within {limit} s. {status.reason}: {status.message}")
 
@@ -94,12 +100,19 @@ def _between_attempts(situation: Situation) -> None:
             "Failed", "DeadlineExceeded", f"activeDeadlineSeconds is {situation.spec.active_deadline_seconds}"
         )
         return
+    if (wait := storage_waits.current(situation)) is not None:
+        is_overdue = storage_waits.is_overdue(situation)
+        if situation.spec.suspend and wait.holds_state and not is_overdue:
+            return
+        if is_overdue and not situation.spec.suspend:
+            limit = situation.spec.failure_policy.storage_timeout_seconds
+            situation.finish("Failed", "StorageTimeout", f"{wait.problem} (storageTimeoutSeconds is {limit})")
+            return
     if situation.spec.suspend or roster.needs_new_group(situation):
         roster.disband(situation)
     if situation.spec.suspend:
         if status.phase != "Suspended":
-            situation.enter("Suspended", "Suspended", "the job is suspended, and resumes when `suspend` is false again")
-            situation.events.append(Event("Suspended", "the job is suspended"))
+            _suspend(situation)
         return
     if status.phase == "Suspended":
         situation.enter("Pending", "Resuming", "the job is no longer suspended")
@@ -117,6 +130,15 @@ def _between_attempts(situation: Situation) -> None:
             situation.finish("Failed", "SetupFailed", problem)
             return
     opening.try_open(situation)
+
+
+def _suspend(situation: Situation) -> None:
+    if lost := reporting.what_is_lost(situation.status):
+        situation.enter("Suspended", "NotSaved", f"the job is suspended, but {lost}")
+        situation.events.append(Event("NotSaved", situation.status.message, warning=True))
+    else:
+        situation.enter("Suspended", "Suspended", "the job is suspended, and resumes when `suspend` is false again")
+        situation.events.append(Event("Suspended", "the job is suspended"))
 
 
 def _again_in(situation: Situation) -> float | None:

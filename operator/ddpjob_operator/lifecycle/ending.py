@@ -1,7 +1,7 @@
 """How an attempt ends. Any fault ends it for everyone, and it is closed only when no worker of it can be running."""
 
 from ddpjob.wire.protocol import BLAME_SECONDS
-from ddpjob_operator.lifecycle import blame, history, opening, protection, restarts, roster, timers
+from ddpjob_operator.lifecycle import blame, history, opening, protection, restarts, roster, storage_waits, timers
 from ddpjob_operator.lifecycle.situation import Cause, Event, Situation
 from ddpjob_operator.spec.status import AttemptRecord, Ending, FailureRecord, Member, PlannedStop
 
@@ -11,6 +11,9 @@ _EXPLANATIONS = {
     "PodLeaving": "stopping between two steps, since a pod is leaving",
     "DeadlineExceeded": "stopping between two steps, to save before the job fails",
 }
+# An agent gives up by itself after 40 s. The wait is counted in checks, so that an operator's outage is only one.
+_KILL_CHECKS, _CHECK_SECONDS = 6, 10
+_NOT_KILLED = f"its workers were not gone {_KILL_CHECKS * _CHECK_SECONDS} s after the order to kill them"
 
 
 def advance(situation: Situation, attempt: AttemptRecord) -> None:
@@ -25,6 +28,8 @@ def advance(situation: Situation, attempt: AttemptRecord) -> None:
         return
     if ending.step != "kill" and _may_kill(situation, ending):
         ending.step, ending.since = "kill", situation.time
+    if ending.step == "kill":
+        _check_kill(situation, ending)
     if ending.step == "kill" and all(_is_settled(situation, member) for member in attempt.members):
         if (fault := blame.first_cause(situation, ending)) is not None:
             history.close_attempt(situation, fault.record.reason, fault.record.summary)
@@ -34,6 +39,21 @@ def advance(situation: Situation, attempt: AttemptRecord) -> None:
         situation.status.current_attempt, situation.status.nodes = None, 0
         if fault is not None and fault.record.reason == "ECCError" and not situation.status.is_final:
             roster.move_away(situation, fault.record)
+        for member in attempt.members:
+            is_stuck = member.loss is not None and member.loss.message == _NOT_KILLED
+            if is_stuck and member.pod in situation.nodes and not situation.status.is_final:
+                roster.replace_stuck(situation, member.pod, _NOT_KILLED)
+
+
+def _check_kill(situation: Situation, ending: Ending) -> None:
+    reports = [(member, situation.report_of(member)) for member in situation.members if not member.gone]
+    late = [member for member, report in reports if report is None or report.busy]
+    if late and situation.seconds_since(ending.checked or ending.since) >= _CHECK_SECONDS:
+        ending.kill_checks, ending.checked = ending.kill_checks + 1, situation.time
+    if ending.kill_checks >= _KILL_CHECKS:
+        for member in late:
+            member.gone = True
+            _note_loss(member, Cause("NodeLost", _NOT_KILLED))
 
 
 def _observe(situation: Situation, member: Member) -> None:
@@ -47,14 +67,18 @@ def _observe(situation: Situation, member: Member) -> None:
         cause = Cause("PodLost", "the agent was told to stop")
     # A pod that has vanished says less about why than it did before.
     if cause is not None and not member.finished and (node is not None or member.loss is None):
-        member.loss = FailureRecord(
-            reason=cause.reason,
-            summary=f"{member.pod}: {cause.message}",
-            message=cause.message,
-            pod=member.pod,
-            node=member.node,
-            exit_code=cause.exit_code,
-        )
+        _note_loss(member, cause)
+
+
+def _note_loss(member: Member, cause: Cause) -> None:
+    member.loss = FailureRecord(
+        reason=cause.reason,
+        summary=f"{member.pod}: {cause.message}",
+        message=cause.message,
+        pod=member.pod,
+        node=member.node,
+        exit_code=cause.exit_code,
+    )
 
 
 def _begin(situation: Situation) -> Ending | None:
@@ -73,6 +97,8 @@ def _begin(situation: Situation) -> Ending | None:
         return _planned_stop(situation, "DeadlineExceeded")
     if situation.spec.suspend:
         return _planned_stop(situation, "Suspending")
+    if storage_waits.is_overdue(situation):
+        return Ending(step="kill", since=situation.time, planned="StorageTimeout")
     return _planned_stop(situation, "Resizing") if opening.should_resize(situation) else None
 
 
@@ -110,7 +136,7 @@ def _is_settled(situation: Situation, member: Member) -> bool:
         return False
     if report.leaving and not situation.nodes[member.pod].deleted:
         return False  # only the pod's end will tell whether it went over a limit of its own
-    if not report.committing:
+    if storage_waits.is_overdue(situation) or not (report.committing or storage_waits.is_unsaved(situation, report)):
         return True
     if report.outcome == "succeeded":
         return False

@@ -1,6 +1,6 @@
 """When an attempt opens, with whom, and when a running one should make way for another size."""
 
-from ddpjob_operator.lifecycle import goodput, history, roster
+from ddpjob_operator.lifecycle import goodput, history, reporting, roster
 from ddpjob_operator.lifecycle.situation import Event, Situation
 from ddpjob_operator.spec.status import AttemptRecord, Member, PodRecord
 
@@ -33,9 +33,7 @@ def try_open(situation: Situation) -> None:
     history.open_attempt(situation)
     status.start_time = status.start_time or situation.time
     status.initial_nodes = status.initial_nodes or situation.spec.nodes
-    situation.enter(
-        "Running", "Training", f"attempt {status.attempt} runs on {len(members)} of {situation.spec.nodes} node(s)"
-    )
+    situation.enter("Running", "Training", reporting.attempt_in_words(situation))
     situation.events.append(Event("AttemptStarted", status.message))
 
 

@@ -4,10 +4,10 @@ import math
 import posixpath
 from typing import Literal
 
-from ddpjob.wire.protocol import MAX_REPORTED_NAMES
+from ddpjob.wire.protocol import MAX_REPORTED_NAMES, AgentState
 from ddpjob_operator.lifecycle import roster, timers
 from ddpjob_operator.lifecycle.situation import Cause, Event, Situation
-from ddpjob_operator.spec.status import CheckpointRecord, Condition, ProgressRecord
+from ddpjob_operator.spec.status import CheckpointRecord, Condition, JobStatus, ProgressRecord
 
 _CHECKPOINTS = "CheckpointsWritten"
 
@@ -42,11 +42,40 @@ def note_checkpoints(situation: Situation) -> None:
             status.last_checkpoint_time = situation.time
     # Rank 0's node does the regular commits. Another's old refusal would never be cleared.
     first = situation.report_of(situation.members[0]) if situation.members else None
-    if first is not None and first.checkpoint_problem is not None:
-        if set_condition(situation, _CHECKPOINTS, False, "CheckpointFailed", first.checkpoint_problem):
-            situation.events.append(Event("CheckpointFailed", first.checkpoint_problem, warning=True))
+    at_work = situation.agents_at_work()
+    troubled = [agent for agent in at_work if agent.volume != "answers" or has_newest_state(situation, agent)]
+    if problem := next(filter(None, (agent.checkpoint_problem for agent in (first, *troubled) if agent)), None):
+        if set_condition(situation, _CHECKPOINTS, False, "CheckpointFailed", problem):
+            situation.events.append(Event("CheckpointFailed", problem, warning=True))
     elif first is not None and first.checkpoint is not None:
         set_condition(situation, _CHECKPOINTS, True, "Committed", "the last commit succeeded")
+    elif first is not None and _commits_fail(status):
+        set_condition(situation, _CHECKPOINTS, True, "ProblemGone", "storage reports no problem any more")
+
+
+def _commits_fail(status: JobStatus) -> bool:
+    return any((each.type, each.status) == (_CHECKPOINTS, "False") for each in status.conditions)
+
+
+def has_newest_state(situation: Situation, agent: AgentState) -> bool:
+    """The volume has refused the agent's snapshot, and no other node has committed that step."""
+    last = situation.status.last_checkpoint
+    return agent.unsaved_step is not None and (last is None or last.step < agent.unsaved_step)
+
+
+def what_is_lost(status: JobStatus) -> str | None:
+    """For a job that has stopped while its commits were failing."""
+    progress, last = status.progress, status.last_checkpoint
+    if not _commits_fail(status) or progress is None or status.recovery.only_watched:
+        return None
+    if last is not None and last.step >= progress.step:
+        return None
+    start = f"goes back to step {last.step}" if last else "starts where this job did"
+    return f"step {progress.step} has no checkpoint, so a resume {start}"
+
+
+def attempt_in_words(situation: Situation) -> str:
+    return f"attempt {situation.status.attempt} runs on {situation.status.nodes} of {situation.spec.nodes} node(s)"
 
 
 def explain_wait(situation: Situation, obstacle: Cause | None) -> None:

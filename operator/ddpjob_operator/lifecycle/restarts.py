@@ -5,6 +5,7 @@ from datetime import timedelta
 from ddpjob_operator.lifecycle import blame, repeats
 from ddpjob_operator.lifecycle.blame import Fault
 from ddpjob_operator.lifecycle.situation import Event, Situation
+from ddpjob_operator.spec.job import MAX_RESTARTS_IN_WINDOW, FailurePolicy
 from ddpjob_operator.spec.status import AttemptRecord, JobStatus, Recovery, RepeatedError
 
 CRASHES_WITHOUT_PROGRESS = 3
@@ -58,13 +59,14 @@ def judge(situation: Situation, attempt: AttemptRecord, fault: Fault | None) -> 
         situation.finish("Failed", give_up[0], f"{status.last_failure.summary} ({give_up[1]})")
         return
     status.restarts += fault.counts
+    if fault.counts:  # also without a window, which may be set later
+        recovery.restart_times = [*recovery.restart_times, situation.time][-MAX_RESTARTS_IN_WINDOW:]
     if fault.record.reason != "NodeLost":  # which the roster has counted, when it replaced the pod
         blame_machine(recovery, fault.record.node, faults=1)
     recovery.not_before = situation.time + timedelta(seconds=back_off(recovery.setbacks))
     situation.enter("Restarting", fault.record.reason, fault.record.summary)
-    count = (
-        f"restart {status.restarts} of {situation.spec.failure_policy.max_restarts}" if fault.counts else "not counted"
-    )
+    limit = _limit_of(situation.spec.failure_policy)
+    count = f"restart {_restarts_that_count(situation)} of {limit}" if fault.counts else "not counted"
     situation.events.append(Event(fault.record.reason, f"{status.message} ({count})", warning=True))
 
 
@@ -84,9 +86,23 @@ def _reason_to_give_up(situation: Situation, attempt: AttemptRecord, fault: Faul
             f"the same exception came {repeated.times} times at step {repeated.step}, so a restart will not cure it. "
             "If one may, set failurePolicy.onRepeatedError: restart"
         )
-    if situation.status.restarts >= policy.max_restarts:
-        return "RestartLimitExceeded", f"maxRestarts is {policy.max_restarts}"
+    if _restarts_that_count(situation) >= policy.max_restarts:
+        return "RestartLimitExceeded", f"maxRestarts is {_limit_of(policy)}"
     return None
+
+
+def _restarts_that_count(situation: Situation) -> int:
+    if (window := situation.spec.failure_policy.restart_window_seconds) is None:
+        return situation.status.restarts
+    # From the fault on, and not from now: a long wait for the last commit must not turn a failure into a restart.
+    attempt = situation.status.current_attempt
+    fault_at = attempt.ending.since if attempt and attempt.ending else situation.time
+    return sum((fault_at - moment).total_seconds() < window for moment in situation.status.recovery.restart_times)
+
+
+def _limit_of(policy: FailurePolicy) -> str:
+    window = policy.restart_window_seconds
+    return f"{policy.max_restarts}{f' within {window} s' if window else ''}"
 
 
 def _repeated_error(situation: Situation, attempt: AttemptRecord, fault: Fault | None) -> RepeatedError | None:

@@ -82,6 +82,18 @@ def move_away(situation: Situation, failure: FailureRecord) -> None:
             situation.events.append(Event("ReplacingPod", f"replacing {record.name}: its GPU is faulty", warning=True))
 
 
+def replace_stuck(situation: Situation, pod: str, why: str) -> None:
+    """A pod that still answers, but is of no more use. Under Kueue that takes a new group."""
+    for index, record in enumerate(situation.status.pods):
+        if record.name == pod:
+            blame_machine(situation.status.recovery, situation.nodes[pod].machine, faults=2)
+            situation.events.append(Event("ReplacingPod", f"replacing {pod}: {why}", warning=True))
+            if situation.spec.scheduling.queue:
+                disband(situation)
+            else:
+                situation.status.pods[index] = _new_record(situation, index, 0)
+
+
 def to_create(situation: Situation) -> dict[int, str]:
     if situation.status.is_final or situation.spec.suspend:
         return {}

@@ -80,6 +80,15 @@ class Situation:
     def reports(self) -> list[AgentState]:
         return [report for member in self.members if (report := self.report_of(member))]
 
+    def agents_at_work(self) -> list[AgentState]:
+        """Of the attempt's members that have not finished. Between attempts, of the job's pods."""
+        names = [member.pod for member in self.members if not (member.gone or member.finished)]
+        if self.status.current_attempt is None:
+            names = [record.name for record in self.status.pods]
+        nodes = [node for name in names if (node := self.nodes.get(name))]
+        heard = [node for node in nodes if not node.ended and node.silent_seconds <= SILENCE_SECONDS]
+        return [node.agent for node in heard if node.agent]
+
     def enter(self, phase: Phase, reason: str, message: str) -> None:
         self.status.phase, self.status.reason, self.status.message = phase, reason, message
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 
-from ddpjob.files import leave_status
 from ddpjob.uris import is_uri
 from ddpjob_operator.errors import Error
 from ddpjob_operator.lifecycle import roster
@@ -18,6 +17,7 @@ from ddpjob_operator.lifecycle.situation import Event, Job, Node
 from ddpjob_operator.local import claims, machine
 from ddpjob_operator.local.agents import Agents, ReadOutput
 from ddpjob_operator.local.environment import environment_for
+from ddpjob_operator.local.status_file import StatusFile
 from ddpjob_operator.rendezvous.agent_config import agent_config
 from ddpjob_operator.rendezvous.hub import Caller, Hub
 from ddpjob_operator.spec.job import JobSpec, Scheduling
@@ -25,6 +25,7 @@ from ddpjob_operator.spec.status import JobStatus
 
 # On a cluster a pod's cause can be mended while the job waits. Here the user would rather hear of it.
 _FAILED_STARTS = 3
+_LAST_STATUS_SECONDS = 3
 
 
 class LocalJob:
@@ -46,6 +47,7 @@ class LocalJob:
         self._folder = folder
         self._names_speakers = read_output is not None
         self._output = output
+        self._status_file = StatusFile(output.folder)
         self._metrics_host = metrics_host
         self._metrics_ports = metrics_ports
         self._on_event = on_event
@@ -70,6 +72,7 @@ class LocalJob:
         finally:
             clock.cancel()
             await self._agents.kill_all()
+            self._status_file.wait(_LAST_STATUS_SECONDS)
         if self.status.phase != "Failed":  # or they may hold what the bucket has not taken
             self._output.remove_node_folders()
         return self.status
@@ -104,7 +107,7 @@ class LocalJob:
         decision = decide(self._job, self.status, nodes, datetime.now(timezone.utc))
         if decision.status != self.status:
             self.status = decision.status
-            leave_status(self._output.folder, self.status.as_text())
+            self._status_file.write(self.status.as_text())
         if any(record.failed_starts >= _FAILED_STARTS for record in self.status.pods):
             raise Error(f"the agent does not start: {self.status.message}")
         for event in decision.events:
@@ -112,6 +115,9 @@ class LocalJob:
         self._hub.announce(self._job.uid, decision.directives, set(nodes))
         for name in decision.delete:
             self._delete(nodes[name])
+        for node in nodes.values():
+            if node.deleted and not node.ended and roster.is_silent(node):  # as at the end of a pod's grace period
+                self._agents.delete(node.name, at_once=True)
         for index, name in decision.create.items():
             await self._start(index, name, url)
         return decision

@@ -24,6 +24,8 @@ TRAINER = "trainer"
 MAX_WORKERS = 256
 MAX_NODES = 1024
 MAX_NAME_LENGTH = 63
+# The status keeps the time of each.
+MAX_RESTARTS_IN_WINDOW = 100
 _INT32 = 2**31 - 1
 _USUAL_RESTARTS = 5
 OBJECT_NAME = r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
@@ -107,6 +109,9 @@ class FailurePolicy(Section):
 
     max_restarts: Count = _USUAL_RESTARTS
     """How many crashes and hangs the job survives. Lost pods, lost nodes and resizes do not count."""
+    restart_window_seconds: Annotated[int, Field(ge=1, le=_INT32)] | None = None
+    """Only restarts within this many seconds before a crash count toward maxRestarts, which may then be 100 at most.
+    Default: all of the job's restarts count."""
     on_repeated_error: Literal["auto", "fail", "restart"] | None = None
     """For an exception that comes a third time at the same step with the same traceback. fail: the job fails. restart:
     it counts as any crash does. auto: fail, unless maxRestarts is other than 5. Unset, it is auto without maxRestarts
@@ -122,6 +127,10 @@ class FailurePolicy(Section):
     start_timeout_seconds: Count = 900
     """Fail, and free the pods, when the job has waited this long for enough of them: at its start or after a fault.
     Time in a queue does not count. 0: never."""
+    storage_timeout_seconds: Count = 600
+    """Fail when a volume that does not answer has held the job up for this long. It also limits how long a planned stop
+    keeps its pods for a commit that the volume refuses, and how long a job that must fail waits for its bucket.
+    0: never."""
 
     @property
     def fails_on_repeated_error(self) -> bool:
@@ -275,6 +284,15 @@ RULES = (
         "cannot go with checkpoint.claimName, since a job has one output folder: remove one of them",
         "!has(self.checkpoint.uri) || !has(self.checkpoint.claimName)",
         lambda spec: spec.checkpoint.uri is None or spec.checkpoint.claim_name is None,
+    ),
+    Rule(
+        "failurePolicy.maxRestarts",
+        f"must be {MAX_RESTARTS_IN_WINDOW} at most with restartWindowSeconds: lower it, and shorten the window",
+        f"!has(self.failurePolicy.restartWindowSeconds) || self.failurePolicy.maxRestarts <= {MAX_RESTARTS_IN_WINDOW}",
+        lambda spec: (
+            spec.failure_policy.restart_window_seconds is None
+            or spec.failure_policy.max_restarts <= MAX_RESTARTS_IN_WINDOW
+        ),
     ),
     _stays_on_volume("path", lambda checkpoint: checkpoint.path),
     _stays_on_volume("initFrom", lambda checkpoint: checkpoint.init_from),

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
 
 Phase = Literal["Pending", "Running", "Restarting", "Suspended", "Succeeded", "Failed"]
-PlannedStop = Literal["Resizing", "Suspending", "PodLeaving", "DeadlineExceeded"]
+PlannedStop = Literal["Resizing", "Suspending", "PodLeaving", "DeadlineExceeded", "StorageTimeout"]
 
 
 def parse_time(text: str) -> datetime:
@@ -127,7 +127,8 @@ class AttemptSummary(Record):
     last_step: int | None = None
     """The step that it had reached when it ended."""
     reason: str | None = None
-    """Why it ended: Succeeded, a reason of lastFailure, or Suspending, Resizing, PodLeaving or DeadlineExceeded."""
+    """Why it ended: Succeeded, a reason of lastFailure, or Suspending, Resizing, PodLeaving, DeadlineExceeded or
+    StorageTimeout."""
     summary: str | None = None
     """The fault that ended it, in one line."""
 
@@ -171,6 +172,10 @@ class Ending(Record):
     """The reason for a planned stop."""
     saver: str | None = None
     """The pod that saves at a planned stop."""
+    kill_checks: int = 0
+    """How often, at least 10 s apart, the operator has found the kill unfinished."""
+    checked: datetime | None = None
+    """When it last did."""
 
 
 class AttemptRecord(Record):
@@ -206,8 +211,10 @@ class Recovery(Record):
     """Faults since the last new step. They set the back-off."""
     crashes: int = 0
     """Crashes in a row without a new step."""
+    restart_times: list[datetime] = []
+    """Of the last 100 restarts that count, for restartWindowSeconds."""
     first_crash: FailureRecord | None = None
-    """The first of those."""
+    """The first of the crashes in a row."""
     repeated_error: RepeatedError | None = None
     """The last exception."""
     not_before: datetime | None = None
@@ -225,6 +232,8 @@ class Clock(Record):
     """Unset while the job is queued, suspended or finished."""
     waiting_since: datetime | None = None
     """When the wait for the next attempt began, for startTimeoutSeconds."""
+    storage_wait_since: datetime | None = None
+    """When storage began to hold the job up, for storageTimeoutSeconds."""
 
 
 class Images(Record):
@@ -248,7 +257,7 @@ class JobStatus(Record):
     attempt: int = 0
     """The number of the current or last attempt, from 1."""
     restarts: int = 0
-    """Restarts that count toward maxRestarts."""
+    """Restarts that count toward maxRestarts, also those that have left restartWindowSeconds."""
     nodes: int = 0
     """Nodes in the current attempt."""
     output_path: str = ""

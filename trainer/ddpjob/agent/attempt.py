@@ -164,6 +164,11 @@ class Attempt:
     def protection(self) -> Protection | None:
         return protection_of(self.joined.values())
 
+    def has_moved_within(self, seconds: float) -> bool:
+        """A worker has made progress. Time that a save or a `busy` block was granted does not count."""
+        since = time.monotonic_ns() - seconds * 1e9
+        return any(worker.counters.last_progress > since for worker in self._connected().values())
+
     def stalled(self, timeout: int) -> bool | None:
         if self._has_just_finished(timeout, resumes=True):
             return False

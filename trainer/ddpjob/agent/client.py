@@ -18,6 +18,8 @@ from ddpjob.wire.protocol import AgentConfig, AgentState, Answer, Call, Directiv
 _TIMEOUT_SECONDS = protocol.POLL_SECONDS + 3
 _KILL_SECONDS = 1.0
 _COMPLAIN_AFTER_SECONDS = 10
+# Longer than any wait of the agent's main loop, such as that for killed workers.
+_VOUCH_SECONDS = 45.0
 
 
 class _Connection(http.client.HTTPConnection):
@@ -51,6 +53,7 @@ class RendezvousClient:
         self._token = token
         self._state = state
         self._on_answer = on_answer
+        self._vouches_until = time.monotonic() + _VOUCH_SECONDS
         self._news = threading.Event()
         self._lock = threading.Lock()
         self._waiting_on: socket.socket | None = None
@@ -58,6 +61,7 @@ class RendezvousClient:
 
     def publish(self, state: AgentState, progress_is_news: bool) -> None:
         """News cuts the held call short. Mere progress travels with the next one."""
+        self.allow(0)
         with self._lock:
             before, self._state = self._state, state
             if self._is_killing(state):
@@ -68,6 +72,10 @@ class RendezvousClient:
                     with contextlib.suppress(OSError):
                         socket.socket.shutdown(self._waiting_on, socket.SHUT_RDWR)  # below TLS, which is in use
 
+    def allow(self, seconds: float) -> None:
+        """The main loop is alive, and will be away for up to `seconds`."""
+        self._vouches_until = time.monotonic() + seconds + _VOUCH_SECONDS
+
     def _is_killing(self, state: AgentState) -> bool:
         return self.directive.action == "kill" and state.busy
 
@@ -75,6 +83,9 @@ class RendezvousClient:
         connection = _Connection(self._config.rendezvous_url, self._config.certificate_authority)
         last_success, delay, complained = time.monotonic(), 0.0, False
         for sequence in itertools.count(1):
+            # A call is a heartbeat. An agent whose main loop is stuck must fall silent, so that its pod is replaced.
+            while time.monotonic() > self._vouches_until:
+                time.sleep(0.1)
             try:
                 self._call(connection, sequence)
             except (OSError, http.client.HTTPException, protocol.MalformedMessage) as error:

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import dataclasses
+import math
 import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Literal
 
 from ddpjob.agent import metrics, output
 from ddpjob.agent.attempt import Attempt
@@ -16,9 +18,11 @@ from ddpjob.agent.listener import Caller, Listener
 from ddpjob.agent.mirroring import Mirroring, mirroring_for
 from ddpjob.agent.spawn import launch
 from ddpjob.agent.spawn.forker import Forker, Phase
+from ddpjob.agent.watch.volume import VolumeWatch
 from ddpjob.agent.worker_service import WorkerService
 from ddpjob.errors import Error
-from ddpjob.files import leave_status, why_no_output_folder
+from ddpjob.files import leave_status, why_no_output_folder, within
+from ddpjob.storage import pulse
 from ddpjob.trackers.followers import FINISH_SECONDS
 from ddpjob.wire.channel import Message
 from ddpjob.wire.messages import Reported
@@ -27,6 +31,9 @@ from ddpjob.wire.protocol import STOPPED_EXIT_CODE, AgentConfig, AgentState, Dir
 _OUTPUT_SECONDS = 60
 # How long an agent whose job is over still tries to reach its bucket.
 _LAST_FLUSH_SECONDS = 60
+# What a pod's grace period leaves for the commit, after saveTimeoutSeconds.
+_LAST_COMMIT_SECONDS = 30
+_STATUS_SECONDS = 5
 _TICK_SECONDS = 0.25
 _STOPPING_TICK_SECONDS = 0.02
 # After SIGTERM the operator normally directs the stop. This long without a word, the agent does it alone.
@@ -42,11 +49,15 @@ class Agent:
         self._arguments = arguments
         self._address = address
         self._scratch_dir = scratch_dir
-        self._setup_problem = problem
         self._changed = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._listener = Listener(self._hear)
         self._console = output.Console(config.names_speakers, config.workers_per_node > 1)
+        self._volume = VolumeWatch(self._output_dir, self._wake_from_thread)
+        self._setup_problem = problem = problem or self._volume.setup_problem
+        self._silent_at = -math.inf
+        # Without this, workers that wait for the volume cannot be told from ones that train.
+        self._sees_progress = config.observes
         self._mirroring = Mirroring()
         try:
             self._mirroring = self._mirroring if problem else mirroring_for(config, scratch_dir, self._wake_from_thread)
@@ -55,7 +66,7 @@ class Agent:
         # The bucket must be brought up to date once the local commit has ended.
         self._owes_flush = False
         self._forker = self._new_forker()
-        self._service = WorkerService(config, self._mirroring, self._wake_from_thread)
+        self._service = WorkerService(config, self._mirroring, self._volume, self._wake_from_thread)
         self._reserved_port = self._reserve_port()
         self._attempt = self._new_attempt(0)
         self._wrapped_up = True
@@ -86,16 +97,20 @@ class Agent:
                     self._stop_alone_if_needed(self._leaving_since, directive, client.unreachable)
                 self._attempt.advance()
                 self._wrap_up()
+                self._service.answer_hellos()
+                if self._is_between_attempts and directive.action != "exit":
+                    self._service.retry_commit()
                 state = self._state(directive)
                 stopping = directive.action in ("save", "stop")
                 client.publish(state, progress_is_news=stopping and state.progress is not None)
-                if directive.action == "exit" and not state.busy and not self._service.committer.busy:
+                committer = self._service.committer
+                if directive.action == "exit" and not state.busy and (not committer.busy or committer.is_stuck):
                     if exit_at is None:
                         exit_at = time.monotonic() + _LAST_FLUSH_SECONDS
                         self._leave_last_files(directive.final_status)
                     if not self._mirroring.is_busy() or time.monotonic() > exit_at:
                         return directive.exit_code
-                elif not state.busy and not state.committing and state.leaving:
+                elif not state.busy and state.leaving and not self._must_save_first(state):
                     done_at = done_at or time.monotonic()
                     heard = client.acknowledged == state or client.unreachable
                     if heard or time.monotonic() > done_at + _OPERATOR_SECONDS:
@@ -105,9 +120,21 @@ class Agent:
                 await self._changed.wait()
                 timer.cancel()
         finally:
-            self._service.recorder.end(wait_seconds=FINISH_SECONDS + 2)
+            client.allow(FINISH_SECONDS + _OUTPUT_SECONDS)
+            self._service.recorder.end(wait_seconds=0 if self._service.silence else FINISH_SECONDS + 2)
             self._forker.close()
             output.finish(_OUTPUT_SECONDS)
+
+    @property
+    def _is_between_attempts(self) -> bool:
+        return self._wrapped_up and not self._attempt.busy
+
+    def _must_save_first(self, state: AgentState) -> bool:
+        """For an agent that is leaving. Outside a cluster, nobody kills one that waits for ever."""
+        waited = time.monotonic() - (self._leaving_since or 0)
+        if state.checkpoint_problem and waited > self._config.save_timeout_seconds + _LAST_COMMIT_SECONDS:
+            return False
+        return state.committing or (state.unsaved_step is not None and state.outcome == "saved")
 
     def _follow(self, directive: Directive) -> None:
         if directive.attempt > self._attempt.number:
@@ -165,8 +192,11 @@ class Agent:
             self._forker = self._new_forker()
 
     def _leave_last_files(self, final_status: str | None) -> None:
-        if final_status is not None and not why_no_output_folder(self._output_dir):
-            leave_status(self._output_dir, final_status)
+        def leave() -> None:
+            if final_status is not None and not why_no_output_folder(self._output_dir):
+                leave_status(self._output_dir, final_status)
+
+        within(0 if self._volume.is_silent else _STATUS_SECONDS, leave)
         if self._config.output_uri is not None:
             self._service.recorder.end(wait_seconds=FINISH_SECONDS + 2)
             self._mirroring.flush()
@@ -175,10 +205,14 @@ class Agent:
         attempt = self._attempt
         committing = self._service.committer.busy  # read first, so that a finished commit's result is not missed
         committing = committing or self._owes_flush or self._mirroring.is_busy()
+        silence, timeout = self._note_silence(), directive.hang_timeout_seconds
+        stalled, is_set_up = attempt.stalled(timeout), self._volume.is_ready and self._setup_problem is None
+        # A restart does not cure a wait for the volume, so the hang rule counts from the volume's return.
+        is_excused = time.monotonic() < self._silent_at + timeout
         return AgentState(
             address=self._address,
             port=self._reserved_port.getsockname()[1],
-            ready=self._forker.ready and self._setup_problem is None and self._mirroring.is_ready(),
+            ready=self._forker.ready and is_set_up and self._mirroring.is_ready(),
             leaving=self._leaving_since is not None,
             attempt=attempt.number,
             busy=attempt.busy,
@@ -187,16 +221,35 @@ class Agent:
             finished_rank=attempt.finished_rank,
             uses_library=attempt.resumes,
             can_pause=attempt.can_pause,
-            stalled=attempt.stalled(directive.hang_timeout_seconds),
-            looks_stalled=attempt.looks_stalled(directive.hang_timeout_seconds),
+            stalled=stalled and not is_excused,
+            looks_stalled=attempt.looks_stalled(timeout) and not is_excused,
             stall=attempt.stall,
             protection=attempt.protection,
             progress=attempt.progress,
             committing=committing,
             checkpoint=self._service.last_checkpoint,
-            checkpoint_problem=self._service.volume.problem or self._mirroring.problem(),
-            setup_problem=self._setup_problem or self._mirroring.setup_problem() or self._forker.problem,
+            checkpoint_problem=silence or self._service.volume.problem or self._mirroring.problem(),
+            volume=self._effect_of_silence() if silence else "answers",
+            unsaved_step=self._service.unsaved_step if self._is_between_attempts else None,
+            setup_problem=(
+                self._setup_problem
+                or self._volume.setup_problem
+                or self._mirroring.setup_problem()
+                or self._forker.problem
+            ),
         )
+
+    def _note_silence(self) -> str | None:
+        self._sees_progress |= bool(self._attempt.joined)
+        if (silence := self._service.silence) is not None:
+            self._silent_at = time.monotonic()
+        return silence
+
+    def _effect_of_silence(self) -> Literal["silent", "blocks"]:
+        attempt, committer = self._attempt, self._service.committer
+        trains = attempt.has_moved_within(pulse.SILENCE_SECONDS) or not self._sees_progress
+        goes_on = (attempt.busy and attempt.outcome is None and trains) or (committer.busy and not committer.is_stuck)
+        return "silent" if goes_on else "blocks"
 
     def _hear(self, caller: Caller, message: Message) -> None:
         self._service.hear(self._attempt, caller, message)

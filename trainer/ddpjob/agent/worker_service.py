@@ -12,24 +12,33 @@ from ddpjob.agent.mirroring import Mirroring
 from ddpjob.agent.output import say
 from ddpjob.agent.spawn import launch
 from ddpjob.agent.watch.hang import DUMP_SIGNALS
+from ddpjob.agent.watch.volume import VolumeWatch
 from ddpjob.agent.watch.worker import JoinedWorker
 from ddpjob.linux.memory import memory_file
 from ddpjob.snapshots.committer import Committer
 from ddpjob.snapshots.slots import Slot
 from ddpjob.storage.store import Store
-from ddpjob.storage.volume import Volume
+from ddpjob.storage.volume import Volume, silence_at
 from ddpjob.trackers.recorder import Recorder
 from ddpjob.wire import messages
 from ddpjob.wire.channel import Message
 from ddpjob.wire.counters import Counters
 from ddpjob.wire.protocol import AgentConfig, Checkpoint
 
+_RETRY_SECONDS = 2.0
+
 
 class WorkerService:
-    def __init__(self, config: AgentConfig, mirroring: Mirroring, on_commit: Callable[[], None]) -> None:
+    def __init__(
+        self, config: AgentConfig, mirroring: Mirroring, watch: VolumeWatch, on_commit: Callable[[], None]
+    ) -> None:
         self._config = config
         self._mirroring = mirroring
+        self._watch = watch
         self._steps_before = 0
+        self._retry_at = 0.0
+        # Workers that have chosen another folder, and get their answer once the commits to the last one have ended.
+        self._waiting: list[tuple[Attempt, Caller, messages.Hello]] = []
         self.recorder = Recorder(say)
         self.volume = Volume(self._store_in(Path(config.output_dir)), say)
         self.committer = Committer([Slot.create(), Slot.create()], self.volume, on_commit)
@@ -41,6 +50,36 @@ class WorkerService:
             self._steps_before + last.step, last.path.removeprefix(f"{self._config.output_dir}/")
         )
 
+    @property
+    def silence(self) -> str | None:
+        """Set while the volume leaves calls unanswered."""
+        return silence_at(self._watch.folder) if self._watch.is_silent or self.committer.is_stuck else None
+
+    @property
+    def unsaved_step(self) -> int | None:
+        """Ask only while no worker is writing."""
+        step = self.committer.refused_step
+        return None if step is None else self._steps_before + step
+
+    def retry_commit(self) -> None:
+        """Call only while no worker is writing."""
+        if time.monotonic() > self._retry_at and not self.committer.busy and self.unsaved_step is not None:
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+            self.committer.commit_newest()
+
+    def answer_hellos(self) -> None:
+        while self._waiting:
+            attempt, caller, hello = self._waiting[0]
+            if attempt.busy:
+                if self._changes_folder(hello):
+                    if self.committer.busy:
+                        return
+                    self._use_output(Path(hello.output_dir or ""))
+                if hello.output_dir is not None:
+                    self._steps_before = hello.steps_before
+                caller.known_as = self._welcome(attempt, caller, hello)
+            del self._waiting[0]
+
     def hear(self, attempt: Attempt, caller: Caller, message: Message) -> None:
         worker = caller.known_as if caller.known_as in attempt.joined.values() else None
         match message:
@@ -50,10 +89,10 @@ class WorkerService:
                 attempt.note_failing(message)
                 _answer(caller, messages.Done())
             case messages.Hello() if attempt.busy:
-                if message.output_dir is not None:
-                    self._use_output(Path(message.output_dir))
-                    self._steps_before = message.steps_before
-                caller.known_as = self._welcome(attempt, caller, message)
+                if not self._waiting and self._changes_folder(message):
+                    self.committer.commit_newest()
+                self._waiting.append((attempt, caller, message))
+                self.answer_hellos()
             case messages.Inexact(reason) if worker:
                 worker.inexact = reason
             case messages.Reported(values) if worker:
@@ -72,13 +111,18 @@ class WorkerService:
                 attempt.note_paused()
             case messages.Gone() if worker:
                 worker.left_at = time.monotonic()
+            case messages.Gone():
+                self._waiting = [each for each in self._waiting if each[1] is not caller]
+
+    def _changes_folder(self, hello: messages.Hello) -> bool:
+        return hello.output_dir is not None and Path(hello.output_dir) != self.volume.store.folder.parent
 
     def _use_output(self, folder: Path) -> None:
         """A script may choose its own folder. Snapshots belong to the folder that they were taken for."""
-        store = self._store_in(folder)
-        if store.folder != self.volume.store.folder:
-            self.committer.commit_and_clear()
-            self.volume.store, self.volume.last = store, None
+        for slot in self.committer.slots:
+            slot.clear()
+        self.volume.store, self.volume.last, self.volume.is_behind = self._store_in(folder), None, False
+        self._watch.folder = folder
 
     def _store_in(self, folder: Path) -> Store:
         is_mirrored = self._config.output_uri is not None and folder.is_relative_to(self._config.output_dir)

@@ -4,13 +4,14 @@ import abc
 import contextlib
 import os
 import select
+import sys
 import threading
 import time
 
 from ddpjob.session.agent_link import AgentLink, has_agent
 from ddpjob.snapshots.committer import Committer
-from ddpjob.snapshots.slots import Slot, State, any_pinned
-from ddpjob.storage.volume import Volume
+from ddpjob.snapshots.slots import Slot, State, any_pinned, any_stuck
+from ddpjob.storage.volume import Volume, silence_at
 from ddpjob.trackers.followers import FINISH_SECONDS
 from ddpjob.trackers.recorder import Recorder
 from ddpjob.wire.channel import Message
@@ -28,6 +29,7 @@ class Keeper(abc.ABC):
         self.volume = volume
         self.counters = counters
         self.slots = slots
+        self._was_stuck = False
         counters.note_progress()
 
     @abc.abstractmethod
@@ -69,10 +71,24 @@ class Keeper(abc.ABC):
     def committing(self) -> bool:
         return any_pinned(self.slots)
 
-    def wait_for_commits(self) -> None:
+    def wait_for_commits(self, gives_up: bool = False) -> bool:
+        """A commit counts as progress while it moves. With `gives_up`, one that is stuck ends the wait with False."""
         while self.committing:
-            self.counters.note_progress()
+            if not any_stuck(self.slots):
+                self.counters.note_progress()
+            else:
+                if not self._was_stuck:
+                    self._was_stuck = True
+                    self._say_stuck()
+                if gives_up:
+                    return False
             time.sleep(0.001)
+        self._was_stuck = False
+        return True
+
+    @abc.abstractmethod
+    def _say_stuck(self) -> None:
+        """Not through the log, whose file is on that volume."""
 
 
 def keeper_for(call: str, rank: int, volume: Volume, steps_before: int) -> Keeper:
@@ -113,6 +129,9 @@ class AgentKeeper(Keeper):
         super().let_go()
         self._link.channel.close()
 
+    def _say_stuck(self) -> None:
+        """The agent does that."""
+
 
 class OwnKeeper(Keeper):
     """Under plain `python` and `torchrun`."""
@@ -144,3 +163,6 @@ class OwnKeeper(Keeper):
             self._committer.commit_newest(confirm=True)
             self.wait_for_commits()
         self._recorder.end(wait_seconds=FINISH_SECONDS + 2)
+
+    def _say_stuck(self) -> None:
+        print(f"ddpjob: {silence_at(self.volume.store.folder)}", file=sys.stderr, flush=True)

@@ -28,6 +28,7 @@ from ddpjob.storage.manifest import (
     rank_file,
     read_frozen_list,
 )
+from ddpjob.storage.rereading import Unreadable, reread
 from ddpjob.storage.store import Store
 
 Files = dict[str, memoryview]
@@ -118,7 +119,7 @@ class Stored:
 def files_of(folder: Path, manifest: Manifest) -> Files:
     """Of a checkpoint that was found whole, with those of its frozen weights."""
     paths = [*(folder / name for name in manifest.files), *frozen_files(folder)]
-    return {path.name: layout.map_file(path) for path in paths}
+    return {path.name: _map(path) for path in paths}
 
 
 def find(group: Group, slots: Sequence[Slot], store: Store, log: logging.Logger) -> Stored | None:
@@ -132,8 +133,6 @@ def find(group: Group, slots: Sequence[Slot], store: Store, log: logging.Logger)
         return _find_without_snapshot(group, slots, store, log, f"the snapshot of step {steps[holder]}", damage)
 
     def open_volume() -> str | None:
-        if (step := store.newest_step(can_wait=steps[holder] < 0)) is None or step <= steps[holder]:
-            return None
         found = store.newest_whole(log.warning)
         if found is None or found[1].step <= steps[holder]:
             return None
@@ -141,10 +140,13 @@ def find(group: Group, slots: Sequence[Slot], store: Store, log: logging.Logger)
         return str(found[0])
 
     def try_volume() -> str | None:
+        is_ahead = False
         try:
-            return open_volume()
+            step = store.newest_step(can_wait=steps[holder] < 0)
+            is_ahead = step is not None and step > steps[holder]
+            return open_volume() if is_ahead else None
         except Error as error:
-            if steps[holder] < 0:
+            if steps[holder] < 0 or (is_ahead and isinstance(error, Unreadable)):
                 raise
             log.warning("%s", error)
             return None
@@ -157,8 +159,12 @@ def find(group: Group, slots: Sequence[Slot], store: Store, log: logging.Logger)
     if slot is not None and (is_shared or group.rank == holder):
         memory = memoryview(mmap.mmap(slot.file, 0))
         files = {name: memory[offset : offset + size] for name, (offset, size) in slot.label.files.items()}
-        files |= {each.frozen_name: layout.map_file(store.frozen.path / each.frozen_name) for each in _frozen_of(slot)}
+        files |= {each.frozen_name: _map(store.frozen.path / each.frozen_name) for each in _frozen_of(slot)}
     return Stored(group, holder, files, f"the snapshot of rank {holder}", is_shared)
+
+
+def _map(path: Path) -> memoryview:
+    return reread(path, lambda: layout.map_file(path))
 
 
 def _frozen_of(slot: Slot | None) -> list[FileRecord]:

@@ -54,7 +54,7 @@ class Saver:
                 self._confirm()
         due = self._schedule.due(step)
         if due in (Due.COMMIT, Due.PAUSE) or self._schedule.names:
-            self._save(step, State.WHOLE, commit=due in (Due.COMMIT, Due.PAUSE))
+            self._save(step, State.WHOLE, commit=due in (Due.COMMIT, Due.PAUSE), may_skip=True)
         elif due is Due.SNAPSHOT:
             self._provisional = self._save(step, State.PROVISIONAL if self._rank else State.WHOLE, commit=False)
         if due is Due.PAUSE:
@@ -119,28 +119,31 @@ class Saver:
         while True:  # until the agent ends the attempt
             time.sleep(3600)
 
-    def _save(self, step: int, state: State, commit: bool) -> Slot | None:
+    def _save(self, step: int, state: State, commit: bool, may_skip: bool = False) -> Slot | None:
         names = self._schedule.take_names()
         if commit:
             self._schedule.note_commit(step)
-        with self._stall(waits_for_commits=commit or bool(names)):
-            if (draft := self._writer.begin(step, state, commit, names)) is None:
+        with self._stall(commit or bool(names), may_skip and not names) as can_commit:
+            if (draft := self._writer.begin(step, state, commit and can_commit, names)) is None:
                 return None
             draft.finish(self._parts_at_hand())
             return draft.slot
 
     @contextlib.contextmanager
-    def _stall(self, waits_for_commits: bool, seconds_before: float = 0.0) -> Iterator[None]:
-        """Times a snapshot, for the job's goodput and for the cadence."""
+    def _stall(self, waits_for_commits: bool, may_skip: bool, seconds_before: float = 0.0) -> Iterator[bool]:
+        """Times a snapshot, for the job's goodput and for the cadence.
+
+        With `may_skip`, it gives False behind a commit that is stuck. The state then stays a snapshot, and training
+        goes on. A later commit makes up for it, which is not so for a named checkpoint or for the last one.
+        """
         if self._writer.device.type == "cuda":
             torch.cuda.synchronize(self._writer.device)  # finishing the queued steps is training, and no stall
             if self._next_step_done is not None:
                 self._confirm()
         with self._stopwatch.snapshot():
-            if waits_for_commits:
-                self._keeper.wait_for_commits()
+            can_commit = not waits_for_commits or self._keeper.wait_for_commits(gives_up=may_skip)
             started = time.perf_counter() - seconds_before
-            yield
+            yield can_commit
         if (slots := self._writer.slots) is None:
             self._schedule.cadence.stop()
         else:

@@ -81,7 +81,7 @@ class SetSaver(Saver):
             seconds = math.inf if plan.pauses else _PARTS_SECONDS if plan.waits else 0
             self._compare(Place("step", step, self._loops_ended), seconds)
         if plan is None and self._schedule.is_requested and self._rank_0_suffices:
-            self._save(step, State.WHOLE, commit=True)
+            self._save(step, State.WHOLE, commit=True, may_skip=True)
         elif self._schedule.names:
             self._save(step, State.EMPTY, commit=False)  # no run resumes from a named checkpoint, so it needs no parts
         self._schedule.has_named = False
@@ -237,7 +237,8 @@ class SetSaver(Saver):
         commit |= self._settle_open_set(_PARTS_SECONDS) and state is State.WHOLE
         if commit:
             self._schedule.note_commit(step)
-        with self._stall(commit, agreeing):
+        with self._stall(commit, place.kind == "step", agreeing) as can_commit:
+            commit &= can_commit
             draft = self._writer.begin(step, state, commit)
             self._open = draft and _Open(place, draft, commit)
             self._peers.send(self._own_part(place, holders))
@@ -321,16 +322,16 @@ class SetSaver(Saver):
             with self._stopwatch.snapshot():
                 self._writer.write_named(step, names)
 
-    def _save(self, step: int, state: State, commit: bool) -> Slot | None:
+    def _save(self, step: int, state: State, commit: bool, may_skip: bool = False) -> Slot | None:
         """This rank alone. It may need the slot that waits for parts."""
         self._settle_open_set(_PARTS_SECONDS)
         if step <= self._held.vouched_step:
-            return super()._save(step, state, commit)
+            return super()._save(step, state, commit, may_skip)
         names = self._schedule.take_names()
         if commit:
             self._schedule.note_commit(step)
-        with self._stall(waits_for_commits=commit or bool(names)):
-            if (copy := self._writer.hold(step, state, commit, names)) is not None:
+        with self._stall(commit or bool(names), may_skip and not names) as can_commit:
+            if (copy := self._writer.hold(step, state, commit and can_commit, names)) is not None:
                 self._held.add(step, copy)
         return None
 

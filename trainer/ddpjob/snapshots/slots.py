@@ -8,10 +8,12 @@ import enum
 import json
 import os
 import struct
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ddpjob.linux.memory import memory_file
+from ddpjob.storage import pulse
 from ddpjob.storage.manifest import CHUNK_BYTES
 from ddpjob.storage.store import Contents
 from ddpjob.storage.store import Stamp as Stamp
@@ -21,6 +23,9 @@ HEADER_BYTES = 2**20
 
 _STATE, _PIN_FOR_STEP, _PIN_FOR_NAMES, _LABEL = 0, 1, 2, 8
 _LENGTH = struct.Struct("<I")
+# When the slot's commit last moved, by `time.monotonic`, which all processes of a machine share. 0: there is none.
+_MOMENT = struct.Struct("<d")
+_MOVED_AT = HEADER_BYTES - _MOMENT.size
 
 
 class State(enum.IntEnum):
@@ -73,6 +78,16 @@ class Slot:
         (length,) = _LENGTH.unpack(os.pread(self.file, _LENGTH.size, _LABEL))
         stamp, files, names = json.loads(os.pread(self.file, length, _LABEL + _LENGTH.size))
         return Label(Stamp(*stamp), {name: (span[0], span[1]) for name, span in files.items()}, tuple(names))
+
+    @property
+    def is_stuck(self) -> bool:
+        """The volume has stopped answering its commit."""
+        moved_at: float = _MOMENT.unpack(os.pread(self.file, _MOMENT.size, _MOVED_AT))[0]
+        return 0 < moved_at < time.monotonic() - pulse.SILENCE_SECONDS
+
+    def note_commit(self, moves: bool = True) -> None:
+        """With False the commit has ended."""
+        os.pwrite(self.file, _MOMENT.pack(time.monotonic() if moves else 0), _MOVED_AT)
 
     def reserve(self, size: int) -> None:
         """Allocates now: shared memory is lazy, and answers a later shortage with SIGBUS."""
@@ -131,6 +146,10 @@ class Slot:
 def any_pinned(slots: Sequence[Slot]) -> bool:
     """A commit is under way."""
     return any(slot.pinned for slot in slots)
+
+
+def any_stuck(slots: Sequence[Slot]) -> bool:
+    return any(slot.is_stuck for slot in slots)
 
 
 def newest(slots: Sequence[Slot]) -> Slot | None:

@@ -13,6 +13,7 @@ from ddpjob.state import layout, trees
 from ddpjob.state.keys import FIRST_MODEL
 from ddpjob.state.references import Reference, references_in
 from ddpjob.storage.manifest import MANIFEST, MODEL_FILE, STATE_FILE, Damaged, frozen_files, verify
+from ddpjob.storage.rereading import reread
 from ddpjob.storage.store import Store
 
 _COMPILED = "_orig_mod."
@@ -75,23 +76,27 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The first model's state dict, from a checkpoint's folder, an output folder or an export."""
     path = Path(path)
     try:
-        if path.is_file():
-            return _load_export(path)
-        if (path / MANIFEST).exists():
-            verify(path)
-        elif newest := Store(path.parent if path.name == "checkpoints" else path).newest_whole(_warn):
-            path = newest[0]
-        else:
-            raise Error(f"there is no checkpoint at {path}. Give a checkpoint's folder, an output folder or an export.")
-        stored = trees.load((path / STATE_FILE).read_bytes(), path / STATE_FILE)["objects"]
-        if str(FIRST_MODEL) not in stored:
-            raise Error(f"the checkpoint {path} holds no model. Pass the model to run.prepare when training.")
-        state = dict(trees.join(stored[str(FIRST_MODEL)]["state"], _load_export(path / MODEL_FILE).__getitem__))
-        return state | _load_frozen(path, references_in(state))
+        return reread(path, lambda: _read(path))
     except (Damaged, ValueError) as damage:
         raise Error(f"{path} is damaged: {damage}. Use another checkpoint.") from None
     except OSError as error:
         raise Error(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if path.is_file():
+        return _load_export(path)
+    if (path / MANIFEST).exists():
+        verify(path)
+    elif newest := Store(path.parent if path.name == "checkpoints" else path).newest_whole(_warn):
+        path = newest[0]
+    else:
+        raise Error(f"there is no checkpoint at {path}. Give a checkpoint's folder, an output folder or an export.")
+    stored = trees.load((path / STATE_FILE).read_bytes(), path / STATE_FILE)["objects"]
+    if str(FIRST_MODEL) not in stored:
+        raise Error(f"the checkpoint {path} holds no model. Pass the model to run.prepare when training.")
+    state = dict(trees.join(stored[str(FIRST_MODEL)]["state"], _load_export(path / MODEL_FILE).__getitem__))
+    return state | _load_frozen(path, references_in(state))
 
 
 def _load_frozen(folder: Path, references: Mapping[str, Reference]) -> dict[str, torch.Tensor]:

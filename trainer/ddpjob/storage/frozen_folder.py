@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ddpjob.storage.manifest import FROZEN_FOLDER, FROZEN_LIST, Damaged, FileRecord, check_file, read_frozen_list
+from ddpjob.storage.rereading import Unreadable, is_missing
 from ddpjob.storage.syncing import sync, write_file
 
 RENEW_SECONDS = 600
@@ -30,7 +31,7 @@ class FrozenFolder:
             digest.update(chunk)
             size += len(chunk)
         file = FileRecord(size, digest.hexdigest())
-        with contextlib.suppress(Damaged):
+        with contextlib.suppress(Damaged, Unreadable):  # the same bytes can take its place
             if self.renew(file):
                 self.verify(file)
                 return file
@@ -46,7 +47,7 @@ class FrozenFolder:
         return file
 
     def verify(self, file: FileRecord) -> None:
-        """Reads every byte. Raises Damaged."""
+        """Reads every byte. Raises Damaged or Unreadable."""
         check_file(self.path / file.frozen_name, file, f"the file of frozen weights {self.path / file.frozen_name}")
 
     def renew(self, file: FileRecord) -> bool:
@@ -56,8 +57,8 @@ class FrozenFolder:
             os.utime(path)
         try:
             return path.stat().st_size == file.size
-        except OSError:
-            return False
+        except OSError as error:
+            return not is_missing(error)
 
     def note_edit(self, file: FileRecord) -> None:
         """Tells other nodes and later attempts that a script edits these weights in a way that a sample misses."""
@@ -82,10 +83,19 @@ class FrozenFolder:
 
     def _listed(self) -> set[str]:
         checkpoints, listed = self.path.parent, set[str]()
-        for folder in (*checkpoints.iterdir(), *checkpoints.glob("named/*/*")):
+        # Without glob, which passes over a folder that it cannot read.
+        versions = [version for name in _entries(checkpoints / "named") for version in _entries(name)]
+        for folder in (*checkpoints.iterdir(), *versions):
             with contextlib.suppress(FileNotFoundError, NotADirectoryError, Damaged):
                 listed.update(file.sha256 for file in read_frozen_list((folder / FROZEN_LIST).read_bytes()))
         return listed
 
     def _edit_note(self, file: FileRecord) -> Path:
         return self.path / f"{file.sha256}.edited"
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return list(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []

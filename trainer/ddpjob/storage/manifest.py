@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ddpjob.errors import Error
+from ddpjob.storage import pulse
+from ddpjob.storage.rereading import reread
 
 FORMAT = 3
 # A checkpoint that needs no file outside its folder keeps this format, so that earlier releases still read it.
@@ -27,7 +29,7 @@ def rank_file(rank: int) -> str:
 
 
 class Damaged(Exception):
-    """The folder is not what was written. An earlier checkpoint may still be whole."""
+    """A file is missing, or its bytes were read and are wrong. An earlier checkpoint may still be whole."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Manifest:
 
 def read_manifest(folder: Path) -> Manifest:
     try:
-        return parse_manifest((folder / MANIFEST).read_bytes(), folder)
+        return parse_manifest(_read(folder / MANIFEST), folder)
     except OSError as error:
         raise Damaged(f"{MANIFEST} cannot be read: {error.strerror}") from None
 
@@ -98,7 +100,7 @@ def read_frozen_list(data: bytes) -> list[FileRecord]:
 def frozen_files(folder: Path) -> dict[Path, FileRecord]:
     """Where the frozen weights of a checkpoint should be. Raises Damaged."""
     try:
-        files = read_frozen_list((folder / FROZEN_LIST).read_bytes())
+        files = read_frozen_list(_read(folder / FROZEN_LIST))
     except FileNotFoundError:
         return {}
     except OSError as error:
@@ -110,7 +112,7 @@ def frozen_files(folder: Path) -> dict[Path, FileRecord]:
 
 
 def verify(folder: Path) -> Manifest:
-    """Reads every byte, also of its frozen weights. Raises Damaged unless the checkpoint is whole."""
+    """Reads every byte, also of its frozen weights. Raises Damaged or Unreadable unless the checkpoint is whole."""
     manifest = read_manifest(folder)
     for name, record in manifest.files.items():
         check_file(folder / name, record, name)
@@ -120,15 +122,25 @@ def verify(folder: Path) -> Manifest:
 
 
 def check_file(path: Path, record: FileRecord, name: str) -> None:
-    """Raises Damaged, which calls the file `name`."""
-    digest = hashlib.sha256()
+    """Raises Unreadable, or Damaged, which calls the file `name`."""
     try:
-        if (size := path.stat().st_size) != record.size:
+        if (size := reread(path, path.stat).st_size) != record.size:
             raise Damaged(f"{name} has {size} bytes instead of {record.size}")
-        with path.open("rb") as file:
-            while chunk := file.read(CHUNK_BYTES):
-                digest.update(chunk)
+        sha256 = reread(path, lambda: _sha256_of(path))
     except (OSError, ValueError) as error:
         raise Damaged(f"{name} cannot be read: {getattr(error, 'strerror', error)}") from None
-    if digest.hexdigest() != record.sha256:
+    if sha256 != record.sha256:
         raise Damaged(f"{name} does not match its checksum")
+
+
+def _read(path: Path) -> bytes:
+    return reread(path, path.read_bytes)
+
+
+def _sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(CHUNK_BYTES):
+            digest.update(chunk)
+            pulse.beat()
+    return digest.hexdigest()

@@ -14,8 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ddpjob.errors import Error
+from ddpjob.storage import pulse
 from ddpjob.storage.frozen_folder import FrozenFolder
 from ddpjob.storage.manifest import CHUNK_BYTES, MANIFEST, Damaged, Manifest, frozen_files, read_manifest, verify
+from ddpjob.storage.rereading import Unreadable, reread
 from ddpjob.storage.syncing import sync, write_file
 
 Contents = Mapping[str, Iterable[bytes | memoryview]]
@@ -54,14 +56,17 @@ class Store:
         self._keep = keep
 
     def newest_whole(self, warn: Callable[[str], None]) -> tuple[Path, Manifest] | None:
-        """None only if there is no checkpoint at all: a run never starts over because of damage."""
+        """None only if there is no checkpoint at all: a run never starts over because of damage.
+
+        Raises Unreadable rather than go back to an earlier checkpoint over a read error.
+        """
         listed = _newest_first(self.folder)
         problems = []
         for step, folder in listed:
             try:
                 return folder, _verify_at(step, folder)
             except Damaged as damage:
-                if not folder.exists():  # pruned under us, so a newer one is there
+                if not reread(folder, folder.exists):  # pruned under us, so a newer one is there
                     return self.newest_whole(warn)
                 problems.append(f"{folder.name}: {damage}")
                 warn(f"skipping the damaged checkpoint {folder}: {damage}")
@@ -92,7 +97,7 @@ class Store:
     def commit(self, stamp: Stamp, contents: Contents) -> tuple[int, Path]:
         """Returns the newest checkpoint's step and folder, and writes nothing if the volume is that far already.
 
-        Raises OSError if the volume refuses, with every earlier checkpoint left in place.
+        Raises OSError or Unreadable if the volume refuses, with every earlier checkpoint left in place.
         """
         if later := self._whole_from(stamp.step):
             return later
@@ -124,10 +129,10 @@ class Store:
             link.rename(versions / f"step-copied-{uuid.uuid4().hex[:8]}")
         fresh.replace(link)
         sync(self.folder)
-        _sweep(versions, stamp.step, [old for old in versions.glob("step-*") if _time_of(old) < stamp.time])
+        _sweep(versions, stamp.step, [old for old in versions.glob("step-*") if _is_older(old, stamp)])
 
     def keep_newest(self, name: str) -> None:
-        """Copies the newest checkpoint to a named one, which later commits leave alone. Raises OSError."""
+        """Copies the newest checkpoint to a named one, which later commits leave alone. Raises OSError or Error."""
         if (found := self._whole_from(0)) is not None:
             manifest = read_manifest(found[1])
             contents = {file: _chunks_of(found[1] / file) for file in manifest.files}
@@ -143,9 +148,10 @@ class Store:
 
 def _newest_first(folder: Path) -> list[tuple[int, Path]]:
     try:
-        matches = [match for entry in folder.iterdir() if (match := _COMMITTED.fullmatch(entry.name))]
+        entries = reread(folder, lambda: list(folder.iterdir()))
     except FileNotFoundError:
         return []
+    matches = [match for entry in entries if (match := _COMMITTED.fullmatch(entry.name))]
     matches.sort(key=lambda match: (int(match[1]), int(match[2])), reverse=True)
     return [(int(match[1]), folder / match[0]) for match in matches]
 
@@ -170,6 +176,13 @@ def _time_of(folder: Path) -> float:
         return read_manifest(folder).time
     except Damaged:
         return 0.0
+
+
+def _is_older(folder: Path, stamp: Stamp) -> bool:
+    try:
+        return _time_of(folder) < stamp.time
+    except Unreadable:  # in doubt it stays
+        return False
 
 
 def _write(target: Path, stamp: Stamp, contents: Contents) -> None:
@@ -216,5 +229,6 @@ def _sweep(parent: Path, step: int, outdated: list[Path]) -> None:
 
 
 def _discard(folder: Path) -> None:
+    pulse.beat()
     with contextlib.suppress(OSError):  # another agent was first
         shutil.rmtree(folder.rename(folder.with_name(f".tmp-0-{uuid.uuid4().hex}")))

@@ -3,20 +3,34 @@
 import contextlib
 import hashlib
 import os
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
+from ddpjob.storage import pulse
 from ddpjob.storage.manifest import FileRecord
+
+# One sync of a whole large file would look like a volume that has stopped. So a file is synced in parts, which grow
+# for as long as the volume takes them quickly.
+_FIRST_PART_BYTES = 16 * 2**20
+_QUICK_SECONDS = 0.5
 
 
 def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> FileRecord:
-    digest = hashlib.sha256()
+    digest, part_bytes, unsynced = hashlib.sha256(), _FIRST_PART_BYTES, 0
     with path.open("xb") as file:
         for chunk in chunks:
             digest.update(chunk)
-            file.write(chunk)
+            unsynced += file.write(chunk)
+            pulse.beat()
+            if unsynced >= part_bytes:
+                started = time.monotonic()
+                os.fsync(file.fileno())
+                is_quick = time.monotonic() < started + _QUICK_SECONDS
+                part_bytes, unsynced = 4 * part_bytes if is_quick else part_bytes, 0
         file.flush()
         os.fsync(file.fileno())
+        pulse.beat()
         return FileRecord(file.tell(), digest.hexdigest())
 
 

@@ -1,10 +1,15 @@
 """Commits to a store, and remembers how that went."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from ddpjob.errors import Error
 from ddpjob.storage.store import Contents, Stamp, Store
 from ddpjob.wire.protocol import Checkpoint
+
+
+def silence_at(folder: Path) -> str:
+    return f"the volume does not answer at {folder}, so nothing is committed until it does. Check its server and mount."
 
 
 class Volume:
@@ -15,6 +20,8 @@ class Volume:
         self.warn = warn
         self.last: Checkpoint | None = None
         self.problem: str | None = None
+        # The last commit with no name has failed.
+        self.is_behind = False
 
     def write(self, stamp: Stamp, contents: Contents, name: str | None = None) -> None:
         try:
@@ -23,11 +30,15 @@ class Volume:
                 return
             step, folder = self.store.commit(stamp, contents)
             self.last = Checkpoint(step, str(folder))
-            self.problem = None
+            self.problem, self.is_behind = None, False
         except (OSError, Error) as error:
-            self.problem = (
+            advice = "Earlier checkpoints are intact. Free some space on the volume, or make it writable."
+            cause = f"{error.strerror}. {advice}" if isinstance(error, OSError) else error
+            problem = (
                 f"the checkpoint {f'{name!r} ' if name else ''}of step {stamp.step} could not be written to "
-                f"{self.store.folder}: {getattr(error, 'strerror', error)}. Earlier checkpoints are intact. "
-                "Free some space on the volume, or make it writable."
+                f"{self.store.folder}: {cause}"
             )
-            self.warn(self.problem)
+            is_news, self.problem = problem != self.problem, problem
+            self.is_behind |= name is None
+            if is_news:  # a planned stop tries the same commit again and again
+                self.warn(problem)

@@ -204,6 +204,10 @@ class AgentState:
     committing: bool = False
     checkpoint: Checkpoint | None = None
     checkpoint_problem: str | None = None
+    # silent: it leaves calls unanswered, and `checkpoint_problem` says so. blocks: the node gets no further either.
+    volume: Literal["answers", "silent", "blocks"] = "answers"
+    # No worker is left, and the volume has refused the snapshot of this step. The agent keeps trying to commit it.
+    unsaved_step: int | None = None
     # Why this node can never run the job.
     setup_problem: str | None = None
 

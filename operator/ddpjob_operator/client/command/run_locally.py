@@ -18,6 +18,7 @@ from ddpjob_operator.client.command.view import has_terminal, open_view
 from ddpjob_operator.client.log_lines import lines_of
 from ddpjob_operator.client.request import name_from, stem_of, with_field
 from ddpjob_operator.errors import Error
+from ddpjob_operator.lifecycle import storage_waits
 from ddpjob_operator.lifecycle.situation import Event
 from ddpjob_operator.local import claims, machine
 from ddpjob_operator.local.runner import LocalJob
@@ -125,10 +126,11 @@ async def _run_until_stopped(job: LocalJob, spec: JobSpec, view: PlainView) -> i
     """Returns the signal that stopped the job, if one did."""
     running = asyncio.create_task(job.run())
     received: list[int] = []
+    has_offered = False
 
     def stop(number: int) -> None:
         received.append(number)
-        if received.count(signal.SIGINT) > 1:
+        if number == signal.SIGINT and (received.count(number) > 1 or has_offered):
             running.cancel()
         elif len(received) == 1:
             if number == signal.SIGINT:
@@ -141,6 +143,9 @@ async def _run_until_stopped(job: LocalJob, spec: JobSpec, view: PlainView) -> i
     while not running.done():
         await asyncio.wait([running], timeout=_SHOW_SECONDS)
         view.show_status(spec, job.status)
+        if received and job.status.reason == storage_waits.REASON and not has_offered:
+            has_offered = True
+            view.say("the newest state is not saved yet, and is tried again. Press Ctrl-C to stop without it")
     with contextlib.suppress(asyncio.CancelledError):
         running.result()
     return received[0] if received else 0

@@ -1,6 +1,7 @@
 """A job's status in a few words, for the live view, `describe` and the end of a run."""
 
 from ddpjob_operator.client.command.terminal import duration
+from ddpjob_operator.lifecycle.reporting import what_is_lost
 from ddpjob_operator.spec.job import JobSpec
 from ddpjob_operator.spec.status import Goodput, JobStatus, ProgressRecord, Straggler
 
@@ -58,4 +59,6 @@ def conclusion(status: JobStatus) -> list[str]:
         lines.append(f"last checkpoint: {status.last_checkpoint.path}")
     if status.protection == "Watched" and (status.attempt > 1 or not status.recovery.only_watched):
         lines.append(f"not exact: {status.protection_reason}")
+    if status.phase != "Succeeded" and (lost := what_is_lost(status)):
+        lines.append(f"not saved: {lost}")
     return lines + [f"warning: {each.message}" for each in status.conditions if each.reason == "CheckpointFailed"]

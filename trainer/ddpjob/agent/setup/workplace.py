@@ -27,14 +27,18 @@ def prepare(config: AgentConfig, scratch_dir: Path) -> None:
         requirements.make_environment(scratch_dir / "environment")
     elif config.entry == "command" and shutil.which(config.target) is None:
         raise Error(f"the command {config.target!r} was not found, or is not executable. Check the name and PATH.")
-    if reason := why_no_output_folder(Path(config.output_dir)):
+
+
+def make_output_folder(folder: Path) -> None:
+    """Blocks for as long as the volume does."""
+    if reason := why_no_output_folder(folder):
         raise Error(f"{reason}.")
     try:
-        Path(config.output_dir).mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=config.output_dir).close()
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise Error(
-            f"user {os.getuid()} cannot write to the output folder {config.output_dir}: {error.strerror}. "
+            f"user {os.getuid()} cannot write to the output folder {folder}: {error.strerror}. "
             "Make the volume writable, for example with securityContext.fsGroup in podTemplate."
         ) from None
 

@@ -11,12 +11,14 @@ from ddpjob.agent.output import say
 from ddpjob.agent.spawn import processes
 from ddpjob.agent.watch import blame, nccl_traces
 from ddpjob.agent.watch.worker import JoinedWorker
+from ddpjob.files import within
 from ddpjob.wire.protocol import MAX_MESSAGE_CHARACTERS, Failure
 
 # Unlike SIGUSR1, no script uses them. The first dumps the main thread, and the second all threads.
 DUMP_SIGNALS = (signal.SIGRTMIN + 7, signal.SIGRTMIN + 8)
 
 _DUMP_SECONDS = 1.0
+_WRITE_SECONDS = 1.0
 _WAITING = re.compile(
     r"torch/(distributed|autograd|nn/parallel|cuda)/|ddpjob/(session/(group|replicas|set_saver)|snapshots/peers)\.py"
 )
@@ -64,14 +66,8 @@ def diagnose(
     # The main thread alone comes first: reading the frames of a thread that runs can crash the process.
     main_threads = _stacks(asked, frozen, DUMP_SIGNALS[0], {})
     stacks = main_threads if lives_on else _stacks(asked, set(), DUMP_SIGNALS[1], main_threads)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for rank, stack in stacks.items():
-            (folder / f"rank-{rank}.txt").write_text(stack or "The process did not answer the request for its stack.\n")
-        for rank, trace in traces.items():
-            (folder / f"{nccl_traces.FILE_PREFIX}{rank}").write_bytes(trace.data)
-    except OSError as error:
-        say(f"cannot write the workers' stacks to {folder}: {error.strerror}")
+    if not within(_WRITE_SECONDS, lambda: _store(folder, stacks, traces)):
+        say(f"the workers' stacks will be in {folder} once the volume has taken them")
 
     def suspect(rank: int) -> Failure:
         # Innermost first.
@@ -91,6 +87,17 @@ def diagnose(
         )
 
     return blame.first_of(map(suspect, pids))
+
+
+def _store(folder: Path, stacks: dict[int, str], traces: dict[int, nccl_traces.Trace]) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for rank, stack in stacks.items():
+            (folder / f"rank-{rank}.txt").write_text(stack or "The process did not answer the request for its stack.\n")
+        for rank, trace in traces.items():
+            (folder / f"{nccl_traces.FILE_PREFIX}{rank}").write_bytes(trace.data)
+    except OSError as error:
+        say(f"cannot write the workers' stacks to {folder}: {error.strerror}")
 
 
 def _waits_for_a_peer(frames: list[str]) -> bool:

@@ -1,0 +1,26 @@
+"""Tells a slow volume from one that has stopped: long reads and writes give a beat after each piece."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+# A volume that leaves one call unanswered for this long counts as silent.
+SILENCE_SECONDS = 10.0
+
+_thread = threading.local()
+
+
+def beat() -> None:
+    if (listener := getattr(_thread, "listener", None)) is not None:
+        listener()
+
+
+@contextlib.contextmanager
+def heard_by(listener: Callable[[], None]) -> Iterator[None]:
+    """For this thread's beats. The first comes at once."""
+    _thread.listener = listener
+    try:
+        beat()
+        yield
+    finally:
+        _thread.listener = None

@@ -1,0 +1,44 @@
+"""A read that fails says nothing about the bytes. It is tried again, and never taken for damage."""
+
+import errno
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from ddpjob.errors import Error
+from ddpjob.storage import pulse
+
+Value = TypeVar("Value")
+
+_PAUSES = (0.1, 0.4, 1.5, 3.0, 5.0)
+# With these the volume has answered: no such file is there.
+_MISSING = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
+
+
+class Unreadable(Error):
+    """What is on the volume may well be whole."""
+
+
+def is_missing(error: OSError) -> bool:
+    return error.errno in _MISSING
+
+
+def reread(path: Path, read: Callable[[], Value]) -> Value:
+    """Raises Unreadable, or the OSError for a file that is missing. `read` must open the file anew, for ESTALE."""
+    pauses = iter(_PAUSES)
+    while True:
+        try:
+            return read()
+        except OSError as error:
+            if is_missing(error):
+                raise
+            if isinstance(error, PermissionError):
+                raise Unreadable(f"{path} cannot be read: {error.strerror}. Let the job's user read it.") from None
+            if (pause := next(pauses, None)) is None:
+                raise Unreadable(
+                    f"{path} cannot be read: {error.strerror}, also after {sum(_PAUSES):.0f} s of trying. "
+                    "It was left as it is. Check the volume, and then try again."
+                ) from None
+        pulse.beat()
+        time.sleep(pause)
