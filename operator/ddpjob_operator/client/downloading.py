@@ -11,6 +11,7 @@ from typing import TypedDict
 from rich import progress
 from rich.console import Console
 
+import ddpjob.errors
 from ddpjob.storage.manifest import (
     FROZEN_FOLDER,
     FROZEN_LIST,
@@ -169,7 +170,7 @@ class _Download:
             self._target.write(note, [])
 
     def _checked(self, source: str, folder: Target, name: str, record: FileRecord) -> None:
-        with contextlib.suppress(Damaged):
+        with contextlib.suppress(Damaged, ddpjob.errors.Error):  # our own copy is of no use, so it is replaced
             if (path := folder.path(name)).exists():
                 check_file(path, record, name)
                 self._bar.advance(self._task, record.size)

@@ -44,10 +44,10 @@ def select(
         patterns += [file.link for name, file in plain.items() if file.link and _matches(name, patterns)]
         plain = {name: file for name, file in plain.items() if _matches(name, patterns)}
 
-    wanted = [each for each in stored if not patterns or _matches(each.usual_path, patterns)]
-    asked_for = [each for each in wanted if each.usual_path in patterns or (each.step == step and not each.name)]
+    asked_for = [each for each in stored if each.usual_path in patterns or (each.step == step and not each.name)]
+    wanted = [each for each in stored if not patterns or each in asked_for or _matches(each.usual_path, patterns)]
     if step is not None and not any(each.step == step for each in asked_for):
-        steps = sorted({each.step for each in wanted if not each.name and each.state in ("complete", "set aside")})
+        steps = sorted({each.step for each in stored if not each.name and each.state in ("complete", "set aside")})
         raise Error(f"there is no checkpoint of step {step}. The steps are: {', '.join(map(str, steps)) or 'none'}")
     groups: dict[tuple[str, str], list[StoredCheckpoint]] = {}
     for each in wanted:
