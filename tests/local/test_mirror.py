@@ -61,6 +61,27 @@ def test_changes_and_deletions_follow_and_never_undo_a_nodes_own_change(nodes):
     assert not (second.folder / "old").exists()
 
 
+def test_a_file_may_become_a_folder(nodes):
+    first, second = nodes
+    first.write("model", "1")
+    first.push()
+    second.pull()
+    (first.folder / "model").unlink()
+    first.write("model/weights", "2")
+    first.push()
+    assert second.pull() == {"model/weights": "2"}
+
+
+def test_a_node_neither_sends_nor_keeps_its_own_version_of_rank_0s_file(nodes):
+    first, second = nodes
+    first.write("train.log", "rank 0")
+    first.push()
+    second.write("train.log", "rank 1")
+    second.mirror.push(is_urgent=True, left_out=["train.log"])
+    second.mirror.pull(foreign=["train.log"])
+    assert second.pull() == first.pull() == {"train.log": "rank 0"}
+
+
 def test_a_file_that_is_being_written_does_not_replace_the_whole_one_but_a_log_does(nodes):
     first, second = nodes
     first.write("model.pt", "whole")

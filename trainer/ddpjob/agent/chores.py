@@ -6,6 +6,9 @@ from collections.abc import Callable
 
 from ddpjob.errors import Error
 
+# Rounds that cost much, as a look at a hundred thousand files does, come less often.
+_SHARE_OF_A_CORE, _MOST_SECONDS = 0.05, 20.0
+
 
 class Chore:
     def __init__(self, name: str, work: Callable[[bool], None], seconds: float, on_change: Callable[[], None]) -> None:
@@ -45,6 +48,7 @@ class Chore:
     def _serve(self) -> None:
         while True:
             ticket, self._began_at = self._asked, time.monotonic()
+            used = time.thread_time()
             try:
                 self._work(ticket > self._done)
             except (OSError, Error) as error:
@@ -59,4 +63,5 @@ class Chore:
             if is_news:
                 self._on_change()
             with self._news:
-                self._news.wait_for(lambda: self._asked > self._done, self._seconds)
+                pause = min(_MOST_SECONDS, max(self._seconds, (time.thread_time() - used) / _SHARE_OF_A_CORE))
+                self._news.wait_for(lambda: self._asked > self._done, pause)

@@ -72,7 +72,7 @@ class ToBucket(Mirroring):
         self._restoring = scratch_dir / RESTORING_FILE
         self._restoring.touch()
         self._started_at = time.monotonic()
-        self._is_checked = self._is_restored = self._is_first = self._ran_alone = False
+        self._is_checked = self._is_restored = self._is_first = self._has_rank_0_files = self._ran_alone = False
         self._attempt = self._pulled_for = self._cleaned_for = 0
         # Until then a restart waits for the files.
         self._patient_until = float("inf")
@@ -157,10 +157,13 @@ class ToBucket(Mirroring):
         if (name := self._mirror.sending) is not None:
             self._abort_uploads(self._bucket, name)
             self._mirror.sending = None
-        self._mirror.push(is_urgent, left_out=() if self._is_first else _RANK_0_FILES)
+        foreign = () if self._has_rank_0_files else _RANK_0_FILES
+        self._mirror.push(is_urgent, left_out=foreign)
         if self._pulled_for != (attempt := self._attempt):
-            self._mirror.pull(lambda name: self._pulled_for == attempt or self._is_not_fetched(name))
+            self._mirror.pull(lambda name: self._pulled_for == attempt or self._is_not_fetched(name), foreign)
             self._pulled_for = attempt
+        if attempt:
+            self._has_rank_0_files = self._is_first
 
     def _is_not_fetched(self, name: str) -> bool:
         return name.startswith("logs/")

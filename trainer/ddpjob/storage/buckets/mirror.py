@@ -10,7 +10,7 @@ import re
 import signal
 import stat
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -25,6 +25,7 @@ _LOG = re.compile(r"\.(log|jsonl|csv|txt|out|err)$|tfevents")
 _LOG_SECONDS, _LOG_BYTES_PER_SECOND = 5.0, 2**20
 # The attribute with a file's time of change, by which a script may find its newest checkpoint.
 _CHANGED = "ddpjobmtime"
+_MAX_NAME_BYTES = 1024
 
 
 class _Look(NamedTuple):
@@ -84,7 +85,9 @@ class Mirror:
     def push(self, is_urgent: bool, left_out: Collection[str] = ()) -> None:
         """Unless it `is_urgent`, a log that has grown waits for its turn. `left_out` are the names of files."""
         found = dict(self._files())
-        is_complete = True
+        gone, is_complete = [name for name in self._copies.keys() - found.keys() if not self._is_file(name)], True
+        # Some servers cannot hold a file and a folder of one name.
+        self._delete(name for name in gone if self._is_in_the_way(name))
         # In the order of writing, so that a file never arrives before one that it may refer to.
         for name, look in sorted(found.items(), key=lambda item: item[1]):
             copy = self._copies.get(name)
@@ -100,18 +103,16 @@ class Mirror:
             except PermissionError as error:
                 self._leave_out(name, error.strerror or "")
         # Last, and only if all is sent: a script deletes an old checkpoint once it has a new one.
-        for name in self._copies.keys() - found.keys() if is_complete else ():
-            if not (self._folder / name).exists():
-                self._bucket.delete([name])
-                del self._copies[name]
+        self._delete(name for name in gone if is_complete and name in self._copies)
 
-    def pull(self, left_out: Callable[[str], object] = lambda _: False) -> None:
-        """A file that has changed here since it was last sent stays as it is."""
+    def pull(self, left_out: Callable[[str], object] = lambda _: False, foreign: Collection[str] = ()) -> None:
+        """A file that has changed here since it was last sent stays as it is, unless its name is among `foreign`."""
         objects = {name: entry for name, entry in self._bucket.list().items() if is_mirrored(name)}
         local = dict(self._files())
 
         def is_untouched(name: str) -> bool:
-            return local.get(name) == (self._copies[name].look if name in self._copies else None)
+            sent = self._copies[name].look if name in self._copies else None
+            return local.get(name) == sent or name.rpartition("/")[2] in foreign
 
         for name in filter(is_untouched, self._copies.keys() - objects.keys()):
             self._remove(self._folder / name)
@@ -123,7 +124,7 @@ class Mirror:
             # Some tools store an empty object for each folder.
             if not entry.size and any(other.startswith(f"{name}/") for other in objects):
                 continue
-            with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+            with contextlib.suppress(FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError):
                 download(self._bucket, name, entry, path)
                 self._copies[name] = _Copy(_Look.of(path.stat()), entry.version, time.monotonic())
 
@@ -137,7 +138,7 @@ class Mirror:
             for link in (prefix + each for each in folders if (here / each).is_symlink() and here not in stores):
                 self._leave_out(link, "it is a link to a folder")
             for name in filter(is_mirrored, (prefix + file for file in files)):
-                if not name.isprintable():
+                if not name.isprintable() or len((self._bucket.prefix + name).encode()) > _MAX_NAME_BYTES:
                     self._leave_out(ascii(name), "an object cannot have that name")
                     continue
                 with contextlib.suppress(OSError):
@@ -170,6 +171,17 @@ class Mirror:
                     raise _Changed from None
                 raise
             self._copies[name], self.sending = _Copy(look, version, time.monotonic()), None
+
+    def _is_file(self, name: str) -> bool:
+        return os.path.isfile(self._folder / name)  # noqa: PTH113  # which, unlike Path's, never raises
+
+    def _is_in_the_way(self, name: str) -> bool:
+        return (self._folder / name).is_dir() or any(self._is_file(str(parent)) for parent in Path(name).parents)
+
+    def _delete(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._bucket.delete([name])
+            del self._copies[name]
 
     def _remove(self, path: Path) -> None:
         """With the folders that this leaves empty, since a script may take an empty one for its newest checkpoint."""
