@@ -17,6 +17,8 @@ from ddpjob.storage.buckets.client import Bucket
 from ddpjob.storage.store import Stamp, Store
 from ddpjob.wire.settings import JobSettings
 from ddpjob_operator import Error, LocalClient
+from ddpjob_operator.client.checkpoints import checkpoints_in
+from ddpjob_operator.client.outputs import output_at
 from support.local import TRAINEE
 from support.trainee import Trainee, assert_same_bits
 from support.waiting import wait_for
@@ -27,7 +29,7 @@ LOG = logging.getLogger(__name__)
 
 class OnVolume:
     def __init__(self, folder):
-        self.folder = folder
+        self.folder = self.place = folder
         self.settings = JobSettings(output_dir=str(folder), job_id="job")
 
     def commit(self, step, name=None, run="."):
@@ -50,6 +52,7 @@ class OnVolume:
 class InBucket(OnVolume):
     def __init__(self, folder, uri):
         super().__init__(folder / "writer")
+        self.place = uri
         self.bucket, self._nodes = Bucket(uri), (folder / f"node-{number}" for number in range(9))
 
     def commit(self, step, name=None, run="."):
@@ -88,6 +91,8 @@ def test_later_checkpoints_are_set_aside_once_and_never_deleted(output):
 
     output.go_back(20)
     assert (output.counting(), states()) == ({None: 20, "call-1": 15}, 5)
+    listed = checkpoints_in(output_at(output.place))
+    assert sorted(each.step for each in listed if each.state == "set aside") == [25, 30]
     for step in range(41, 51):
         output.commit(step)
     output.go_back(20)  # as after a fault that came before the operator had heard of any step

@@ -168,7 +168,7 @@ def test_a_job_that_goes_back_ends_in_the_same_bits(tmp_path, set_up, step):
     assert f"resuming at step {step} " in job.log()
     assert_same(results_in(tmp_path, 1), undisturbed)
     if "resumes_itself" in set_up:
-        with pytest.raises(ddpjob.Error, match=r"resumes from the later .* learning_rate was"):
+        with pytest.raises(ddpjob.Error, match=r"resumes from the later .*learning_rate was"):
             job.run(**back, DDPJOB_JOB_ID="third", LEARNING_RATE=0.02)
 
 

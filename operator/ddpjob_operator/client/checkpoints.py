@@ -15,7 +15,8 @@ State = Literal["complete", "unfinished", "damaged", "set aside"]
 
 _FILE = re.compile(
     r"(?P<path>(?P<run>(?:[^/]+/)*?)checkpoints/(?:named/(?P<name>[^/]+)/)?"
-    r"(?P<mark>damaged-|set-aside-)?step-(?P<step>\d{1,18})-a(?P<attempt>\d{1,18})(?:-[0-9a-f]+)*)/(?P<file>[^/]+)"
+    r"(?P<mark>damaged-|set-aside-)?step-(?P<step>\d{1,18})-a(?P<attempt>\d{1,18})"
+    r"(?(mark)[^/]*|(?:-[0-9a-f]+)*))/(?P<file>[^/]+)"
 )
 
 
