@@ -11,11 +11,13 @@ import zipfile
 import pytest
 import yaml
 
+from ddpjob import load_weights
 from ddpjob_operator import JobFailed
 from support.cluster import ENVIRONMENT, VOLUME, ClusterJob, client, get, kubectl
 from support.line import fit_and_check
 from support.local import DDPJOB, write_script
 from support.plain import AWKWARD_ARGUMENTS
+from support.trainee import assert_same_bits
 from support.waiting import wait_for
 
 SCRIPT = """
@@ -125,14 +127,16 @@ def test_a_project_is_submitted_followed_scaled_suspended_resumed_and_deleted(pr
     wait_for(lambda: not kubectl("get", "pods,configmaps", "-l", "ddpjob.dev/job=mine"), "all to go", interval=1)
 
 
-def test_fit_learns_a_line_in_an_image_with_only_torch_and_raises_a_workers_error(torch_image):
+def test_fit_learns_a_line_in_an_image_with_only_torch_and_raises_a_workers_error(torch_image, tmp_path):
     class InThatImage:
         logs = client().logs
 
         def fit(self, train, **options):
             return client().fit(train, image=torch_image, **options)
 
-    assert (VOLUME / fit_and_check(InThatImage()).checkpoint / "manifest.json").exists()
+    result = fit_and_check(InThatImage())
+    client().delete(result.job.name)
+    assert_same_bits(load_weights(result.download(tmp_path)), load_weights(VOLUME / result.checkpoint))
 
     def explode(config):
         raise KeyError(config["column"])

@@ -53,6 +53,14 @@ BAD_SPECS = {
         {"script": "a.py", "checkpoint": {"path": "a/../../b"}},
         ["spec.checkpoint.path: Invalid value", "must stay on the volume"],
     ),
+    "a URI that climbs": (
+        {"script": "a.py", "checkpoint": {"uri": "s3://bucket/a/../b"}},
+        ["spec.checkpoint.uri: Invalid value", "must be s3://bucket/folder"],
+    ),
+    "a URI and a claim": (
+        {"script": "a.py", "checkpoint": {"uri": "s3://bucket/a", "claimName": "c"}},
+        ["spec.checkpoint.uri: Invalid value", "cannot go with checkpoint.claimName"],
+    ),
     "an absolute initFrom": (
         {"script": "a.py", "checkpoint": {"initFrom": "/etc"}},
         ["spec.checkpoint.initFrom: Invalid value", "must stay on the volume"],

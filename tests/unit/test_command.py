@@ -43,6 +43,17 @@ def test_a_dry_run_prints_a_manifest_with_the_arguments_as_typed(ddpjob):
     assert "would ship 1 file(s)" in said
 
 
+def test_a_uri_as_output_path_takes_the_place_of_a_manifests_claim_and_the_other_way_round(ddpjob):
+    def storage(before, *options):
+        job = json.dumps(manifest({"module": "a", "checkpoint": before}))
+        return json.loads(ddpjob("submit", "-", *options, "--dry-run", "-ojson", given=job)[1])["spec"]["checkpoint"]
+
+    moved = storage({"claimName": "c", "path": "a", "keep": 1}, "--output-path=s3://b/x", "--secret=keys")
+    assert moved == {"uri": "s3://b/x", "secretName": "keys", "keep": 1}
+    assert storage({"uri": "s3://b/x"}, "--claim=c") == {"claimName": "c"}
+    assert storage({"uri": "s3://b/x"}, "--output-path=a") == {"uri": "s3://b/x", "path": "a"}
+
+
 def test_submit_turns_protect_off_in_a_way_that_yaml_keeps(ddpjob):
     assert yaml.safe_load(ddpjob("submit", "train.py", "--protect", "off", "--dry-run")[1])["spec"]["protect"] == "off"
 
@@ -66,6 +77,8 @@ def test_options_override_a_manifest_whose_script_is_shipped(ddpjob):
         (["train.py", "--name", "My_Job"], 1, "metadata.name"),
         (["train.py", "-r", "requirements.txt"], 1, "the requirements file 'requirements.txt' is not a file"),
         (["train.py", "-e", "NO_SUCH_VARIABLE"], 2, "is not set in this shell"),
+        (["train.py", "--output-path", "https://b/x"], 1, "is not a bucket's URI"),
+        (["train.py", "--output-path", "s3://b/x", "--claim", "c"], 1, "Leave out one of them"),
         (["train.py", "--code", "nowhere"], 1, "is not a folder"),
         ([__file__], 1, "is outside"),
         (["ignored.py"], 1, "would not be shipped"),

@@ -1,7 +1,9 @@
+import json
 from datetime import datetime, timezone
 
 import pytest
 
+from ddpjob.wire import protocol
 from ddpjob_operator.cluster import observe, pods
 from ddpjob_operator.cluster.settings import JobDefaults, Settings
 from ddpjob_operator.cluster.template import BadTemplate
@@ -40,6 +42,43 @@ def test_only_a_users_image_gets_the_init_container(render):
     assert render()["spec"]["initContainers"] == []
     (init,) = render(image="mine:1")["spec"]["initContainers"]
     assert (init["name"], init["image"]) == ("ddpjob-init", "operator:1")
+
+
+def config_of(pod):
+    return json.loads(by_name(pod["spec"]["containers"][0]["env"])[protocol.CONFIG_VARIABLE]["value"])
+
+
+def test_a_job_with_a_bucket_writes_to_the_same_local_folder_as_any_other(render):
+    first = render(checkpoint={"uri": "s3://b/runs/", "path": "a", "secretName": "keys"})
+    later = render(JobStatus(output_path="gs://c", attempt=2), checkpoint={"uri": "gs://c"})
+    seen = [[config_of(pod)[key] for key in ("output_dir", "output_uri", "has_run")] for pod in (first, later)]
+    assert seen == [["/ddpjob/volume/output", "s3://b/runs/a", False], ["/ddpjob/volume/output", "gs://c", True]]
+    assert first["spec"]["containers"][0]["envFrom"] == [{"secretRef": {"name": "keys"}}]
+    assert "emptyDir" in by_name(first["spec"]["volumes"])["ddpjob-volume"]
+
+
+@pytest.mark.parametrize(
+    ("storage", "given", "source"),
+    [
+        ({"claimName": "c"}, "old/model.pt", "/ddpjob/volume/old/model.pt"),
+        ({"claimName": "c"}, "s3://b/old", "s3://b/old"),
+        ({"uri": "s3://b/runs/", "path": "new"}, "./old/", "s3://b/runs/old"),
+        ({"uri": "s3://b/runs"}, "gs://c/old", "gs://c/old"),
+    ],
+)
+def test_init_from_is_a_uri_or_begins_where_path_does(render, storage, given, source):
+    assert config_of(render(checkpoint={**storage, "initFrom": given}))["init_from"] == source
+
+
+def test_a_secret_is_missing_only_after_it_had_time_to_arrive():
+    def pod(started):
+        waiting = {"reason": "CreateContainerConfigError", "message": 'secret "keys" not found'}
+        status = {"startTime": started, "containerStatuses": [{"name": "trainer", "state": {"waiting": waiting}}]}
+        return {"metadata": {"namespace": "team"}, "status": status}
+
+    assert "Create it in the namespace team" in observe.missing_secret(pod("2026-01-01T00:00:00Z"), "keys", NOW)
+    assert observe.missing_secret(pod("2026-01-01T00:00:55Z"), "keys", NOW) is None
+    assert observe.missing_secret(pod("2026-01-01T00:00:00Z"), "another", NOW) is None
 
 
 def test_a_template_is_merged_by_name_and_cannot_break_what_the_job_needs(render):

@@ -22,7 +22,8 @@ DATA, END, FAILURE = "data", "end", "failure"
 
 _CHUNK_BYTES = 2**20
 _SOCKET = "\0ddpjob-reader"
-_IDLE_SECONDS = 600
+# How long the pod waits for its client to connect, and then for each request.
+_CONNECT_SECONDS, _IDLE_SECONDS = 60, 600
 # The attribute in which the agent's mirror keeps a file's time of change.
 _CHANGED = "ddpjobmtime"
 
@@ -135,7 +136,7 @@ def _main() -> None:
         else:
             own.bind(_SOCKET)
             own.listen()
-            own.settimeout(_IDLE_SECONDS)
+            own.settimeout(_CONNECT_SECONDS)
             own.accept()[0].recv(1)
 
 
