@@ -12,7 +12,7 @@ from support.local import TRAINEE
 from support.waiting import wait_for
 
 ENDLESS = ["--pace", "0.02", "--epochs", "10000"]
-SOON = {"storageTimeoutSeconds": 2}
+SOON = {"storageTimeoutSeconds": 1}
 
 
 class Volume:
@@ -72,6 +72,13 @@ def test_a_last_commit_that_is_stuck_fails_the_job(start, volume):
     run = start(script=TRAINEE, args=["--epochs", "1"], failurePolicy=SOON, env=volume.env)
     status = run.ends(1, seconds=60)
     assert (status["reason"], status["attempt"], condition(run)) == ("StorageTimeout", 1, "False")
+
+
+def test_a_resume_that_is_stuck_in_one_file_fails_the_job(start, volume, tmp_path):
+    (tmp_path / "out/checkpoints/step-5-a1").mkdir(parents=True)
+    os.mkfifo(tmp_path / "out/checkpoints/step-5-a1/manifest.json")
+    status = start(script=TRAINEE, failurePolicy=SOON, env=volume.env).ends(1, seconds=60)
+    assert (status["reason"], status["attempt"]) == ("StorageTimeout", 1)
 
 
 def test_a_new_node_whose_volume_blocks_says_so(start, volume, tmp_path):

@@ -944,6 +944,9 @@ spec:
                       saver:
                         type: string
                         description: The pod that saves at a planned stop.
+                      problem:
+                        type: string
+                        description: For StorageTimeout, what the job has waited for.
                       killChecks:
                         type: integer
                         description: How often, at least 10 s apart, the operator has found the kill unfinished.

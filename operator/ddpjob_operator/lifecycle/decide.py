@@ -105,8 +105,7 @@ def _between_attempts(situation: Situation) -> None:
         if situation.spec.suspend and wait.holds_state and not is_overdue:
             return
         if is_overdue and not situation.spec.suspend:
-            limit = situation.spec.failure_policy.storage_timeout_seconds
-            situation.finish("Failed", "StorageTimeout", f"{wait.problem} (storageTimeoutSeconds is {limit})")
+            storage_waits.give_up(situation, wait.problem)
             return
     if situation.spec.suspend or roster.needs_new_group(situation):
         roster.disband(situation)

@@ -37,6 +37,8 @@ def advance(situation: Situation, attempt: AttemptRecord) -> None:
             history.close_attempt(situation, ending.planned or "Hung")
         restarts.judge(situation, attempt, fault)
         situation.status.current_attempt, situation.status.nodes = None, 0
+        if ending.problem is not None and not situation.status.is_final:  # the kill itself may have ended the wait
+            storage_waits.give_up(situation, ending.problem)
         if fault is not None and fault.record.reason == "ECCError" and not situation.status.is_final:
             roster.move_away(situation, fault.record)
         for member in attempt.members:
@@ -97,8 +99,8 @@ def _begin(situation: Situation) -> Ending | None:
         return _planned_stop(situation, "DeadlineExceeded")
     if situation.spec.suspend:
         return _planned_stop(situation, "Suspending")
-    if storage_waits.is_overdue(situation):
-        return Ending(step="kill", since=situation.time, planned="StorageTimeout")
+    if storage_waits.is_overdue(situation) and (wait := storage_waits.current(situation)):
+        return Ending(step="kill", since=situation.time, planned="StorageTimeout", problem=wait.problem)
     return _planned_stop(situation, "Resizing") if opening.should_resize(situation) else None
 
 

@@ -40,6 +40,11 @@ def is_overdue(situation: Situation) -> bool:
     return since is not None and 0 < limit <= situation.seconds_since(since)
 
 
+def give_up(situation: Situation, problem: str) -> None:
+    limit = situation.spec.failure_policy.storage_timeout_seconds
+    situation.finish("Failed", "StorageTimeout", f"{problem} (storageTimeoutSeconds is {limit})")
+
+
 def explain(situation: Situation) -> bool:
     """True if the job is waiting for storage."""
     status, wait = situation.status, current(situation)

@@ -172,6 +172,8 @@ class Ending(Record):
     """The reason for a planned stop."""
     saver: str | None = None
     """The pod that saves at a planned stop."""
+    problem: str | None = None
+    """For StorageTimeout, what the job has waited for."""
     kill_checks: int = 0
     """How often, at least 10 s apart, the operator has found the kill unfinished."""
     checked: datetime | None = None

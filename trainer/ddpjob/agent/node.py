@@ -181,6 +181,7 @@ class Agent:
         if not self._wrapped_up and (succeeded or not attempt.busy):
             self._wrapped_up = True
             self._service.recorder.flush()
+            self._service.forget_reads()
             self._mirroring.end_attempt(attempt.resumes)
             self._owes_flush = True
             if not succeeded or 0 in attempt.joined:

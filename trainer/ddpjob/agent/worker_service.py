@@ -53,13 +53,18 @@ class WorkerService:
     @property
     def silence(self) -> str | None:
         """Set while the volume leaves calls unanswered."""
-        return silence_at(self._watch.folder) if self._watch.is_silent or self.committer.is_stuck else None
+        is_silent = self._watch.is_silent or self.committer.is_stuck or self.committer.slots[0].has_stuck_read
+        return silence_at(self._watch.folder) if is_silent else None
 
     @property
     def unsaved_step(self) -> int | None:
         """Ask only while no worker is writing."""
         step = self.committer.refused_step
         return None if step is None else self._steps_before + step
+
+    def forget_reads(self) -> None:
+        """A worker may have been killed in one."""
+        self.committer.slots[0].note_read(moves=False)
 
     def retry_commit(self) -> None:
         """Call only while no worker is writing."""

@@ -18,6 +18,7 @@ from ddpjob.state.capture import FIRST_CALL, REGISTERED_FILE
 from ddpjob.state.cursor import Cursor
 from ddpjob.state.keys import Key
 from ddpjob.state.rank_part import RankPart
+from ddpjob.storage import pulse
 from ddpjob.storage.manifest import (
     FROZEN_LIST,
     STATE_FILE,
@@ -124,6 +125,11 @@ def files_of(folder: Path, manifest: Manifest) -> Files:
 
 def find(group: Group, slots: Sequence[Slot], store: Store, log: logging.Logger) -> Stored | None:
     """Collective. A slot or a checkpoint is whole only with every rank's part, so what this finds is complete."""
+    with pulse.reads_heard_by(slots[0].note_read if slots else lambda _: None):
+        return _find(group, slots, store, log)
+
+
+def _find(group: Group, slots: Sequence[Slot], store: Store, log: logging.Logger) -> Stored | None:
     slot = newest(slots)
     stamps = group.exchange(slot and slot.label.stamp)
     steps = [-1 if stamp is None else stamp.step for stamp in stamps]
@@ -186,7 +192,7 @@ def _find_without_snapshot(
 ) -> Stored:
     if group.is_main:
         log.warning("skipping %s: %s", snapshot, damage)
-    if (stored := find(group, [], store, log)) is None:
+    if (stored := _find(group, [], store, log)) is None:
         raise Error(
             f"{snapshot} is damaged, and there is no checkpoint: {damage}. "
             "Restore that file from a backup, or start the job anew."

@@ -23,9 +23,10 @@ HEADER_BYTES = 2**20
 
 _STATE, _PIN_FOR_STEP, _PIN_FOR_NAMES, _LABEL = 0, 1, 2, 8
 _LENGTH = struct.Struct("<I")
-# When the slot's commit last moved, by `time.monotonic`, which all processes of a machine share. 0: there is none.
+# When the slot's commit last moved, and when a resume's read of the volume did. By `time.monotonic`, which all
+# processes of a machine share, or 0 while there is none.
 _MOMENT = struct.Struct("<d")
-_MOVED_AT = HEADER_BYTES - _MOMENT.size
+_COMMIT_MOVED, _READ_MOVED = HEADER_BYTES - _MOMENT.size, HEADER_BYTES - 2 * _MOMENT.size
 
 
 class State(enum.IntEnum):
@@ -82,12 +83,19 @@ class Slot:
     @property
     def is_stuck(self) -> bool:
         """The volume has stopped answering its commit."""
-        moved_at: float = _MOMENT.unpack(os.pread(self.file, _MOMENT.size, _MOVED_AT))[0]
-        return 0 < moved_at < time.monotonic() - pulse.SILENCE_SECONDS
+        return self._is_long_ago(_COMMIT_MOVED)
+
+    @property
+    def has_stuck_read(self) -> bool:
+        return self._is_long_ago(_READ_MOVED)
+
+    def note_read(self, moves: bool) -> None:
+        """Lets the agent see a worker that waits for a checkpoint's file, before any hang rule is armed."""
+        os.pwrite(self.file, _MOMENT.pack(time.monotonic() if moves else 0), _READ_MOVED)
 
     def note_commit(self, moves: bool = True) -> None:
         """With False the commit has ended."""
-        os.pwrite(self.file, _MOMENT.pack(time.monotonic() if moves else 0), _MOVED_AT)
+        os.pwrite(self.file, _MOMENT.pack(time.monotonic() if moves else 0), _COMMIT_MOVED)
 
     def reserve(self, size: int) -> None:
         """Allocates now: shared memory is lazy, and answers a later shortage with SIGBUS."""
@@ -135,6 +143,10 @@ class Slot:
     def _chunks(self, offset: int, size: int) -> Iterator[bytes]:
         for start in range(0, size, CHUNK_BYTES):
             yield os.pread(self.file, min(CHUNK_BYTES, size - start), offset + start)
+
+    def _is_long_ago(self, offset: int) -> bool:
+        moment: float = _MOMENT.unpack(os.pread(self.file, _MOMENT.size, offset))[0]
+        return 0 < moment < time.monotonic() - pulse.SILENCE_SECONDS
 
     def _byte(self, offset: int) -> int:
         return os.pread(self.file, 1, offset)[0]

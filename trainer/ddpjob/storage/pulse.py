@@ -24,3 +24,25 @@ def heard_by(listener: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         _thread.listener = None
+
+
+@contextlib.contextmanager
+def reads_heard_by(listener: Callable[[bool], None]) -> Iterator[None]:
+    """For a thread that does other things between its reads. It is told True for a beat, and False after a read."""
+    _thread.reader = listener
+    try:
+        yield
+    finally:
+        _thread.reader = None
+
+
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
+    if (listener := getattr(_thread, "reader", None)) is None:
+        yield
+        return
+    try:
+        with heard_by(lambda: listener(True)):
+            yield
+    finally:
+        listener(False)

@@ -29,7 +29,8 @@ def reread(path: Path, read: Callable[[], Value]) -> Value:
     pauses = iter(_PAUSES)
     while True:
         try:
-            return read()
+            with pulse.reading():
+                return read()
         except OSError as error:
             if is_missing(error):
                 raise
