@@ -219,7 +219,7 @@ def test_a_terminal_shows_a_progress_bar(tmp_path):
     environment, shown = {**os.environ, "TERM": "xterm"}, b""
     with subprocess.Popen([*COMMAND, "download", "./out", "copy"], cwd=tmp_path, env=environment, stderr=theirs):
         os.close(theirs)
-        with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+        with contextlib.suppress(OSError), os.fdopen(ours, "rb", buffering=0) as terminal:
             while part := terminal.read(4096):
                 shown += part
     assert b"3.0/3.0 MiB" in shown
