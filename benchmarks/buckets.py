@@ -63,7 +63,7 @@ def compare(server: S3, folder: Path, mib: int, repeats: int) -> None:
             bucket, node = Bucket(server.new_uri()), Path(name)
             remote, key = Checkpoints(bucket), f"{bucket.prefix}bare"
             if system == "ddpjob":
-                store = Store(node / "old")
+                store = Store(node / "old", syncs=False)
                 commit = measured(lambda: remote.send(store.commit(Stamp(1, 1, 0.0), slot.contents())[1]))
                 restore = measured(lambda: remote.fetch_newest(node / "new", sys.exit, marks=False))
             else:

@@ -1,5 +1,6 @@
 """Jobs whose output is in a bucket on a real S3 server. Each node has a local folder of its own, as a pod does."""
 
+import io
 import json
 import os
 import signal
@@ -14,7 +15,9 @@ import torch
 import ddpjob
 from ddpjob.storage.buckets.checkpoints import Checkpoints
 from ddpjob.storage.buckets.client import Bucket
+from support.frameworks import FRAMEWORKS, HARNESS, OFFLINE, assert_same, results_in
 from support.local import TRAINEE, parent_of, write_script
+from support.protected import torchrun
 from support.s3 import KEY, READER, SECRET
 from support.trainee import FULL_STORMS, SCRIPTS, assert_same_bits
 from support.waiting import wait_for
@@ -141,6 +144,21 @@ def test_every_node_loads_the_newest_named_checkpoint_and_a_later_job_starts_fro
     start(uri=later, checkpoint={"initFrom": f"{uri}/checkpoints/best"}, **options).succeeds()
     assert_same_bits(ddpjob.load_weights(f"{later}/first.pt"), ddpjob.load_weights(f"{uri}/checkpoints/best"))
     assert len(Bucket(f"{uri}/checkpoints/_frozen").list()) == 1
+
+
+@pytest.mark.timeout(600)
+def test_trainer_ends_with_its_best_model_on_every_node_also_after_all_were_lost(start, s3, tmp_path):
+    uri, script, environment = s3.new_uri(), FRAMEWORKS / "with_trainer.py", {**OFFLINE, "EPOCHS": "2"}
+    uses = ["twice", "best", "keeps_all"]
+    run = start(uri=uri, script=HARNESS, args=["--pace", "0.1", script, *uses], nodes=2, env=environment)
+    wait_for(lambda: Checkpoints(Bucket(uri)).newest_version("call-1"), run.describe, seconds=240, interval=0.2)
+    kill_all_nodes(run)
+    status = run.ends(0, seconds=300)
+    assert (status["attempt"], status["protection"]) == (2, "Exact"), run.describe()
+    torchrun(tmp_path / "plain", script, *uses, **environment)
+    for rank, plain in enumerate(results_in(tmp_path / "plain")):
+        stored = torch.load(io.BytesIO(Bucket(uri).read(f"rank-{rank}.pt")), weights_only=False)
+        assert_same([stored["weights"], stored["outputs"]], [plain["weights"], plain["outputs"]])
 
 
 BAD = {

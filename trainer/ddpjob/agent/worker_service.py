@@ -131,7 +131,7 @@ class WorkerService:
 
     def _store_in(self, folder: Path) -> Store:
         is_mirrored = self._config.output_uri is not None and folder.is_relative_to(self._config.output_dir)
-        return Store(folder, 1 if is_mirrored else self._config.keep)
+        return Store(folder, keep=1, syncs=False) if is_mirrored else Store(folder, self._config.keep)
 
     def _welcome(self, attempt: Attempt, caller: Caller, hello: messages.Hello) -> JoinedWorker:
         counters_file, stack_file = memory_file("ddpjob-counters"), memory_file("ddpjob-stack")

@@ -54,7 +54,12 @@ def _read(source: str | os.PathLike[str], patience: float) -> dict[str, Any]:
 def start_from(source: str, model: torch.nn.Module, group: Group, log: logging.Logger) -> None:
     """Collective."""
     group.decide(0, lambda: weights.load_into(model, _read(source, _FIRST_ANSWER_SECONDS), f"initFrom {source}"))
+    take_rank_0s(model, group)
+    log.info("starting from the weights in %s", source)
+
+
+def take_rank_0s(model: torch.nn.Module, group: Group) -> None:
+    """Collective."""
     for tensor in model.state_dict().values():
         if isinstance(tensor, torch.Tensor):
             group.broadcast(tensor, 0)
-    log.info("starting from the weights in %s", source)

@@ -50,10 +50,12 @@ def check_name(name: str) -> None:
 
 
 class Store:
-    def __init__(self, output_dir: Path, keep: int = 1) -> None:
+    def __init__(self, output_dir: Path, keep: int = 1, syncs: bool = True) -> None:
+        """A folder that ends with its node, since a bucket has the original, gains nothing from `syncs`."""
         self.folder = output_dir / "checkpoints"
         self.frozen = FrozenFolder(self.folder)
         self._keep = keep
+        self._syncs = syncs
 
     def newest_whole(self, warn: Callable[[str], None]) -> tuple[Path, Manifest] | None:
         """None only if there is no checkpoint at all: a run never starts over because of damage.
@@ -103,7 +105,7 @@ class Store:
             return later
         target = self.folder / stamp.folder_name
         try:
-            _write(target, stamp, contents)
+            _write(target, stamp, contents, self._syncs)
         except OSError:
             # Another node may have committed the same or a later step, and swept our unfinished folder away.
             if later := self._whole_from(stamp.step):
@@ -119,7 +121,7 @@ class Store:
         """`checkpoints/<name>` is a link, since a link can be replaced in one move and a folder cannot."""
         link, versions = self.folder / name, self.folder / "named" / name
         target = versions / f"{stamp.folder_name}-{uuid.uuid4().hex[:8]}"
-        _write(target, stamp, contents)
+        _write(target, stamp, contents, self._syncs)
         if _time_of(link) > stamp.time:  # a late commit from an old attempt
             _discard(target)
             return
@@ -185,7 +187,7 @@ def _is_older(folder: Path, stamp: Stamp) -> bool:
         return False
 
 
-def _write(target: Path, stamp: Stamp, contents: Contents) -> None:
+def _write(target: Path, stamp: Stamp, contents: Contents, syncs: bool) -> None:
     if target.exists():
         if _is_whole(stamp.step, target):
             return
@@ -193,16 +195,18 @@ def _write(target: Path, stamp: Stamp, contents: Contents) -> None:
     unfinished = target.with_name(f".tmp-{stamp.step}-{uuid.uuid4().hex}")
     unfinished.mkdir(parents=True)
     try:
-        files = {name: write_file(unfinished / name, chunks) for name, chunks in contents.items()}
+        files = {name: write_file(unfinished / name, chunks, syncs) for name, chunks in contents.items()}
         _check_frozen(unfinished)
         manifest = Manifest(stamp.step, stamp.attempt, stamp.time, files)
-        write_file(unfinished / MANIFEST, [manifest.as_json().encode()])
-        sync(unfinished)
+        write_file(unfinished / MANIFEST, [manifest.as_json().encode()], syncs)
+        if syncs:
+            sync(unfinished)
         unfinished.rename(target)
     except BaseException:
         shutil.rmtree(unfinished, ignore_errors=True)
         raise
-    sync(target.parent)
+    if syncs:
+        sync(target.parent)
 
 
 def _chunks_of(path: Path) -> Iterator[bytes]:

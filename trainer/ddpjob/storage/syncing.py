@@ -16,20 +16,21 @@ _FIRST_PART_BYTES = 16 * 2**20
 _QUICK_SECONDS = 0.5
 
 
-def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> FileRecord:
+def write_file(path: Path, chunks: Iterable[bytes | memoryview], syncs: bool = True) -> FileRecord:
     digest, part_bytes, unsynced = hashlib.sha256(), _FIRST_PART_BYTES, 0
     with path.open("xb") as file:
         for chunk in chunks:
             digest.update(chunk)
             unsynced += file.write(chunk)
             pulse.beat()
-            if unsynced >= part_bytes:
+            if syncs and unsynced >= part_bytes:
                 started = time.monotonic()
                 os.fsync(file.fileno())
                 is_quick = time.monotonic() < started + _QUICK_SECONDS
                 part_bytes, unsynced = 4 * part_bytes if is_quick else part_bytes, 0
         file.flush()
-        os.fsync(file.fileno())
+        if syncs:
+            os.fsync(file.fileno())
         pulse.beat()
         return FileRecord(file.tell(), digest.hexdigest())
 

@@ -23,6 +23,7 @@ from ddpjob.session.session import Session
 from ddpjob.state import randomness
 from ddpjob.state.buffers import Buffers
 from ddpjob.state.keys import Kind
+from ddpjob.wire.settings import JobSettings
 
 # Between two steps the script may evaluate, save or compute metrics, and it cannot tell us how long that takes.
 _BETWEEN_STEPS_SECONDS = 3600
@@ -227,6 +228,12 @@ class Call:
     def note_processes_ended(self) -> None:
         """The framework has ended its loaders' persistent processes, so the next pass starts new ones."""
         self._loaders.forget_processes()
+
+    def share_loaded(self, model: torch.nn.Module) -> None:
+        """After every rank has loaded a file of rank 0's. With a bucket, other nodes do not have it. Collective."""
+        group = self._session.group
+        if JobSettings.from_environment().output_uri is not None and group.size > group.local_size:
+            loading.take_rank_0s(model, group)
 
     def admit(self, reason: str) -> None:
         self._session.admit(reason, is_news=self._session.group.is_main)

@@ -172,6 +172,7 @@ class Training(Patches):
                 "load it. Put output_dir where it outlives a pod, such as under $DDPJOB_OUTPUT_DIR."
             )
         original()
+        self._call.share_loaded(self._trainer.model)
 
 
 def _preceded_by(action: Callable[[], None]) -> Method:

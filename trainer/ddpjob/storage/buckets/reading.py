@@ -78,7 +78,7 @@ class MirroredStore(Store):
     """A worker's store in a folder that its agent mirrors. It commits locally, and resumes from the bucket too."""
 
     def __init__(self, output_dir: Path, uri: str) -> None:
-        super().__init__(output_dir, keep=1)
+        super().__init__(output_dir, keep=1, syncs=False)
         self._uri = uri
 
     def newest_step(self, can_wait: bool = True) -> int | None:
@@ -102,6 +102,10 @@ class MirroredStore(Store):
 
         self._ask(fetch)
         return super().named(name)
+
+    def keep_newest(self, name: str) -> None:
+        self.newest_whole(logging.getLogger("ddpjob").warning)  # another node may have committed it
+        super().keep_newest(name)
 
     def _ask(self, question: Callable[[Checkpoints], T], can_wait: bool = True) -> T:
         bucket = Bucket(self._uri) if can_wait else Bucket(self._uri, _GLANCE_SECONDS)
