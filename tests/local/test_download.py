@@ -21,6 +21,7 @@ from ddpjob.storage.manifest import verify
 from ddpjob.storage.store import Store
 from ddpjob_operator import Error, LocalClient
 from ddpjob_operator.client import reader_script
+from ddpjob_operator.client.checkpoints import checkpoints_in
 from ddpjob_operator.client.command import main
 from ddpjob_operator.client.downloading import download
 from ddpjob_operator.client.outputs import File, Output, output_at
@@ -137,19 +138,33 @@ def test_a_checkpoint_that_was_set_aside_is_listed_and_comes_only_when_asked_for
     assert (steps_in("copy"), verify(next(Path("copy/checkpoints").glob("set-aside-*"))).step) == ([1], 2)
 
 
-def test_a_checkpoint_that_the_job_removes_meanwhile_gives_way_to_its_successor(place, tmp_path):
+@pytest.mark.parametrize("moment", ["manifest.json", "model.safetensors"])
+def test_a_checkpoint_that_the_job_removes_meanwhile_gives_way_to_its_successor(place, tmp_path, moment):
     place.store.commit(1, keep=1)
     output = output_at(place.name)
     read = output.chunks
 
     def read_after_a_commit(name):
-        if name.endswith("model.safetensors"):
+        if name.endswith(moment):
             place.store.commit(2, keep=1)
         return read(name)
 
     output.chunks = read_after_a_commit
     copy = download(lambda: output, tmp_path / "copy")
     assert (steps_in(copy), len(list((copy / "checkpoints").iterdir()))) == ([2], 1)
+
+
+def test_a_listing_finds_the_successor_of_a_checkpoint_that_vanishes_under_it(tmp_path, monkeypatch):
+    store, output, list_folder = OnVolume(tmp_path), output_at(tmp_path), Path.iterdir
+    first = store.commit(1, keep=1)
+
+    def list_after_a_commit(folder):
+        if folder.name == first:
+            store.commit(2, keep=1)
+        return list_folder(folder)
+
+    monkeypatch.setattr(Path, "iterdir", list_after_a_commit)
+    assert [(each.step, each.state) for each in checkpoints_in(output)] == [(2, "complete")]
 
 
 def test_frozen_weights_come_with_their_checkpoint(place, tmp_path):

@@ -13,6 +13,7 @@ from ddpjob_operator.errors import Error
 
 State = Literal["complete", "unfinished", "damaged", "set aside"]
 
+_LOOKS = 5
 _FILE = re.compile(
     r"(?P<path>(?P<run>(?:[^/]+/)*?)checkpoints/(?:named/(?P<name>[^/]+)/)?"
     r"(?P<mark>damaged-|set-aside-)?step-(?P<step>\d{1,18})-a(?P<attempt>\d{1,18})"
@@ -46,14 +47,25 @@ class StoredCheckpoint:
 
 def checkpoints_in(output: Output, files: Mapping[str, File] | None = None) -> list[StoredCheckpoint]:
     """Each run's newest first, and then its named ones, of which only the current version counts."""
-    folders: dict[str, tuple[re.Match[str], dict[str, int]]] = {}
-    for name, file in (output.files() if files is None else files).items():
-        if match := _FILE.fullmatch(name):
-            folders.setdefault(match["path"], (match, {}))[1][match["file"]] = file.size
-    found = [_examine(output, match, sizes) for match, sizes in folders.values()]
+    found = _all_in(output, output.files() if files is None else files)
+    for _ in range(_LOOKS):
+        # One that a running job was just removing looks unfinished, and may have a successor that we have not seen.
+        runs = {each.run for each in found if each.state == "unfinished"}
+        again = [each for run in runs for each in _all_in(output, output.files(f"{run}checkpoints"))]
+        before, found = found, [each for each in found if each.run not in runs] + again
+        if {each.path for each in before} == {each.path for each in found}:
+            break
     versions = sorted(found, key=lambda each: (each.state == "complete", each.manifest.time if each.manifest else 0))
     current = {each.usual_path: each for each in versions}.values()
     return sorted(current, key=lambda each: (each.run, each.name or "", -each.step, -each.attempt))
+
+
+def _all_in(output: Output, files: Mapping[str, File]) -> list[StoredCheckpoint]:
+    folders: dict[str, tuple[re.Match[str], dict[str, int]]] = {}
+    for name, file in files.items():
+        if match := _FILE.fullmatch(name):
+            folders.setdefault(match["path"], (match, {}))[1][match["file"]] = file.size
+    return [_examine(output, match, sizes) for match, sizes in folders.values()]
 
 
 def _examine(output: Output, match: re.Match[str], sizes: dict[str, int]) -> StoredCheckpoint:

@@ -21,6 +21,7 @@ from typing import IO, Any, NamedTuple
 DATA, END, FAILURE = "data", "end", "failure"
 
 _CHUNK_BYTES = 2**20
+_LOOKS = 5
 _SOCKET = "\0ddpjob-reader"
 # How long the pod waits for its client to connect, and then for each request.
 _CONNECT_SECONDS, _IDLE_SECONDS = 60, 600
@@ -41,20 +42,7 @@ class OnDisk:
         self._root = Path(os.path.realpath(folder))
 
     def files(self, folder: str) -> dict[str, File]:
-        found, unread = {}, [self._inside(folder)]
-        while unread:
-            # A running job removes files and folders while we look.
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                for path in list(unread.pop().iterdir()):
-                    with contextlib.suppress(FileNotFoundError):
-                        status, name = path.lstat(), str(path.relative_to(self._root))
-                        if stat.S_ISDIR(status.st_mode) and path.name != "lost+found":
-                            unread.append(path)
-                        elif stat.S_ISLNK(status.st_mode):
-                            found[name] = File(0, "", os.path.relpath(os.path.realpath(path), self._root))
-                        elif stat.S_ISREG(status.st_mode):
-                            found[name] = File(status.st_size, f"{status.st_mtime_ns}-{status.st_size}")
-        return found
+        return dict(self._below(self._inside(folder)))
 
     def chunks(self, name: str) -> Iterator[bytes]:
         if not stat.S_ISREG((path := self._inside(name)).stat().st_mode):
@@ -67,6 +55,27 @@ class OnDisk:
 
     def changed(self, name: str) -> int:
         return self._inside(name).stat().st_mtime_ns
+
+    def _below(self, folder: Path) -> Iterator[tuple[str, File]]:
+        seen: set[Path] = set()
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            # A running job removes a checkpoint while we look, and its successor was not there at our first look.
+            for _ in range(_LOOKS):
+                if not (new := set(folder.iterdir()) - seen):
+                    return
+                seen |= new
+                for path in new:
+                    with contextlib.suppress(FileNotFoundError):
+                        yield from self._at(path)
+
+    def _at(self, path: Path) -> Iterator[tuple[str, File]]:
+        status, name = path.lstat(), str(path.relative_to(self._root))
+        if stat.S_ISDIR(status.st_mode) and path.name != "lost+found":
+            yield from self._below(path)
+        elif stat.S_ISLNK(status.st_mode):
+            yield name, File(0, "", os.path.relpath(os.path.realpath(path), self._root))
+        elif stat.S_ISREG(status.st_mode):
+            yield name, File(status.st_size, f"{status.st_mtime_ns}-{status.st_size}")
 
     def _inside(self, name: str) -> Path:
         if not (path := Path(os.path.realpath(self._root / name))).is_relative_to(self._root):
