@@ -32,7 +32,7 @@ test: install
 # The storms at their full length.
 soak: install
 	DDPJOB_TEST_FULL_STORMS=1 $(BIN)/pytest tests/local/test_recovery.py tests/local/test_protected_scripts.py \
-		tests/local/test_trainer.py tests/local/test_lightning.py tests/local/test_composed_scripts.py \
+		tests/local/test_trainer.py tests/local/test_lightning.py tests/local/test_composed_scripts.py tests/local/test_buckets.py \
 		tests/cluster/test_recovery_on_kind.py tests/cluster/test_frameworks_on_kind.py
 
 # The front ends under the oldest releases that they protect. These go into a folder of their own, in front of .venv's.
@@ -82,6 +82,7 @@ cluster-down:
 bench: install
 	$(BIN)/python benchmarks/command_start.py
 	$(BIN)/python benchmarks/snapshots.py
+	$(BIN)/python benchmarks/buckets.py
 	$(BIN)/python benchmarks/observing.py
 	$(BIN)/python benchmarks/step_cost.py
 	$(BIN)/python benchmarks/replica_check.py

@@ -21,6 +21,10 @@ BAD_SPECS = {
         {"script": "a.py", "failurePolicy": {"maxRestarts": -2}},
         ["spec.failurePolicy.maxRestarts in body should be greater than or equal to 0"],
     ),
+    "too many restarts in a window": (
+        {"script": "a.py", "failurePolicy": {"maxRestarts": 101, "restartWindowSeconds": 60}},
+        ["Invalid value", "100 at most"],
+    ),
     "nothing kept": ({"script": "a.py", "checkpoint": {"keep": 0}}, ["spec.checkpoint.keep in body should be greater"]),
     "minNodes above nodes": (
         {"script": "a.py", "minNodes": 3, "nodes": 2},

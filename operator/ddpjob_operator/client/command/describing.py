@@ -93,7 +93,8 @@ def _facts(job: Job) -> Iterator[tuple[str, str]]:
         yield "Progress", ", ".join([f"step {summary.steps(progress)}", *epoch, *summary.pace(status)])
         if progress.metrics:
             yield "Reported", ", ".join(summary.metrics(progress, 6))
-    yield "Restarts", f"{status.restarts} of {spec.failure_policy.max_restarts}"
+    allowed, window = spec.failure_policy.max_restarts, spec.failure_policy.restart_window_seconds
+    yield "Restarts", f"{status.restarts}{f', and {allowed} may come in {window} s' if window else f' of {allowed}'}"
     if status.goodput is not None:
         yield "Goodput", summary.goodput(status.goodput)
     yield from (("Straggler", summary.straggler(each)) for each in status.stragglers)
