@@ -1,8 +1,10 @@
 """What a retry takes from the old job, and when it is refused."""
 
 import pytest
+from click.testing import CliRunner
 
 from ddpjob_operator import Error
+from ddpjob_operator.client.command.cli import main
 from ddpjob_operator.client.job import Job
 from ddpjob_operator.client.retrying import request_for_retry
 
@@ -53,6 +55,11 @@ def test_what_is_given_replaces_only_that():
         "env": [{"name": "A", "value": "1"}, {"name": "B", "value": "2"}],
     }
     assert retry(changes=more_memory).spec["resources"] == {"limits": {"cpu": 2, "memory": "2Gi"}}
+
+
+def test_memory_in_another_unit_is_refused_before_any_cluster_is_asked():
+    done = CliRunner().invoke(main, ["retry", "train", "--memory", "64GB", "--kubeconfig", "missing"])
+    assert done.exit_code == 2 and "such as 512Mi or 64Gi" in done.output
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """`ddpjob retry`: a new job on the output of one that has stopped."""
 
+import re
 import shlex
 from typing import Any, cast
 
@@ -8,6 +9,13 @@ import click
 from ddpjob_operator.client.command.options import JobName, cluster_options, connect, given_cluster, print_object
 from ddpjob_operator.client.command.start_commands import ScriptCommand, variables_of
 from ddpjob_operator.client.command.terminal import say
+
+
+def _quantity(context: click.Context, option: click.Parameter, given: str | None) -> str | None:
+    """The API server would refuse it only when the first pod is made."""
+    if given is not None and not re.fullmatch(r"\d+(\.\d+)?[MGT]i?", given):
+        raise click.BadParameter(f"{given!r} is no amount of memory. Give one such as 512Mi or 64Gi")
+    return given
 
 
 @click.command(cls=ScriptCommand)
@@ -20,7 +28,7 @@ from ddpjob_operator.client.command.terminal import say
 @click.option("--min-nodes", type=int)
 @click.option("--gpus-per-node", type=int)
 @click.option("--workers-per-node", type=int)
-@click.option("--memory", help="Each pod's request and limit, such as 64Gi.")
+@click.option("--memory", callback=_quantity, help="Each pod's request and limit, such as 64Gi.")
 @click.option("--image")
 @click.option("-e", "--env", multiple=True, callback=variables_of, metavar="NAME[=VALUE]", help="May be repeated.")
 @click.option("--secret", help="The Secret with the bucket's keys.")
