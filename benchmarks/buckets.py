@@ -69,8 +69,8 @@ def compare(server: S3, folder: Path, mib: int, repeats: int) -> None:
             else:
                 part, streams = int(system.split()[0]) * MIB, int(system.split()[1])
 
-                def read(start: int) -> None:
-                    bare.get_range(key, start=start, length=min(part, len(data) - start))
+                def read(start: int) -> object:
+                    return bare.get_range(key, start=start, length=min(part, len(data) - start))
 
                 commit = measured(lambda: bare.put(key, data, chunk_size=part, max_concurrency=streams))
                 with ThreadPoolExecutor(streams) as pool:

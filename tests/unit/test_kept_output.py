@@ -48,6 +48,16 @@ def test_lines_come_back_whole_and_in_order_with_their_rank_attempt_and_pod(tmp_
     assert [line.attempt for line in read(tmp_path, tail=2)] == [10, 10]
 
 
+def test_an_empty_output_folder_stays_empty_until_the_script_has_written_there(tmp_path, monkeypatch):
+    looks, look = [], KeptOutput._is_output_empty
+    monkeypatch.setattr(KeptOutput, "_is_output_empty", lambda agent: looks.append(1) or look(agent))
+    agent_in(tmp_path).add(Stream(1, "rank 0"), b"starting\n")
+    wait_for(lambda: len(looks) > 3 or any(tmp_path.iterdir()), "the agent's looks")
+    assert not any(tmp_path.iterdir())
+    (tmp_path / "config.json").touch()
+    assert [line.text for line in wait_for(lambda: read(tmp_path), "the line")] == ["starting"]
+
+
 def test_a_flood_keeps_its_newest_lines_within_the_limit(tmp_path):
     agent, stream, count = agent_in(tmp_path), Stream(1, "rank 0"), 12_000
     for number in range(count):

@@ -29,6 +29,8 @@ _BYTES_OF_A_PIECE = 200
 _LINE_BYTES = 2**16
 # Each write opens and closes its file, since only that sends it to an NFS server.
 _PAUSE_SECONDS = 0.2
+# A script may refuse an output folder that is not empty, so ours are not the first files in it for this long.
+_EMPTY_FOLDER_SECONDS = 60
 _ATTEMPT = re.compile(r"attempt-(\d+)")
 
 
@@ -56,6 +58,7 @@ class KeptOutput:
     def __init__(self, config: AgentConfig) -> None:
         self._job_folder = folder_of_job(config.job, config.job_uid)
         self._folder, self._uri = Path(config.output_dir, self._job_folder), config.output_uri
+        self._output_dir = Path(config.output_dir)
         self._pod = os.environ.get(POD_VARIABLE, "")
         self._news = threading.Condition()
         self._backlog: collections.deque[_Piece] = collections.deque()
@@ -95,6 +98,11 @@ class KeptOutput:
             return self._news.wait_for(lambda: not (self._backlog or self._is_writing), seconds)
 
     def _serve(self) -> None:
+        with self._news:
+            self._news.wait_for(lambda: self._backlog)
+        deadline = time.monotonic() + _EMPTY_FOLDER_SECONDS
+        while self._is_output_empty() and time.monotonic() < deadline and not self._is_urgent.wait(_PAUSE_SECONDS):
+            pass
         while True:
             with self._news:
                 self._is_writing = False
@@ -106,6 +114,11 @@ class KeptOutput:
                 pieces, self._backlog, self._backlog_bytes = self._backlog, collections.deque(), 0
                 dropped, self._dropped, self._is_writing = self._dropped, collections.Counter(), True
             self._write(pieces, dropped)
+
+    def _is_output_empty(self) -> bool:
+        with contextlib.suppress(OSError):
+            return not any(self._output_dir.iterdir())
+        return False
 
     def _write(self, pieces: collections.deque[_Piece], dropped: collections.Counter[Stream]) -> None:
         for stream, size in dropped.items():
