@@ -77,7 +77,8 @@ def test_every_rank_of_a_watched_script_finds_rank_0s_own_checkpoint(start, s3, 
     run.succeeds()
     bucket = Bucket(uri)
     assert [int(bucket.read(f"total-{rank}.txt")) for rank in range(2)] == [2 * sum(range(41))] * 2
-    assert sorted(bucket.at("checkpoints").list()) == ["epoch-39/state.pt", "epoch-40/state.pt"]
+    assert [bucket.read(f"{rank}/train.log") for rank in range(2)] == [b"done"] * 2
+    assert sorted(bucket.at("logs/checkpoints").list()) == ["epoch-39/state.pt", "epoch-40/state.pt"]
 
 
 @pytest.mark.parametrize("outage", ["frozen", *["stopped"] * FULL_STORMS])
@@ -131,12 +132,16 @@ def test_every_node_loads_the_newest_named_checkpoint_and_a_later_job_starts_fro
         optimizer = torch.optim.SGD(model[1].parameters(), 0.1)
         guard = ddpjob.protect(wrapped, optimizer)
         torch.save(model.state_dict(), guard.output_dir / "first.pt")
-        for step in guard(range(3)):
+        for step in guard(range(2)):
             wrapped(torch.tensor([step])).sum().backward()
             optimizer.step()
             guard.save("best")
             loaded = ddpjob.load_weights(guard.output_dir / "checkpoints/best")
             torch.testing.assert_close(loaded, dict(model.state_dict()), atol=0, rtol=0)
+            if torch.distributed.get_rank() == 0:
+                torch.save({"step": step}, guard.output_dir / "own.pt")
+            torch.distributed.barrier()
+            assert ddpjob.load_weights(guard.output_dir / "own.pt") == {"step": step}
     """
     uri, later = s3.new_uri(), s3.new_uri()
     options = {"script": write_script(tmp_path, script), "failurePolicy": {"maxRestarts": 0}}

@@ -61,6 +61,33 @@ def test_changes_and_deletions_follow_and_never_undo_a_nodes_own_change(nodes):
     assert not (second.folder / "old").exists()
 
 
+@pytest.mark.parametrize("result", ["old", "new"])
+def test_a_late_deletion_of_the_old_file_does_not_cost_another_nodes_new_one(nodes, result):
+    first, second = nodes
+    first.write("result", "old")
+    first.push()
+    for node in nodes:
+        node.pull()
+        (node.folder / "result").unlink()
+    first.write("result", result)
+    first.push()
+    second.push()
+    if result == "old":  # the same bytes have the same version
+        first.mirror.notice_losses()
+        first.push()
+    assert second.pull() == {"result": result}
+
+
+def test_an_old_file_stays_while_its_successor_is_being_written(nodes):
+    first, second = nodes
+    first.write("1.pt", "whole")
+    first.push()
+    with (first.folder / "2.pt").open("w"):
+        (first.folder / "1.pt").unlink()
+        first.push()
+        assert second.pull() == {"1.pt": "whole"}
+
+
 def test_a_file_may_become_a_folder(nodes):
     first, second = nodes
     first.write("model", "1")

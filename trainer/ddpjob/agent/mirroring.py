@@ -6,6 +6,7 @@ Between two attempts every node first sends its files and then fetches the other
 
 import contextlib
 import functools
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -25,9 +26,9 @@ from ddpjob.wire.protocol import AgentConfig, Assignment, Checkpoint
 _FILES_SECONDS, _CHECKPOINTS_SECONDS, _PROBE_SECONDS = 1.0, 0.5, 3.0
 # A new job fails if its bucket gives no answer for this long. One that has run waits.
 _FIRST_ANSWER_SECONDS = 20
-# A job that resumes from memory waits this long for the files, and then goes on with those that each node has.
-_RESTART_SECONDS = 5
-# Every node has these, and rank 0's count.
+# The workers' output, which no script needs back.
+_KEPT_OUTPUT = re.compile(r"logs/[^/]+-[0-9a-f]{8}/attempt-\d+/")
+# Every node has these in a run's folder, and rank 0's count.
 _RANK_0_FILES = ("train.log", metrics_file.NAME)
 
 
@@ -58,6 +59,9 @@ class Mirroring:
     def flush(self) -> None:
         pass
 
+    def note_run(self, folder: Path) -> None:
+        """A worker has said that its run's checkpoints, metrics and log go there."""
+
     def stored(self, store: Store, last: Checkpoint | None) -> Checkpoint | None:
         """The newest checkpoint of `store` that outlives this node. `last` is the newest in its local folder."""
         return last
@@ -74,9 +78,9 @@ class ToBucket(Mirroring):
         self._started_at = time.monotonic()
         self._is_checked = self._is_restored = self._is_first = self._has_rank_0_files = self._ran_alone = False
         self._attempt = self._pulled_for = self._cleaned_for = 0
-        # Until then a restart waits for the files.
-        self._patient_until = float("inf")
-        self._pushed = self._flushed = 0
+        self._resumes = False
+        self._rank_0_files: frozenset[str] = frozenset()
+        self._pushed = self._flushed = self._flushes = self._checked_for = 0
         self._sent: set[Path] = set()
         self._newest: dict[Path, Checkpoint] = {}
         self._sent_mark: bytes | None = None
@@ -126,17 +130,23 @@ class ToBucket(Mirroring):
         return self._pulled_for == attempt or self._cannot_wait()
 
     def end_attempt(self, resumes: bool) -> None:
-        self._patient_until = time.monotonic() + _RESTART_SECONDS if resumes else float("inf")
+        self._resumes = resumes
         self._pushed = self._files.ask()
 
     def flush(self) -> None:
+        self._flushes += 1
         self._flushed = self._checkpoints.ask()
+
+    def note_run(self, folder: Path) -> None:
+        if folder.is_relative_to(self._folder):
+            self._rank_0_files |= {str(folder.relative_to(self._folder) / name) for name in _RANK_0_FILES}
 
     def stored(self, store: Store, last: Checkpoint | None) -> Checkpoint | None:
         return self._newest.get(store.folder) if store.folder.is_relative_to(self._folder) else last
 
     def _cannot_wait(self) -> bool:
-        if is_late := time.monotonic() > self._patient_until:
+        """In an outage, a job that resumes from memory goes on with the files that each node has."""
+        if is_late := self._resumes and (self._files.failure or self._probe.failure) is not None:
             self._pulled_for = self._attempt  # no file may change under running workers
         return is_late
 
@@ -157,7 +167,10 @@ class ToBucket(Mirroring):
         if (name := self._mirror.sending) is not None:
             self._abort_uploads(self._bucket, name)
             self._mirror.sending = None
-        foreign = () if self._has_rank_0_files else _RANK_0_FILES
+        foreign = () if self._has_rank_0_files else self._rank_0_files
+        if self._checked_for != (flushes := self._flushes):
+            self._mirror.notice_losses()
+            self._checked_for = flushes
         self._mirror.push(is_urgent, left_out=foreign)
         if self._pulled_for != (attempt := self._attempt):
             self._mirror.pull(lambda name: self._pulled_for == attempt or self._is_not_fetched(name), foreign)
@@ -166,7 +179,7 @@ class ToBucket(Mirroring):
             self._has_rank_0_files = self._is_first
 
     def _is_not_fetched(self, name: str) -> bool:
-        return name.startswith("logs/")
+        return bool(_KEPT_OUTPUT.match(name))
 
     def _send_checkpoints(self, is_urgent: bool) -> None:
         if not self._is_restored:

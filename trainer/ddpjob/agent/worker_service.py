@@ -82,6 +82,7 @@ class WorkerService:
                     self._use_output(Path(hello.output_dir or ""))
                 if hello.output_dir is not None:
                     self._steps_before = hello.steps_before
+                    self._mirroring.note_run(Path(hello.output_dir))
                 caller.known_as = self._welcome(attempt, caller, hello)
             del self._waiting[0]
 

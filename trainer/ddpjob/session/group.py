@@ -33,8 +33,6 @@ class Group:
     # Kept, since a script may destroy its process group before it is done with ours.
     _store: Any = field(default=None, compare=False)
     _turns: Counter[str] = field(default_factory=Counter, compare=False)
-    # In `main_first`, before the other ranks hear that rank 0 has acted.
-    after_acting: Callable[["Group"], object] = field(default=lambda _: None, compare=False)
 
     @classmethod
     def join(cls, gpus_per_node: int | None, takes_all_gpus: bool = False) -> "Group":
@@ -131,7 +129,6 @@ class Group:
         """Rank 0 acts, and other ranks that call this wait for it. Unlike a barrier, it is safe on rank 0 alone."""
         if self.is_main:
             action()
-            self.after_acting(self)
         if self.size == 1:
             return
         self._turns[key] += 1

@@ -28,15 +28,15 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
     session, settings = Session.active, JobSettings.from_environment()
     if session is not None:
         session.wait_for_rank_0()
-    if is_uri(path):
-        return _read(os.fspath(path), patience=0)
-    if session is None:
-        return _read(mirrored.uri_of(Path(path), settings) or path if not Path(path).is_file() else path, patience=0)
-    path = runs.path_to_load(Path(path), session.shared_dir, session.output_dir)
-    if (uri := mirrored.uri_of(path, settings)) is None:
+        path = path if is_uri(path) else runs.path_to_load(Path(path), session.shared_dir, session.output_dir)
+    uri = os.fspath(path) if is_uri(path) else mirrored.uri_of(Path(path), settings)
+    has_rank_0s_disk = session is None or session.group.rank < session.group.local_size
+    if uri is None or (has_rank_0s_disk and not is_uri(path) and Path(path).is_file()):
         return weights.read(path)
-    with session.busy(OUTAGE_SECONDS):  # this node's own folder may be behind rank 0's
-        mirrored.wait_for_rank_0s_files(session.group, settings)
+    if session is None or not f"{uri}/".startswith(f"{settings.output_uri}/"):
+        return _read(uri, patience=0)
+    with session.busy(OUTAGE_SECONDS):  # the bucket may be behind rank 0's folder
+        session.marks.wait()
         return _read(uri, OUTAGE_SECONDS)
 
 

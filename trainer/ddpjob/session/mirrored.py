@@ -1,12 +1,14 @@
 """A worker's view of an output folder that its agent mirrors to a bucket. Each node has a folder of its own."""
 
 import contextlib
+import json
+import sys
+import threading
 import time
 from pathlib import Path
 
 import torch.distributed as dist
 
-from ddpjob.errors import Error
 from ddpjob.session.group import Group
 from ddpjob.storage.buckets import marks
 from ddpjob.storage.buckets.client import Bucket
@@ -14,7 +16,8 @@ from ddpjob.storage.buckets.reading import OUTAGE_SECONDS, MirroredStore, patien
 from ddpjob.storage.store import Store
 from ddpjob.wire.settings import JobSettings
 
-_MARK_KEY = "ddpjob/mark"
+_ASKED, _ANSWER = "ddpjob/marks/asked", "ddpjob/marks/answer"
+_POLL_SECONDS, _LAST_ANSWER_SECONDS = 0.2, 5
 
 
 def uri_of(path: Path, settings: JobSettings) -> str | None:
@@ -41,22 +44,50 @@ def on_this_node(folders: tuple[Path, Path], group: Group, settings: JobSettings
     return shared, own
 
 
-def leave_mark(group: Group, settings: JobSettings) -> str | None:
-    """On rank 0, after it has saved something that any rank may load."""
-    if settings.output_uri is None or settings.output_dir is None:
-        return None
-    try:
-        mark = marks.leave(Path(settings.output_dir))
-    except OSError as error:
-        raise Error(f"cannot write to {settings.output_dir}: {error.strerror}. Free some of the node's disk.") from None
-    if group.size > 1:
-        group.store.set(_MARK_KEY, mark)
-    return mark
+class Marks:
+    """Lets any rank wait until all that rank 0's node has written so far is in the bucket.
 
+    The rank asks through the process group's store. Rank 0 may be anywhere in its script, so a thread answers for it.
+    """
 
-def wait_for_rank_0s_files(group: Group, settings: JobSettings) -> None:
-    """Until they are in the bucket. Raises Error."""
-    uri, deadline = settings.output_uri or "", time.monotonic() + OUTAGE_SECONDS
-    with contextlib.suppress(dist.DistNetworkError):  # rank 0's node hosted the store, and has sent all and finished
-        mark = leave_mark(group, settings) if group.is_main else group.store.get(_MARK_KEY).decode()
-        patiently(lambda: marks.wait_for(Bucket(uri), mark or "", deadline), uri, OUTAGE_SECONDS)
+    def __init__(self, group: Group, settings: JobSettings) -> None:
+        self._group = group
+        self._uri, self._folder = settings.output_uri or "", Path(settings.output_dir or "")
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._answer, name="ddpjob-marks", daemon=True)
+        if self._uri and group.is_main and group.size > 1:
+            self._thread.start()
+
+    def wait(self) -> None:
+        """Raises Error."""
+        deadline = time.monotonic() + OUTAGE_SECONDS
+        with contextlib.suppress(
+            dist.DistNetworkError
+        ):  # rank 0's node had the store, and has sent all and left
+            mark = patiently(self._ask, self._uri, 0)
+            patiently(lambda: marks.wait_for(Bucket(self._uri), mark, deadline), self._uri, OUTAGE_SECONDS)
+
+    def close(self) -> None:
+        """Rank 0's last answer holds for all later questions."""
+        self._closing.set()
+        if self._thread.is_alive():
+            self._thread.join(_LAST_ANSWER_SECONDS)
+
+    def _ask(self) -> str:
+        if self._group.size == 1:
+            return marks.leave(self._folder)
+        store = self._group.store
+        number = store.add(_ASKED, 1)
+        while not (store.check([_ANSWER]) and (answer := json.loads(store.get(_ANSWER)))[0] >= number):
+            time.sleep(_POLL_SECONDS / 4)
+        return str(answer[1])
+
+    def _answer(self) -> None:
+        store, answered, is_last = self._group.store, 0, False
+        with contextlib.suppress(RuntimeError):  # the store has gone
+            while not is_last:
+                is_last = self._closing.wait(_POLL_SECONDS)
+                if (asked := sys.maxsize if is_last else store.add(_ASKED, 0)) > answered:
+                    with contextlib.suppress(OSError):  # the checkpoints report a full disk
+                        store.set(_ANSWER, json.dumps([asked, marks.leave(self._folder)]))
+                        answered = asked

@@ -5,7 +5,6 @@ A safe point is a moment between two steps at which the state may be saved. A se
 
 import atexit
 import contextlib
-import dataclasses
 import functools
 import gc
 import os
@@ -88,8 +87,7 @@ class Session:
         """Finds the state to resume from. Collective. `call` is the script's, and `start` is for a new run."""
         earlier = self._earlier = Session.active._end(group) if Session.active else runs.EarlierRuns()
         self.call = call
-        leave_mark = functools.partial(mirrored.leave_mark, settings=settings)
-        self.group = group = dataclasses.replace(group.for_run(len(earlier.folders) + 1), after_acting=leave_mark)
+        self.group = group = group.for_run(len(earlier.folders) + 1)
         # The front end sets both: whether a loop is open, also one that does not train, and what to undo after the run.
         self.has_open_loop: Callable[[], bool] = lambda: False
         self.at_end = contextlib.ExitStack()
@@ -101,8 +99,7 @@ class Session:
         self.inexact: str | None = None
         folders = group.decide(0, lambda: output.make_folder(output_dir or settings.output_dir, earlier))
         folders = mirrored.on_this_node(folders, group, settings)
-        if group.is_main:
-            leave_mark(group)
+        self.marks = mirrored.Marks(group, settings)
         # For the script's own files, and for this run's checkpoints, metrics and log.
         self.shared_dir: Path = folders[0]
         self.output_dir: Path = folders[1]
@@ -402,3 +399,4 @@ class Session:
             self._reports.end_step(self.cursor.step)
         self._reports.close(is_clean)
         self._saver.close(is_clean)
+        self.marks.close()

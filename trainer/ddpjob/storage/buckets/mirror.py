@@ -26,6 +26,8 @@ _LOG_SECONDS, _LOG_BYTES_PER_SECOND = 5.0, 2**20
 # The attribute with a file's time of change, by which a script may find its newest checkpoint.
 _CHANGED = "ddpjobmtime"
 _MAX_NAME_BYTES = 1024
+# A file that is open for longer is no new checkpoint, and holds back no deletion.
+_WRITING_SECONDS = 300
 
 
 class _Look(NamedTuple):
@@ -80,10 +82,13 @@ class Mirror:
         self._folder = folder
         self._warn = warn
         self._copies: dict[str, _Copy] = {}
+        # The files that this node has sent since it last fetched the others'.
+        self._own: set[str] = set()
+        self._open_since: dict[str, float] = {}
         self._warned: set[str] = set()
 
     def push(self, is_urgent: bool, left_out: Collection[str] = ()) -> None:
-        """Unless it `is_urgent`, a log that has grown waits for its turn. `left_out` are the names of files."""
+        """Unless it `is_urgent`, a log that has grown waits for its turn."""
         found = dict(self._files())
         gone, is_complete = [name for name in self._copies.keys() - found.keys() if not self._is_file(name)], True
         # Some servers cannot hold a file and a folder of one name.
@@ -91,28 +96,40 @@ class Mirror:
         # In the order of writing, so that a file never arrives before one that it may refer to.
         for name, look in sorted(found.items(), key=lambda item: item[1]):
             copy = self._copies.get(name)
-            if (copy and copy.look == look) or name.rpartition("/")[2] in left_out:
+            if (copy and copy.look == look) or name in left_out:
                 continue
             turn = max(_LOG_SECONDS, look.size / _LOG_BYTES_PER_SECOND)
             if not is_urgent and copy and _LOG.search(name) and time.monotonic() < copy.time + turn:
                 continue
             try:
-                self._send(name)
-            except (_Changed, FileNotFoundError):
+                if self._send(name):
+                    self._open_since.pop(name, None)
+                elif time.monotonic() < self._open_since.setdefault(name, time.monotonic()) + _WRITING_SECONDS:
+                    is_complete = False
+            except _Changed:
+                is_complete = False
+            except FileNotFoundError:
+                if self._is_file(name):  # so it is the server that has lost the upload
+                    raise
                 is_complete = False
             except PermissionError as error:
                 self._leave_out(name, error.strerror or "")
         # Last, and only if all is sent: a script deletes an old checkpoint once it has a new one.
         self._delete(name for name in gone if is_complete and name in self._copies)
 
+    def notice_losses(self) -> None:
+        """Has the next `push` send a new file again, if another node has meanwhile deleted its older copy of it."""
+        for name in (self._own & self._copies.keys()) - self._bucket.list().keys() if self._own else ():
+            del self._copies[name]
+
     def pull(self, left_out: Callable[[str], object] = lambda _: False, foreign: Collection[str] = ()) -> None:
-        """A file that has changed here since it was last sent stays as it is, unless its name is among `foreign`."""
+        """A file that has changed here since it was last sent stays as it is, unless it is among `foreign`."""
         objects = {name: entry for name, entry in self._bucket.list().items() if is_mirrored(name)}
-        local = dict(self._files())
+        local, self._own = dict(self._files()), set()
 
         def is_untouched(name: str) -> bool:
             sent = self._copies[name].look if name in self._copies else None
-            return local.get(name) == sent or name.rpartition("/")[2] in foreign
+            return local.get(name) == sent or name in foreign
 
         for name in filter(is_untouched, self._copies.keys() - objects.keys()):
             self._remove(self._folder / name)
@@ -146,11 +163,12 @@ class Mirror:
                         yield name, _Look.of(status)
         self.stores = stores
 
-    def _send(self, name: str) -> None:
+    def _send(self, name: str) -> bool:
+        """False if the file is still being written."""
         with (self._folder / name).open("rb") as file:
             look, is_log = _Look.of(os.fstat(file.fileno())), _LOG.search(name)
             if not is_log and _is_being_written(file):
-                return
+                return False
             has_changed = False
 
             def parts() -> Iterator[bytes]:
@@ -171,6 +189,8 @@ class Mirror:
                     raise _Changed from None
                 raise
             self._copies[name], self.sending = _Copy(look, version, time.monotonic()), None
+        self._own.add(name)
+        return True
 
     def _is_file(self, name: str) -> bool:
         return os.path.isfile(self._folder / name)  # noqa: PTH113  # which, unlike Path's, never raises
@@ -180,7 +200,8 @@ class Mirror:
 
     def _delete(self, names: Iterable[str]) -> None:
         for name in names:
-            self._bucket.delete([name])
+            if (entry := self._bucket.find(name)) is not None and entry.version == self._copies[name].version:
+                self._bucket.delete([name])  # but not what another node has written since
             del self._copies[name]
 
     def _remove(self, path: Path) -> None:
