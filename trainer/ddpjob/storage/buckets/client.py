@@ -22,6 +22,8 @@ from ddpjob.uris import why_no_uri
 
 # A transfer holds `_STREAMS` parts in memory.
 PART_BYTES, _STREAMS = 2**24, 6
+# Smaller, since obstore holds a range twice while it joins its pieces.
+_RANGE_BYTES = 2**23
 _MAX_PARTS = 9000
 # Few, since the callers try again themselves, and say meanwhile what is wrong.
 _RETRIES = 3
@@ -91,7 +93,7 @@ class Bucket:
         """An object's attributes and its bytes, all of one version. Several ranges are read at once."""
 
         def get(start: int, **conditions: str) -> Any:
-            span = {"range": (start, start + PART_BYTES)} if size > PART_BYTES else {}
+            span = {"range": (start, start + _RANGE_BYTES)} if size > _RANGE_BYTES else {}
             return self._store.get(self._prefix + name, options={**span, **conditions})
 
         with self._translating():
@@ -103,7 +105,7 @@ class Bucket:
                 return memoryview((get(start, if_match=meta["e_tag"]) if start else first).bytes())
 
         def parts() -> Iterator[memoryview]:
-            starts = iter(range(0, meta["size"] if size > PART_BYTES else 1, PART_BYTES))
+            starts = iter(range(0, meta["size"] if size > _RANGE_BYTES else 1, _RANGE_BYTES))
             with ThreadPoolExecutor(_STREAMS, "ddpjob-bucket") as pool:
                 coming = collections.deque(pool.submit(part, start) for start in itertools.islice(starts, _STREAMS))
                 while coming:
