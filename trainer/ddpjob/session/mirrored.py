@@ -61,9 +61,7 @@ class Marks:
     def wait(self) -> None:
         """Raises Error."""
         deadline = time.monotonic() + OUTAGE_SECONDS
-        with contextlib.suppress(
-            dist.DistNetworkError
-        ):  # rank 0's node had the store, and has sent all and left
+        with contextlib.suppress(dist.DistNetworkError):  # rank 0's node had the store, and has sent all and left
             mark = patiently(self._ask, self._uri, 0)
             patiently(lambda: marks.wait_for(Bucket(self._uri), mark, deadline), self._uri, OUTAGE_SECONDS)
 
