@@ -4,12 +4,16 @@ import json
 import multiprocessing
 import os
 import random
+import threading
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 import ddpjob
+from ddpjob.storage import store
 from ddpjob.storage.buckets import unfinished_uploads
 from ddpjob.storage.buckets.client import PART_BYTES, Bucket
 from support.stores import InBucket, OnVolume, save
@@ -156,6 +160,37 @@ def test_two_writers_never_leave_a_reader_without_a_whole_checkpoint(place, writ
         last = step
     assert [each.exitcode for each, _ in writers] == [0, 0]
     assert (place.newest()[1].step, place.named("best").step) == (25, 25)
+
+
+def test_two_attempts_that_commit_one_step_at_once_do_not_remove_each_other(tmp_path, monkeypatch):
+    place, both = OnVolume(tmp_path), threading.Barrier(2, timeout=60)
+
+    def in_step(action):
+        def run(*arguments):
+            both.wait()
+            action(*arguments)
+            both.wait()
+
+        return run
+
+    monkeypatch.setattr(store, "_write", in_step(store._write))
+    monkeypatch.setattr(store, "_sweep", in_step(store._sweep))
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda attempt: place.commit(2, attempt=attempt, keep=1), (1, 2)))
+    assert place.folders() == ["step-2-a2"]
+
+
+def test_a_name_leads_to_the_newer_version_if_the_older_ones_writer_links_last(tmp_path, monkeypatch):
+    place, replace = OnVolume(tmp_path), Path.replace
+
+    def overtaken(fresh, link):
+        monkeypatch.undo()
+        place.commit(3, attempt=2, name="best")
+        return replace(fresh, link)
+
+    monkeypatch.setattr(Path, "replace", overtaken)
+    place.commit(2, name="best")
+    assert place.named("best").step == 3
 
 
 def test_the_parts_of_a_killed_upload_are_removed(s3, tmp_path, writer):

@@ -111,8 +111,9 @@ class Store:
             if later := self._whole_from(stamp.step):
                 return later
             raise
-        # Later steps do not count toward `keep`: they may be damaged ones that the resume skipped.
-        older = [folder for step, folder in _newest_first(self.folder) if step <= stamp.step and folder != target]
+        # Only what sorts before our own, so two writers never remove each other's. What sorts after it does not count
+        # toward `keep` either: it may be damaged, and skipped by the resume.
+        older = [folder for _, folder in _newest_first(self.folder) if _order_of(folder) < _order_of(target)]
         _sweep(self.folder, stamp.step, older[self._keep - 1 :])
         self.frozen.sweep(target)
         return stamp.step, target
@@ -125,11 +126,14 @@ class Store:
         if _time_of(link) > stamp.time:  # a late commit from an old attempt
             _discard(target)
             return
-        fresh = versions / f".link-{uuid.uuid4().hex}"
-        fresh.symlink_to(target.relative_to(self.folder))
-        if link.is_dir() and not link.is_symlink():  # a copy of the output folder that followed links
-            link.rename(versions / f"step-copied-{uuid.uuid4().hex[:8]}")
-        fresh.replace(link)
+        newest: tuple[float, Path] | None = stamp.time, target
+        while newest is not None:  # another writer may have linked a newer one, and removed ours, since we looked
+            fresh = versions / f".link-{uuid.uuid4().hex}"
+            fresh.symlink_to(newest[1].relative_to(self.folder))
+            if link.is_dir() and not link.is_symlink():  # a copy of the output folder that followed links
+                link.rename(versions / f"step-copied-{uuid.uuid4().hex[:8]}")
+            fresh.replace(link)
+            newest = max(_versions_after(newest[0], versions), default=None)
         sync(self.folder)
         _sweep(versions, stamp.step, [old for old in versions.glob("step-*") if _is_older(old, stamp)])
 
@@ -153,9 +157,13 @@ def _newest_first(folder: Path) -> list[tuple[int, Path]]:
         entries = reread(folder, lambda: list(folder.iterdir()))
     except FileNotFoundError:
         return []
-    matches = [match for entry in entries if (match := _COMMITTED.fullmatch(entry.name))]
-    matches.sort(key=lambda match: (int(match[1]), int(match[2])), reverse=True)
-    return [(int(match[1]), folder / match[0]) for match in matches]
+    committed = sorted((entry for entry in entries if _COMMITTED.fullmatch(entry.name)), key=_order_of, reverse=True)
+    return [(_order_of(entry)[0], entry) for entry in committed]
+
+
+def _order_of(folder: Path) -> tuple[int, int]:
+    step, attempt = re.findall(r"\d+", folder.name)[:2]
+    return int(step), int(attempt)
 
 
 def _verify_at(step: int, folder: Path) -> Manifest:
@@ -185,6 +193,13 @@ def _is_older(folder: Path, stamp: Stamp) -> bool:
         return _time_of(folder) < stamp.time
     except Unreadable:  # in doubt it stays
         return False
+
+
+def _versions_after(time: float, versions: Path) -> Iterator[tuple[float, Path]]:
+    for folder in versions.glob("step-*"):
+        with contextlib.suppress(Unreadable):
+            if (own := _time_of(folder)) > time:
+                yield own, folder
 
 
 def _write(target: Path, stamp: Stamp, contents: Contents, syncs: bool) -> None:
