@@ -16,6 +16,12 @@ with contextlib.suppress(ImportError):  # tests/gpu does without it
 pytest.register_assert_rewrite("support")
 
 
+def pytest_collection_modifyitems(config, items):
+    if not os.environ.get("DDPJOB_TEST_FULL_STORMS"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("soak")])
+        items[:] = [item for item in items if not item.get_closest_marker("soak")]
+
+
 @pytest.fixture
 def start(tmp_path):
     """Starts `ddpjob run` in this test's folder, and ends it after the test."""

@@ -79,6 +79,27 @@ def test_a_job_that_loses_all_its_pods_ends_in_the_same_bits_and_gives_its_model
     assert get(*READERS)["items"] == []
 
 
+@pytest.mark.soak
+def test_a_failed_job_shows_its_lost_pods_log_and_is_retried_from_an_earlier_step(bucket, undisturbed, tmp_path):
+    start = "run = ddpjob.init"
+    script = write_script(tmp_path / "code", TRAINEE.read_text().replace(start, f"print('hello', attempt)\n{start}"))
+    storage = {"uri": bucket.new_uri(), "secretName": bucket.secret(), "everySteps": 4, "keep": 20}
+    spec = {"checkpoint": storage, "failurePolicy": {"fatalExitCodes": [7]}}
+    arguments = ["--pace", "0.5", "--fault", "2,1,stepped,0,exit7"]
+    old = ClusterJob(client().submit(script, arguments, code=tmp_path / "code", workers_per_node=2, spec=spec).name)
+    earlier = old.wait(lambda status: status.get("lastCheckpoint"))["lastCheckpoint"]["step"]
+    old.wait(lambda status: status["lastCheckpoint"]["step"] > earlier)
+    kubectl("delete", "pod", old.pod_names()[0], "--wait=false")
+    old.ends("Failed")
+    assert re.findall(r"hello (\d)", ddpjob("logs", old.name, "--rank", 1)) == ["1", "2"]
+
+    ddpjob("retry", old.name, "--name", "back", "--from-step", earlier, "--", "--pace", 0)
+    assert ClusterJob("back").ends("Succeeded")["attempts"][0]["firstStep"] == earlier
+    ddpjob("download", "back", cwd=tmp_path)
+    assert_same_bits(torch.load(tmp_path / "back/model.pt"), undisturbed().weights())
+    assert any(each.state == "set aside" for each in client().checkpoints("back"))
+
+
 def test_a_watched_script_finds_its_own_checkpoint_on_a_new_pod_in_a_restricted_namespace(bucket, namespace, tmp_path):
     script = """
         import os, pathlib, time

@@ -1,9 +1,12 @@
+import pytest
+
 from ddpjob_operator.convert import convert
 from support.cluster import ClusterJob, config_map, kubectl
 from support.local import ROOT
 from support.plain import PLAIN_DDP, assert_trained_together
 
 
+@pytest.mark.soak
 def test_three_shapes_of_pytorchjob_succeed_with_their_script_unchanged():
     config_map("kubeflow-scripts", PLAIN_DDP)
     files = [ROOT / f"tests/kubeflow/{name}.yaml" for name in ("master-and-worker", "workers-only", "elastic")]

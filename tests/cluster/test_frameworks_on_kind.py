@@ -11,7 +11,6 @@ from support.cluster import CLAIM, VOLUME, ClusterJob, config_map, kubectl
 from support.frameworks import FRAMEWORKS, HARNESS, OFFLINE, assert_same, results_in
 from support.local import ROOT
 from support.protected import torchrun
-from support.trainee import FULL_STORMS
 
 WHEELS = {"with_trainer": ["transformers", "accelerate"], "with_lightning": ["lightning"]}
 
@@ -33,7 +32,8 @@ def requirements_on_volume(folder, packages):
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("name", ["with_trainer", *["with_lightning"] * FULL_STORMS])
+@pytest.mark.parametrize("name", ["with_trainer", "with_lightning"])
+@pytest.mark.soak
 def test_losing_pod_0_and_a_suspension_repeat_no_step(tmp_path, torch_image, name):
     script, requirements = FRAMEWORKS / f"{name}.py", requirements_on_volume(tmp_path, WHEELS[name])
     # One thread, as in the reference.

@@ -11,6 +11,7 @@ from support.waiting import wait_for
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.soak
 def test_a_protected_script_ends_in_the_same_bits_after_losing_pod_0_and_a_node(tmp_path, torch_image):
     script, epochs = PROTECTED / "epochs.py", "40"
     job = ClusterJob.apply(

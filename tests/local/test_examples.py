@@ -24,6 +24,7 @@ def test_the_classifier_learns_and_exports_its_best_checkpoint(start):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.soak
 def test_distilgpt2_is_fine_tuned_through_a_kill(start, tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

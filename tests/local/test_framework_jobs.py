@@ -12,7 +12,7 @@ from support.protected import torchrun
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("name", ["with_trainer", "with_lightning"])
+@pytest.mark.parametrize("name", ["with_trainer", pytest.param("with_lightning", marks=pytest.mark.soak)])
 def test_a_planned_stop_repeats_no_step_and_a_hang_is_cured(start, tmp_path, name):
     script, environment = FRAMEWORKS / f"{name}.py", {**OFFLINE, "EPOCHS": "12"}
     kills = ["--kill=-1,,0", "--kill=1,forward,11", "--hang"]
@@ -63,6 +63,7 @@ def test_slow_code_around_the_steps_is_no_hang_and_an_unknown_set_up_is_only_wat
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.soak
 def test_distilgpt2_with_lora_gets_the_same_adapter_through_three_kills(start, tmp_path):
     from huggingface_hub import snapshot_download
 
