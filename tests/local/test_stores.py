@@ -193,6 +193,23 @@ def test_a_name_leads_to_the_newer_version_if_the_older_ones_writer_links_last(t
     assert place.named("best").step == 3
 
 
+def test_a_retrys_first_attempt_replaces_a_later_attempts_damaged_checkpoint(tmp_path):
+    place = OnVolume(tmp_path)
+    place.change(f"{place.commit(5, attempt=3)}/state.pt", lambda data: b"x")
+    place.commit(5, attempt=1)
+    place.commit(6, attempt=1)
+    assert place.folders() == ["step-5-a1", "step-6-a1"]
+
+
+def test_a_name_is_never_linked_to_a_damaged_version_that_a_killed_writer_has_left(tmp_path):
+    place = OnVolume(tmp_path)
+    place.commit(3, name="best", taken_at=100)
+    place.change("best/state.pt", lambda data: b"x")
+    (tmp_path / "checkpoints/best").unlink()
+    place.commit(2, name="best", taken_at=90)
+    assert place.named("best").step == 2
+
+
 def test_the_parts_of_a_killed_upload_are_removed(s3, tmp_path, writer):
     place, other = InBucket(s3.new_uri(), tmp_path), InBucket(s3.new_uri(), tmp_path)
     for each in (place, other):

@@ -114,7 +114,7 @@ class Store:
         # Only what sorts before our own, so two writers never remove each other's. What sorts after it does not count
         # toward `keep` either: it may be damaged, and skipped by the resume.
         older = [folder for _, folder in _newest_first(self.folder) if _order_of(folder) < _order_of(target)]
-        _sweep(self.folder, stamp.step, older[self._keep - 1 :])
+        _sweep(self.folder, stamp.step, [*older[self._keep - 1 :], *_replaced_by(target)])
         self.frozen.sweep(target)
         return stamp.step, target
 
@@ -195,10 +195,18 @@ def _is_older(folder: Path, stamp: Stamp) -> bool:
         return False
 
 
+def _replaced_by(own: Path) -> Iterator[Path]:
+    """The damaged checkpoints of the same step, which would otherwise be taken for the newest."""
+    with contextlib.suppress(Unreadable):
+        for step, folder in _newest_first(own.parent):
+            if step == _order_of(own)[0] and folder != own and not _is_whole(step, folder):
+                yield folder
+
+
 def _versions_after(time: float, versions: Path) -> Iterator[tuple[float, Path]]:
-    for folder in versions.glob("step-*"):
+    for folder in versions.glob("step-[0-9]*-a[0-9]*"):
         with contextlib.suppress(Unreadable):
-            if (own := _time_of(folder)) > time:
+            if (own := _time_of(folder)) > time and _is_whole(_order_of(folder)[0], folder):
                 yield own, folder
 
 
