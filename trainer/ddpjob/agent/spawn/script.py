@@ -1,5 +1,6 @@
 """Runs the user's script or module as `python -u` would, and tells the agent why it failed."""
 
+import atexit
 import builtins
 import runpy
 import sys
@@ -8,7 +9,7 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 from ddpjob import errors
-from ddpjob.agent.spawn import accelerate_launch, hooks
+from ddpjob.agent.spawn import accelerate_launch, gloo_exit, hooks
 from ddpjob.wire.last_words import LastWords
 
 
@@ -18,6 +19,7 @@ def main() -> None:
 
 def run(entry: str, target: str, *arguments: str) -> None:
     last_words = LastWords()
+    atexit.register(gloo_exit.wait_for_threads)  # first, so that it runs after the script's own
     try:
         hooks.install()
         accelerate_launch.install()
