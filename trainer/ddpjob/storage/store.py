@@ -111,10 +111,11 @@ class Store:
             if later := self._whole_from(stamp.step):
                 return later
             raise
+        listed = _newest_first(self.folder)
         # Only what sorts before our own, so two writers never remove each other's. What sorts after it does not count
         # toward `keep` either: it may be damaged, and skipped by the resume.
-        older = [folder for _, folder in _newest_first(self.folder) if _order_of(folder) < _order_of(target)]
-        _sweep(self.folder, stamp.step, [*older[self._keep - 1 :], *_replaced_by(target)])
+        older = [folder for _, folder in listed if _order_of(folder) < _order_of(target)]
+        _sweep(self.folder, stamp.step, [*older[self._keep - 1 :], *_replaced_by(target, listed)])
         self.frozen.sweep(target)
         return stamp.step, target
 
@@ -195,10 +196,10 @@ def _is_older(folder: Path, stamp: Stamp) -> bool:
         return False
 
 
-def _replaced_by(own: Path) -> Iterator[Path]:
+def _replaced_by(own: Path, listed: list[tuple[int, Path]]) -> Iterator[Path]:
     """The damaged checkpoints of the same step, which would otherwise be taken for the newest."""
     with contextlib.suppress(Unreadable):
-        for step, folder in _newest_first(own.parent):
+        for step, folder in listed:
             if step == _order_of(own)[0] and folder != own and not _is_whole(step, folder):
                 yield folder
 
