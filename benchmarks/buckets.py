@@ -20,7 +20,8 @@ from comparing import in_turn, parser_for, print_head, print_row, ratio, spread
 from ddpjob.snapshots.slots import HEADER_BYTES, Label, Slot, State
 from ddpjob.storage.buckets.checkpoints import Checkpoints
 from ddpjob.storage.buckets.client import Bucket
-from ddpjob.storage.store import Stamp, Store
+from ddpjob.storage.stamps import Stamp
+from ddpjob.storage.store import Store
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.s3 import S3

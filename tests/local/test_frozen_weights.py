@@ -19,7 +19,8 @@ from ddpjob.session.session import Session
 from ddpjob.snapshots.slots import Slot, newest
 from ddpjob.state import checksums, frozen, layout
 from ddpjob.storage import manifest
-from ddpjob.storage.store import Stamp, Store
+from ddpjob.storage.stamps import Stamp
+from ddpjob.storage.store import Store
 from support.guarded import log_of
 from support.local import write_script
 from support.trainee import assert_same_bits

@@ -14,7 +14,8 @@ from ddpjob.agent.spawn import hooks
 from ddpjob.session.going_back import go_back_once
 from ddpjob.storage.buckets.checkpoints import Checkpoints
 from ddpjob.storage.buckets.client import Bucket
-from ddpjob.storage.store import Stamp, Store
+from ddpjob.storage.stamps import Stamp
+from ddpjob.storage.store import Store
 from ddpjob.wire.settings import JobSettings
 from ddpjob_operator import Error, LocalClient
 from ddpjob_operator.client.checkpoints import checkpoints_in

@@ -10,7 +10,8 @@ import torch
 
 import ddpjob
 from ddpjob.storage.manifest import FROZEN_LIST, frozen_list
-from ddpjob.storage.store import Stamp, Store
+from ddpjob.storage.stamps import Stamp
+from ddpjob.storage.store import Store
 from ddpjob.storage.volume import Volume
 from support.stores import contents
 from support.workers import on_one_worker

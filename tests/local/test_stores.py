@@ -96,8 +96,8 @@ def test_a_run_never_starts_over_because_all_checkpoints_are_damaged(place):
 
 def test_a_newer_format_is_refused_and_left_untouched(place):
     place.commit(1)
-    place.change(f"{place.commit(2)}/manifest.json", lambda data: json.dumps({"format": 4}).encode())
-    with pytest.raises(ddpjob.Error, match="has format 4, and this ddpjob reads formats up to 3"):
+    place.change(f"{place.commit(2)}/manifest.json", lambda data: json.dumps({"format": 5}).encode())
+    with pytest.raises(ddpjob.Error, match="has format 5, and this ddpjob reads formats up to 4"):
         place.newest()
     assert steps_in(place) == [1, 2]
 

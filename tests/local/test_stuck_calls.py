@@ -13,7 +13,8 @@ from ddpjob.agent.watch import hang
 from ddpjob.session.keeper import OwnKeeper
 from ddpjob.snapshots.slots import HEADER_BYTES, Label, Slot, State
 from ddpjob.storage import pulse
-from ddpjob.storage.store import Stamp, Store
+from ddpjob.storage.stamps import Stamp
+from ddpjob.storage.store import Store
 from ddpjob.storage.volume import Volume
 from ddpjob.wire.counters import Counters
 from ddpjob.wire.protocol import AgentConfig, AgentState

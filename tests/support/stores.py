@@ -11,7 +11,8 @@ import pytest
 from ddpjob.storage.buckets.checkpoints import Checkpoints
 from ddpjob.storage.buckets.client import Bucket
 from ddpjob.storage.manifest import verify
-from ddpjob.storage.store import Stamp, Store
+from ddpjob.storage.stamps import Stamp
+from ddpjob.storage.store import Store
 
 
 def contents(step, size=100):

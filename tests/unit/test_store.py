@@ -4,7 +4,8 @@ import time
 
 import ddpjob
 from ddpjob.storage.manifest import verify
-from ddpjob.storage.store import Stamp, Store
+from ddpjob.storage.stamps import Stamp
+from ddpjob.storage.store import Store
 
 
 def contents(step, size=100):

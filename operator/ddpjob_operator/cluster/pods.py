@@ -27,6 +27,8 @@ from ddpjob_operator.spec.status import Images, JobStatus
 
 TOKEN_AUDIENCE = f"{GROUP}/rendezvous"
 
+# Kubernetes copies this label from the node to the pod, by default from 1.35 on.
+_ZONE = {"fieldRef": {"fieldPath": "metadata.labels['topology.kubernetes.io/zone']"}}
 _USER = 65532
 _COMMIT_SECONDS = 30
 _VOLUME, _KIT, _TOKEN, _CODE = "/ddpjob/volume", "/ddpjob/kit", "/ddpjob/token", "/ddpjob/code"
@@ -85,6 +87,8 @@ def _defaults(job: Job, status: JobStatus, images: Images, settings: Settings) -
         ],
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
+    if all(variable["name"] != protocol.ZONE_VARIABLE for variable in container["env"]):  # a job may name racks
+        container["env"].append({"name": protocol.ZONE_VARIABLE, "valueFrom": _ZONE})
     if spec.checkpoint.secret_name:  # the kubelet reads it, so the operator needs no right to
         container["envFrom"] = [{"secretRef": {"name": spec.checkpoint.secret_name}}]
     pod: Object = {
@@ -180,6 +184,7 @@ def _essentials(job: Job, status: JobStatus, images: Images, settings: Settings)
             {"name": protocol.CONFIG_VARIABLE, "value": unexpanded(protocol.encode(config))},
             {"name": protocol.ADDRESS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
             {"name": log_files.POD_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
+            {"name": protocol.MACHINE_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
         ],
         "volumeMounts": [{"name": volume["name"], "mountPath": path} for path, volume in volumes.items()],
         "resources": {"limits": {spec.gpu_resource_name: spec.gpus_per_node} if spec.gpus_per_node else {}},

@@ -15,10 +15,12 @@ from ddpjob.agent.chores import Chore
 from ddpjob.agent.output import say
 from ddpjob.agent.setup.requirements import RESTORING_FILE
 from ddpjob.errors import Error
+from ddpjob.storage import shares
 from ddpjob.storage.buckets import marks, unfinished_uploads
 from ddpjob.storage.buckets.checkpoints import Checkpoints
 from ddpjob.storage.buckets.client import Bucket, Refused, Unreachable
 from ddpjob.storage.buckets.mirror import Mirror
+from ddpjob.storage.buckets.sharded import Delivery
 from ddpjob.storage.store import Store
 from ddpjob.trackers import metrics_file
 from ddpjob.wire.protocol import AgentConfig, Assignment, Checkpoint
@@ -188,13 +190,17 @@ class ToBucket(Mirroring):
             self._abort_uploads(self._bucket)  # of a node that was killed
             self._cleaned_for = attempt
         mark = marks.read_local(self._folder)
-        if not (is_urgent or mark != self._sent_mark or self._unsent()):
+        has_shares = any(map(shares.waiting_in, self._mirror.stores))
+        if not (is_urgent or mark != self._sent_mark or self._unsent() or has_shares):
             return
         waiting = self._unsent()
         # First the files, since a checkpoint may count on them: the lines of metrics.jsonl, or a Trainer's best model.
         self._files.wait_for(self._files.ask())
         for store, name in dict.fromkeys([*waiting, *self._unsent()]):
             self._send(store, name)
+        for store in self._mirror.stores:
+            for name, receipt in shares.waiting_in(store):
+                self._send_share(store, name, Delivery(receipt, name))
         if mark is not None and mark != self._sent_mark:
             self._bucket.put(marks.NAME, mark)
         self._sent_mark = mark
@@ -206,9 +212,21 @@ class ToBucket(Mirroring):
             (store.folder, name) for store in folders for name, path in store.latest().items() if path not in self._sent
         ]
 
-    def _send(self, store: Path, name: str | None) -> None:
+    def _remote(self, store: Path) -> Checkpoints:
         run = store.parent.relative_to(self._folder)
-        remote = Checkpoints(functools.reduce(Bucket.at, run.parts, self._bucket), self._config.keep)
+        return Checkpoints(functools.reduce(Bucket.at, run.parts, self._bucket), self._config.keep)
+
+    def _send_share(self, store: Path, name: str | None, delivery: Delivery) -> None:
+        remote = self._remote(store)
+        for key in delivery.keys if self._has_failed_a_checkpoint else ():  # the other nodes' uploads are under way
+            self._abort_uploads(remote.bucket, key)
+        self._has_failed_a_checkpoint = True
+        if (whole := delivery.send(remote)) is not None and name is None:
+            self._newest[store] = Checkpoint(whole.step, f"{store}/{whole.path}")
+        self._has_failed_a_checkpoint = False
+
+    def _send(self, store: Path, name: str | None) -> None:
+        remote = self._remote(store)
         if self._has_failed_a_checkpoint:
             self._abort_uploads(remote.bucket)
         self._has_failed_a_checkpoint = True

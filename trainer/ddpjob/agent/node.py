@@ -66,7 +66,7 @@ class Agent:
         # The bucket must be brought up to date once the local commit has ended.
         self._owes_flush = False
         self._forker = self._new_forker()
-        self._service = WorkerService(config, self._mirroring, self._volume, self._wake_from_thread)
+        self._service = WorkerService(config, address, self._mirroring, self._volume, self._wake_from_thread)
         self._reserved_port = self._reserve_port()
         self._attempt = self._new_attempt(0)
         self._wrapped_up = True
@@ -184,7 +184,7 @@ class Agent:
             self._service.forget_reads()
             self._mirroring.end_attempt(attempt.resumes)
             self._owes_flush = True
-            if not succeeded or 0 in attempt.joined:
+            if not succeeded or 0 in attempt.joined or self._service.shards.door is not None:
                 self._service.committer.commit_newest(confirm=succeeded)
         if self._owes_flush and not self._service.committer.busy:
             self._owes_flush = False

@@ -10,6 +10,7 @@ from ddpjob.agent.attempt import Attempt
 from ddpjob.agent.listener import Caller
 from ddpjob.agent.mirroring import Mirroring
 from ddpjob.agent.output import say
+from ddpjob.agent.shard_service import ShardService
 from ddpjob.agent.spawn import launch
 from ddpjob.agent.watch.hang import DUMP_SIGNALS
 from ddpjob.agent.watch.volume import VolumeWatch
@@ -30,7 +31,7 @@ _RETRY_SECONDS = 2.0
 
 class WorkerService:
     def __init__(
-        self, config: AgentConfig, mirroring: Mirroring, watch: VolumeWatch, on_commit: Callable[[], None]
+        self, config: AgentConfig, address: str, mirroring: Mirroring, watch: VolumeWatch, on_commit: Callable[[], None]
     ) -> None:
         self._config = config
         self._mirroring = mirroring
@@ -41,7 +42,9 @@ class WorkerService:
         self._waiting: list[tuple[Attempt, Caller, messages.Hello]] = []
         self.recorder = Recorder(say)
         self.volume = Volume(self._store_in(Path(config.output_dir)), say)
-        self.committer = Committer([Slot.create(), Slot.create()], self.volume, on_commit)
+        self._node_slots = [Slot.create(), Slot.create()]
+        self.committer = Committer(self._node_slots, self.volume, on_commit)
+        self.shards = ShardService(address, self.committer)
 
     @property
     def last_checkpoint(self) -> Checkpoint | None:
@@ -53,7 +56,7 @@ class WorkerService:
     @property
     def silence(self) -> str | None:
         """Set while the volume leaves calls unanswered."""
-        is_silent = self._watch.is_silent or self.committer.is_stuck or self.committer.slots[0].has_stuck_read
+        is_silent = self._watch.is_silent or self.committer.is_stuck or self._node_slots[0].has_stuck_read
         return silence_at(self._watch.folder) if is_silent else None
 
     @property
@@ -64,7 +67,7 @@ class WorkerService:
 
     def forget_reads(self) -> None:
         """A worker may have been killed in one."""
-        self.committer.slots[0].note_read(moves=False)
+        self._node_slots[0].note_read(moves=False)
 
     def retry_commit(self) -> None:
         """Call only while no worker is writing."""
@@ -111,6 +114,15 @@ class WorkerService:
                 self.recorder.flush(then=lambda: _answer(caller, messages.Done()))
             case messages.StartCommit():
                 self.committer.wake()
+                self.shards.wake()
+            case messages.OpenShards(local_rank) if worker:
+                _answer(caller, *self.shards.open(local_rank))
+            case messages.SendCopies(door) if worker:
+                self.shards.send_to(door)
+                _answer(caller, messages.Done())
+            case messages.CommitShares(set_id, ranks) if worker:
+                self.shards.commit(set_id, ranks)
+                _answer(caller, messages.Done())
             case messages.VolumeReport(problem, last):
                 self.volume.problem, self.volume.last = problem, last or self.volume.last
             case messages.Paused() if worker:
@@ -127,6 +139,7 @@ class WorkerService:
         """A script may choose its own folder. Snapshots belong to the folder that they were taken for."""
         for slot in self.committer.slots:
             slot.clear()
+        self.shards.forget_copies()
         self.volume.store, self.volume.last, self.volume.is_behind = self._store_in(folder), None, False
         self._watch.folder = folder
 
@@ -142,8 +155,9 @@ class WorkerService:
                 hello.rank, caller.pid, hello.capabilities, counters, stack_file, hello.call, hello.steps_before
             )
             attempt.welcome(worker)
-            slots = [slot.file for slot in self.committer.slots]
-            _answer(caller, messages.Welcome(DUMP_SIGNALS), [counters_file, stack_file, *slots])
+            self.shards.begin_attempt(attempt.number)
+            welcome = messages.Welcome(DUMP_SIGNALS, self.shards.held(), self.shards.door)
+            _answer(caller, welcome, [counters_file, stack_file, *(slot.file for slot in self._node_slots)])
         finally:
             os.close(counters_file)
         return worker

@@ -35,7 +35,7 @@ def init(
     output_dir: str | os.PathLike[str] | None = None,
     checkpoint_every_steps: int | None = None,
     precision: Literal["fp32", "bf16", "fp16"] = "fp32",
-    strategy: Literal["ddp", "data_parallel"] = "ddp",
+    strategy: Literal["ddp", "fsdp", "data_parallel"] = "ddp",
     trackers: Iterable[Literal["tensorboard", "wandb"]] = (),
 ) -> "Run":
     """Joins the other workers, picks the device, and gives every rank the same random state. Collective.
@@ -47,8 +47,10 @@ def init(
     prepare_process("ddpjob.init")
     if precision not in models.PRECISIONS:
         raise Error(f"precision={precision!r} is unknown. Use one of {', '.join(models.PRECISIONS)}.")
-    if strategy not in ("ddp", "data_parallel"):
-        raise Error(f"strategy={strategy!r} is unknown. Use 'ddp' or 'data_parallel'.")
+    if strategy not in ("ddp", "fsdp", "data_parallel"):
+        raise Error(f"strategy={strategy!r} is unknown. Use 'ddp', 'fsdp' or 'data_parallel'.")
+    if strategy == "fsdp" and precision == "fp16":
+        raise Error("strategy='fsdp' does not scale losses, which precision='fp16' needs. Use 'bf16' or 'fp32'.")
     if strategy == "data_parallel" and (workers := int(os.environ.get("WORLD_SIZE", 1))) > 1:
         raise Error(
             f"strategy='data_parallel' is one process that uses all its GPUs, and this job has {workers} workers. "
@@ -66,7 +68,7 @@ def init(
     session = Session("ddpjob.init", group, settings, output_dir, Cursor(seed, full_size), known_trackers)
     if session.cursor.seed != seed and group.is_main:
         session.log.warning("keeping this run's seed %d, and not %d", session.cursor.seed, seed)
-    worker = Worker(session, precision, settings)
+    worker = Worker(session, precision, settings, shards=strategy == "fsdp")
     with contextlib.suppress(ImportError):
         import numpy  # noqa: F401  # so that it is seeded, even if the script imports it later
     worker.seed("init")
@@ -152,7 +154,10 @@ class Run:
         self._trainer.body.backward(loss, weight, **options)
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
-        """Clips the whole step's gradient and returns its norm, or 0 on an earlier micro-batch. Not collective."""
+        """Clips the whole step's gradient and returns its norm, or 0 on an earlier micro-batch.
+
+        Collective only under FSDP.
+        """
         return self._trainer.body.clip_grad_norm_(parameters, max_norm, norm_type)
 
     def report(self, /, **values: Any) -> None:
@@ -169,14 +174,16 @@ class Run:
     def save(self, name: str | None = None) -> None:
         """Commits a checkpoint at the end of this step, or at once outside a loop. Rank 0's call counts.
 
-        A named one is `checkpoints/<name>`. It replaces the last of that name, and is outside `keep`. Not collective.
+        A named one is `checkpoints/<name>`. It replaces the last of that name, and is outside `keep`. It is
+        collective only with sharded state.
         """
         self._trainer.save(name)
 
     def export(self, model: torch.nn.Module, path: str | os.PathLike[str], example: Any = None) -> Path:
         """Writes `.pt`, `.safetensors` or `.onnx`, and returns the path. A relative one is in the output folder.
 
-        Rank 0 writes, and other ranks that call this wait for the file. Not collective.
+        Rank 0 writes, and other ranks that call this wait for the file. Under FSDP it is collective, and writes only
+        `.safetensors`.
         """
         return self._trainer.export(model, path, example)
 
@@ -195,6 +202,8 @@ class Run:
         """
         if not isinstance(self._trainer, Worker):
             refuse("hogwild")
+        if self._trainer.mode.is_sharded:
+            raise Error("run.hogwild shares one whole model between its processes. Leave out strategy='fsdp'.")
         supervise(self._trainer, train, model, whole("processes", processes, 1), self._act_as)
 
     def _act_as(self, trainer: Worker | Process) -> None:

@@ -30,6 +30,7 @@ class AgentLink:
         welcome, files = self.channel.ask(hello, Welcome)
         for file in files:
             os.set_inheritable(file, False)
+        self.held, self.door = welcome.held, welcome.door
         counters_file, stack_file, *self.slot_files = files
         self._stack_file: int = stack_file
         for number, all_threads in zip(welcome.dump_signals, (False, True), strict=True):

@@ -12,6 +12,8 @@ _CALM_SHARE, _MOST_SHARE = 0.009, 0.05
 # Any rank's snapshot stalls all ranks, so the two that take them split that time.
 _BACKUP_PART = 2 / 9
 _CHEAP_SECONDS = 0.01
+# Of the usual pause, after a snapshot that had to be left out.
+_RETRY_PART = 0.25
 
 
 def part_of(group: Group) -> float:
@@ -36,6 +38,12 @@ class Cadence:
         # A small state's first snapshot is mostly code that runs for the first time, so it is measured again.
         is_known = len(self._costs) > 1 or cost > _CHEAP_SECONDS
         self.due_at = now + is_known * cost / (self._share(cost, now) * self._part)
+
+    def note_skip(self, now: float) -> None:
+        """After `note_snapshot`, for one that has copied nothing. Its cost says nothing of the next one's."""
+        if self._costs:
+            self._costs.pop()
+            self.due_at = now + (self.due_at - now) * _RETRY_PART
 
     def stop(self) -> None:
         self._part, self.due_at = 0.0, math.inf

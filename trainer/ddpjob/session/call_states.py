@@ -9,7 +9,8 @@ import logging
 from ddpjob.errors import Error
 from ddpjob.session.group import Group
 from ddpjob.session.keeper import Keeper
-from ddpjob.session.resume import Stored, files_of
+from ddpjob.session.resume import files_of
+from ddpjob.session.stored import Stored
 from ddpjob.storage.manifest import Damaged, verify
 
 

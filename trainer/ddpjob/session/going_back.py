@@ -14,7 +14,7 @@ from ddpjob.errors import Error
 from ddpjob.session import mirrored
 from ddpjob.storage import setting_aside
 from ddpjob.storage.buckets.client import Bucket, Unreachable
-from ddpjob.storage.buckets.reading import OUTAGE_SECONDS, patiently
+from ddpjob.storage.buckets.patience import OUTAGE_SECONDS, patiently
 from ddpjob.storage.syncing import sync
 from ddpjob.trackers import metrics_file
 from ddpjob.wire.settings import JobSettings

@@ -7,6 +7,7 @@ import select
 import sys
 import threading
 import time
+from collections.abc import Sequence
 
 from ddpjob.session.agent_link import AgentLink, has_agent
 from ddpjob.snapshots.committer import Committer
@@ -16,7 +17,20 @@ from ddpjob.trackers.followers import FINISH_SECONDS
 from ddpjob.trackers.recorder import Recorder
 from ddpjob.wire.channel import Message
 from ddpjob.wire.counters import Counters
-from ddpjob.wire.messages import Capabilities, Done, FlushLines, Hello, Recording, StartCommit
+from ddpjob.wire.messages import (
+    Capabilities,
+    CommitShares,
+    Done,
+    FlushLines,
+    HeldShare,
+    Hello,
+    NodeDoor,
+    OpenShards,
+    Recording,
+    SendCopies,
+    ShardsOpened,
+    StartCommit,
+)
 
 _LINES_SECONDS = 10
 
@@ -24,6 +38,11 @@ _LINES_SECONDS = 10
 class Keeper(abc.ABC):
     # Its slots are still there after the worker has died. Otherwise only a commit is worth a snapshot.
     outlives_worker: bool
+    # The shares of sharded snapshots that its node had when the run began, and where they can be read.
+    held: Sequence[HeldShare] = ()
+    door: NodeDoor | None = None
+    # What the node has allocated for another node's copies.
+    copy_bytes = 0
 
     def __init__(self, volume: Volume, counters: Counters, slots: list[Slot]) -> None:
         self.volume = volume
@@ -51,6 +70,24 @@ class Keeper(abc.ABC):
     @abc.abstractmethod
     def close(self, commits_provisional: bool) -> None:
         """The worker is about to exit."""
+
+    @abc.abstractmethod
+    def rank_slots(self, local_rank: int) -> list[Slot]:
+        """For sharded state, two that are this rank's alone."""
+
+    def use_rank_slots(self, local_rank: int) -> None:
+        """From here on they are `slots`."""
+        if (own := self.rank_slots(local_rank)) != self.slots:
+            Keeper.let_go(self)
+            self.slots += own
+
+    @abc.abstractmethod
+    def send_copies(self, door: NodeDoor) -> None:
+        """Of the node's slots that are pinned for that."""
+
+    @abc.abstractmethod
+    def commit_shares(self, set_id: str, ranks: list[int]) -> None:
+        """Some of `held`."""
 
     def commit_provisional(self) -> None:
         """The script has gone on to its next run, so it has left its last loop in good order."""
@@ -102,6 +139,22 @@ class AgentKeeper(Keeper):
         capabilities = Capabilities(resumes=True, pauses=True)
         self._link = AgentLink(Hello(str(volume.store.folder.parent), rank, capabilities, call, steps_before))
         super().__init__(volume, self._link.counters, [Slot(file) for file in self._link.slot_files])
+        self.held, self.door = self._link.held, self._link.door
+        self._rank_slots: list[Slot] = []
+
+    def rank_slots(self, local_rank: int) -> list[Slot]:
+        if not self._rank_slots:
+            opened, files = self._link.channel.ask(OpenShards(local_rank), ShardsOpened)
+            for file in files:
+                os.set_inheritable(file, False)
+            self._rank_slots, self.door, self.copy_bytes = list(map(Slot, files)), opened.door, opened.copy_bytes
+        return self._rank_slots
+
+    def send_copies(self, door: NodeDoor) -> None:
+        self._link.channel.ask(SendCopies(door), Done)
+
+    def commit_shares(self, set_id: str, ranks: list[int]) -> None:
+        self._link.channel.ask(CommitShares(set_id, ranks), Done)
 
     def tell(self, message: Message) -> None:
         self._link.tell(message)
@@ -145,6 +198,15 @@ class OwnKeeper(Keeper):
 
     def tell(self, message: Message) -> None:
         """Nobody listens."""
+
+    def rank_slots(self, local_rank: int) -> list[Slot]:
+        return self.slots
+
+    def send_copies(self, door: NodeDoor) -> None:
+        """No node has a door."""
+
+    def commit_shares(self, set_id: str, ranks: list[int]) -> None:
+        """It holds none."""
 
     def record(self, recording: Recording) -> int:
         return self._recorder.begin(recording)

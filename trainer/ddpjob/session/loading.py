@@ -1,9 +1,11 @@
 """Weights from another run: `ddpjob.load_weights`, and a job's `checkpoint.initFrom`."""
 
-import logging
+import contextlib
+import functools
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,12 +13,20 @@ from ddpjob.errors import Error
 from ddpjob.session import mirrored, runs
 from ddpjob.session.group import Group
 from ddpjob.session.session import Session
-from ddpjob.state import weights
-from ddpjob.storage.buckets.reading import OUTAGE_SECONDS, local_copy
+from ddpjob.state import weight_files, weights
+from ddpjob.state.leaves import Fetched, Leaf, each_leaf
+from ddpjob.state.shards import filling
+from ddpjob.storage.buckets.patience import OUTAGE_SECONDS
+from ddpjob.storage.buckets.reading import local_copy
 from ddpjob.uris import is_uri
 from ddpjob.wire.settings import JobSettings
 
 _FIRST_ANSWER_SECONDS = 60
+
+
+class _Shape(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
 
 
 def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -32,7 +42,7 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
     uri = os.fspath(path) if is_uri(path) else mirrored.uri_of(Path(path), settings)
     has_rank_0s_disk = session is None or session.group.rank < session.group.local_size
     if uri is None or (has_rank_0s_disk and not is_uri(path) and Path(path).is_file()):
-        return weights.read(path)
+        return weight_files.read(path)
     if session is None or not f"{uri}/".startswith(f"{settings.output_uri}/"):
         return _read(uri, patience=0)
     with session.busy(OUTAGE_SECONDS):  # the bucket may be behind rank 0's folder
@@ -41,21 +51,60 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def _read(source: str | os.PathLike[str], patience: float) -> dict[str, Any]:
-    """`patience` is how long a bucket may be away."""
+    with on_this_machine(source, patience) as path:
+        return weight_files.read(path)
+
+
+@contextlib.contextmanager
+def on_this_machine(source: str | os.PathLike[str], patience: float) -> Iterator[Path]:
+    """A path, or a copy of what a URI names. `patience` is how long a bucket may be away."""
     if not is_uri(source):
-        return weights.read(source)
+        yield Path(source)
+        return
     with local_copy(os.fspath(source), patience) as path:
         try:
-            return weights.read(path)
+            yield path
         except Error as error:
             raise Error(str(error).replace(str(path), os.fspath(source))) from None
 
 
-def start_from(source: str, model: torch.nn.Module, group: Group, log: logging.Logger) -> None:
+def start_from(source: str, model: torch.nn.Module, session: Session) -> None:
     """Collective."""
-    group.decide(0, lambda: weights.load_into(model, _read(source, _FIRST_ANSWER_SECONDS), f"initFrom {source}"))
-    take_rank_0s(model, group)
-    log.info("starting from the weights in %s", source)
+    if session.is_sharded:
+        _start_shards_from(source, model, session.group)
+    else:
+        origin = f"initFrom {source}"
+        session.group.decide(0, lambda: weights.load_into(model, _read(source, _FIRST_ANSWER_SECONDS), origin))
+        take_rank_0s(model, session.group)
+    session.log.info("starting from the weights in %s", source)
+
+
+def _start_shards_from(source: str, model: torch.nn.Module, group: Group) -> None:
+    """Rank 0 reads one tensor at a time, and each rank takes its block of it. Collective."""
+    with contextlib.ExitStack() as stack:
+        stored: dict[str, Any] = {}
+
+        def describe() -> dict[str, Any]:
+            stored.update(
+                weight_files.open_weights(stack.enter_context(on_this_machine(source, _FIRST_ANSWER_SECONDS))).outline
+            )
+            return {
+                key: _Shape(each.dtype, each.shape) if isinstance(each, Leaf | torch.Tensor) else each_leaf(each)
+                for key, each in stored.items()
+            }
+
+        def fetch(key: str, shape: _Shape) -> torch.Tensor:
+            return group.broadcast(
+                each_leaf(stored[key]) if group.is_main else torch.empty(shape.shape, dtype=shape.dtype), 0
+            )
+
+        outline = {
+            key: Fetched(*each, functools.partial(fetch, key, each)) if isinstance(each, _Shape) else each
+            for key, each in group.decide(0, describe).items()
+        }
+        # A pipeline's stages each take their own layers.
+        others = set().union(*group.exchange(set(own := weights.own_state(model)))) - own.keys()
+        filling.fill_model(model, outline, f"initFrom {source}", others)
 
 
 def take_rank_0s(model: torch.nn.Module, group: Group) -> None:

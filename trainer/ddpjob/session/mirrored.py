@@ -12,7 +12,8 @@ import torch.distributed as dist
 from ddpjob.session.group import Group
 from ddpjob.storage.buckets import marks
 from ddpjob.storage.buckets.client import Bucket
-from ddpjob.storage.buckets.reading import OUTAGE_SECONDS, MirroredStore, patiently
+from ddpjob.storage.buckets.patience import OUTAGE_SECONDS, patiently
+from ddpjob.storage.buckets.reading import MirroredStore
 from ddpjob.storage.store import Store
 from ddpjob.wire.settings import JobSettings
 

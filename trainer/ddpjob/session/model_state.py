@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from ddpjob.session.resume import Stored
+from ddpjob.session.stored import Stored
 from ddpjob.state import weights
 from ddpjob.state.frozen import FrozenPart, History
 from ddpjob.state.keys import Key

@@ -10,12 +10,13 @@ import torch
 from ddpjob.errors import Error
 from ddpjob.session import model_state
 from ddpjob.session.extras import Extras
-from ddpjob.session.resume import Stored
-from ddpjob.state import trees, weights
+from ddpjob.session.stored import Stored
+from ddpjob.state import trees, weights, zero
 from ddpjob.state.apart import TrainedWeights, apart_key
 from ddpjob.state.cursor import Cursor
 from ddpjob.state.frozen import FrozenPart
 from ddpjob.state.keys import Key, Kind
+from ddpjob.state.shards import filling
 
 # They come and go with the precision, the number of workers and the script's variables.
 _MAY_GO = (Kind.SCALER, Kind.BUCKETS, Kind.BUFFERS, Kind.EPOCH, Kind.GENERATORS)
@@ -39,6 +40,8 @@ class Registry:
         self.frozen: dict[Key, FrozenPart] = {}
         # Those of `objects` that are not equal on all ranks after all.
         self.differing: set[Key] = set()
+        # Each rank holds only a part of `objects`.
+        self.is_sharded = False
         self._cursor = cursor
         self._stored = stored
         self._log = log
@@ -138,7 +141,7 @@ class Registry:
             if key in self._waiting:
                 self._waiting.remove(key)
                 self._restore(stored, key)
-            elif is_second_time and key.kind is Kind.OPTIMIZER and not thorough:
+            elif is_second_time and key.kind is Kind.OPTIMIZER and not thorough and not zero.is_zero(item):
                 # A new scheduler resets the learning rate, and preparing the model may have moved it.
                 groups = stored.state_of(key, part="param_groups")
                 _load_optimizer(item, {"state": item.state_dict()["state"], "param_groups": groups})
@@ -165,6 +168,11 @@ class Registry:
     def _restore_apart(self, stored: Stored, key: Key) -> None:
         if stored.part is None or apart_key(key) not in stored.part.keys:
             return
+        if self.is_sharded and key.kind in (Kind.MODEL, Kind.OPTIMIZER):
+            raise Error(
+                f"each rank of {stored.origin} has its own {key}, which cannot be sharded. Resume without sharding, or "
+                "use another output folder, with checkpoint.initFrom if you want to start from rank 0's weights."
+            )
         own, state = self.set_apart(key), stored.part.state_of(apart_key(key))
         if key.kind is Kind.OPTIMIZER:
             _load_optimizer(own, state)
@@ -182,14 +190,22 @@ class Registry:
                     "with checkpoint.initFrom if you want to start from its weights."
                 )
             return
+        by_blocks = self.is_sharded or stored.is_sharded
+        if kind is Kind.MODEL and by_blocks:
+            filling.fill_model(item, stored.outline(key, item), stored.origin)
+            return
         if kind is Kind.MODEL:
             model_state.restore(item, self.frozen[key], stored, key)
             return
-        was, now = stored.objects[key].class_name, type(item).__name__
+        was, now = stored.objects[key].class_name, type(zero.inner(item)).__name__
         try:
             if kind in (Kind.OPTIMIZER, Kind.SCHEDULER) and was != now:
                 raise ValueError(f"it was {was} and is now {now}")
-            if kind is Kind.OPTIMIZER:
+            if kind is Kind.OPTIMIZER and by_blocks:
+                _load_optimizer(zero.inner(item), filling.optimizer_state(item, stored.outline(key, item)))
+            elif kind is Kind.REGISTERED and by_blocks:
+                item.load_state_dict(filling.object_state(item, stored.outline(key, item)))
+            elif kind is Kind.OPTIMIZER:
                 # Straight to the GPU, or every rank of a node would hold all of it in host memory at once.
                 is_on_device = all(each.device == stored.group.device for each in weights.parameters_of(item))
                 _load_optimizer(item, stored.state_of(key, to_device=is_on_device))
@@ -209,7 +225,7 @@ def check_new(key: Key, item: Any, known: Container[Key]) -> None:
         raise Error(f"{name!r} cannot be registered: a {type(item).__name__} needs state_dict and load_state_dict.")
     if key in known:
         raise Error(f"the name {name!r} is registered already. Register each object once, before the loop.")
-    trees.split(item.state_dict(), "", {}, str(key))
+    trees.split(zero.state_dict(item), "", {}, str(key))
 
 
 def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:

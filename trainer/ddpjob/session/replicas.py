@@ -17,6 +17,7 @@ from ddpjob.snapshots.comparisons import Difference, Digests, Moment, Outcome, V
 from ddpjob.state import replica_digests
 from ddpjob.state.apart import apart_key
 from ddpjob.state.capture import FIRST_CALL
+from ddpjob.state.cursor import Cursor
 from ddpjob.state.keys import Key, Kind
 
 # Of one object, for all ranks together. Rank 0 holds the parts in memory several times over.
@@ -26,9 +27,10 @@ _RANKS_SHOWN = 4
 
 
 class Owner(Protocol):
-    """The part of `Session` that the check uses."""
+    """The part of `Session` that its savers use."""
 
     call: str
+    cursor: Cursor
     group: Group
     registry: Registry
     log: logging.Logger
@@ -76,7 +78,7 @@ class Replicas:
         """In the relay's listener."""
         fatal = [each for each in verdict.differences if self._is_fatal(each)]
         if fatal and self.failure is None:
-            self.failure = _explain(verdict.moment.step, fatal)
+            self.failure = explain(verdict.moment.step, fatal)
         self.news.extend((verdict.moment.step, each) for each in verdict.differences)
         before_waking(verdict)
         with self._heard:
@@ -146,7 +148,7 @@ def _where(difference: Difference) -> str:
     return f"{difference.name} of {difference.key} differs between rank {difference.usual_rank} and {ranks}"
 
 
-def _explain(step: int, differences: list[Difference]) -> str:
+def explain(step: int, differences: list[Difference]) -> str:
     """A learning rate that differs is the cause of weights that do, so it is named too."""
     first = differences[0]
     settings = (each for each in differences if each.key.startswith("scheduler") or each.name.startswith("param_gr"))

@@ -60,6 +60,9 @@ class Saver:
         if due is Due.PAUSE:
             self._pause(step)
 
+    def pass_safe_point(self, step: int) -> None:
+        """In place of a step's first `at_safe_point`, where this rank cannot save."""
+
     def at_loop_end(self, step: int) -> None:
         if self._rank == 0:
             self._save_and_wait(step, self._schedule.is_requested or step > self._schedule.committed_step)
@@ -90,6 +93,11 @@ class Saver:
 
     def settle(self) -> None:
         """Waits for what the last loop has left open."""
+
+    def commit_left_behind(self) -> None:
+        """The script has gone on to its next run. Collective."""
+        if self._rank == 0:
+            self._keeper.commit_provisional()
 
     def hang_up(self) -> None:
         """After `close`, in a worker that lives on."""

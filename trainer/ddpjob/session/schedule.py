@@ -29,9 +29,10 @@ class Schedule:
         self.is_requested = False
         self.names: list[str] = []
         # This rank has asked as well, though only rank 0's call counts.
-        self._has_asked = False
+        self.has_asked = False
         self.has_named = False
-        self._is_main = group.is_main
+        # With sharded state every rank writes a named checkpoint.
+        self.takes_names = self._is_main = group.is_main
         self._keeper = keeper
         self._every_steps = settings.checkpoint_every_steps
         self._every_seconds = (group.is_main and settings.checkpoint_every_seconds) or math.inf
@@ -43,11 +44,11 @@ class Schedule:
 
     def request(self, name: str | None) -> None:
         if name is None:
-            self.is_requested, self._has_asked = self._is_main, True
+            self.is_requested, self.has_asked = self._is_main, True
             return
         check_name(name)
         self.has_named = True
-        if self._is_main and name not in self.names:
+        if self.takes_names and name not in self.names:
             if len(self.names) == _MAX_NAMES:
                 raise Error(f"one step can be saved under {_MAX_NAMES} names at most.")
             self.names.append(name)
@@ -63,12 +64,12 @@ class Schedule:
     def expects_commit(self, step: int) -> bool:
         """As far as any rank can tell by itself, without rank 0's clock."""
         every = self._every_steps
-        return self._has_asked or (every > 0 and step // every > self.committed_step // every)
+        return self.has_asked or (every > 0 and step // every > self.committed_step // every)
 
     def take_names(self) -> tuple[str, ...]:
         names, self.names, self.has_named = tuple(self.names), [], False
         return names
 
     def note_commit(self, step: int) -> None:
-        self.is_requested, self._has_asked, self.committed_step = False, False, step
+        self.is_requested, self.has_asked, self.committed_step = False, False, step
         self._commit_at = time.monotonic() + self._every_seconds

@@ -11,6 +11,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -30,7 +31,10 @@ from ddpjob.session.reports import Reports
 from ddpjob.session.saver import Saver
 from ddpjob.session.schedule import Schedule
 from ddpjob.session.set_saver import SetSaver
+from ddpjob.session.shards.saver import ShardSaver
+from ddpjob.session.shards.stored import StoredShards
 from ddpjob.session.stopwatch import Stopwatch
+from ddpjob.session.stored import Stored
 from ddpjob.session.writer import SAVE_SECONDS, Writer
 from ddpjob.state import buckets, randomness
 from ddpjob.state.capture import FIRST_CALL, Capture, capture
@@ -113,7 +117,7 @@ class Session:
             group.decide(0, lambda: going_back.go_back_once(self.output_dir, settings, self.log))
         volume = Volume(mirrored.store_for(self.output_dir, settings), self.log.warning)
         keeper = keeper_for(call, group.rank, volume, earlier.steps)
-        stored = resume.find(group, keeper.slots, keeper.volume.store, self.log)
+        stored = resume.find(group, keeper, self.log)
         self.cursor = stored.cursor if stored else start
         # How many ranks had a part in the stored state, or 0.
         self.stored_workers = stored.workers if stored else 0
@@ -140,7 +144,9 @@ class Session:
         self._schedule = Schedule(group, keeper, settings, self.cursor.step)
         self._writer = Writer(keeper, group.device, settings.attempt, self._capture, self.log)
         self._freezer = Freezer(volume.store.frozen, self._writer.report_problem, self.admit)
-        self._saver = (
+        self._settings = settings
+        self._kept_slot = stored.slot_index if isinstance(stored, StoredShards) else None
+        self._saver: Saver = (
             SetSaver(self, self._schedule, self._writer, self.stopwatch)
             if group.size > 1
             else Saver(group.rank, self.registry.own, self._schedule, self._writer, self.stopwatch)
@@ -173,9 +179,34 @@ class Session:
         """There is a stored state, and `restore` has not been called yet."""
         return self.registry.is_resuming
 
-    def replace_registry(self, stored: resume.Stored | None) -> None:
+    @property
+    def is_sharded(self) -> bool:
+        return isinstance(self._saver, ShardSaver)
+
+    def use_shards(self) -> None:
+        """From here on each rank saves its own part of the state. Before the first sharded object. Collective."""
+        if self.is_sharded:
+            return
+        self._saver.settle()
+        self._keeper.wait_for_commits()
+        self.group.exchange(None)  # every rank has entered the relay that is about to end
+        self._saver.hang_up()
+        if self._writer.slots is not None:
+            self._writer.slots.unmap()
+        self.registry.is_sharded = True
+        self._saver = ShardSaver(
+            self, self._schedule, self._writer, self.stopwatch, self._settings, self._kept_slot, self._rest_of_shards
+        )
+
+    def meet(self, call: str) -> None:
+        """With sharded state: raises Error unless every rank has made this call."""
+        if isinstance(self._saver, ShardSaver):
+            self._saver.meet_for(call)
+
+    def replace_registry(self, stored: Stored | None) -> None:
         """Forgets the tracked objects. Those that are tracked next get their state from `stored`, in `restore`."""
         self.registry = Registry(self.cursor, stored, self.log, restores_early=False)
+        self.registry.is_sharded = self.is_sharded
         self.stored_workers = stored.workers if stored else 0
         self._saver.own = self.registry.own
 
@@ -204,7 +235,14 @@ class Session:
         self._refuse_if_ended()
         if self.is_resuming:  # an earlier attempt has reported all this, at the step of that time
             self._reports.discard_row()
+        stored = self.registry.stored
         self.registry.finish_resume(thorough)
+        if stored is not None and stored.was_arranged_otherwise(self.is_sharded):
+            self.admit(
+                f"step {self.cursor.step} was saved with the state divided among the ranks in another way, so sums now "
+                "round differently",
+                is_news=self.group.is_main,
+            )
         self._freezer.after_resume(self.registry.frozen.values())
 
     def begin_loop(self) -> None:
@@ -244,6 +282,8 @@ class Session:
                 self._saver.after_step(step)
             if can_save():
                 self._saver.at_safe_point(step, is_first)
+            elif is_first:
+                self._saver.pass_safe_point(step)
             self.counters.passed_step = step
 
     def end_loop(self, all_wait: bool = True) -> None:
@@ -256,8 +296,11 @@ class Session:
         self._let_rank_0_finish(all_wait)
         self.counters.passed_step = step
 
-    def leave_loop(self) -> None:
-        """The script has left the loop, by a `break` or an exception."""
+    def leave_loop(self, is_break: bool = True) -> None:
+        """The script has left the loop, by a `break` or an exception. `is_break` is the front end's best guess."""
+        if self.is_sharded and not is_break:  # the other ranks would not come to a snapshot
+            self.abandon_loop()
+            return
         self._after_loop()
         self._step_is_pending, self._has_left_loop = False, True
         self._reports.end_step(self.cursor.step)
@@ -286,7 +329,9 @@ class Session:
             self.log.warning("save() does nothing while an exception is handled: a step may be half done")
             return
         self._schedule.request(name)
-        if not is_in_loop:
+        if not is_in_loop and self.is_sharded:
+            self._saver.outside_loop(self.cursor.step)
+        elif not is_in_loop:
             step = self.cursor.step
             self.group.main_first(f"save {name} {step}", lambda: self._saver.outside_loop(step))
 
@@ -296,7 +341,9 @@ class Session:
         check_name(name)
         if not self.is_resuming:
             step = self.cursor.step
-            if self.group.is_main:
+            if isinstance(self._saver, ShardSaver):
+                self._saver.write_named(step, [name])
+            elif self.group.is_main:
                 with self.stopwatch.snapshot(), self.busy(SAVE_SECONDS):
                     self.group.main_first(f"save {name} {step}", lambda: self._writer.write_named(step, [name]))
             else:
@@ -355,10 +402,9 @@ class Session:
             self._saver.settle()
             if failure := next(filter(None, group.exchange(self._saver.failure)), None):
                 raise Error(failure)
-            if group.is_main:
-                if self._has_left_loop and self.call == FIRST_CALL:  # a guard's own state says so
-                    runs.note_break(self.output_dir, self.cursor)
-                self._keeper.commit_provisional()
+            if group.is_main and self._has_left_loop and self.call == FIRST_CALL:  # a guard's own state says so
+                runs.note_break(self.output_dir, self.cursor)
+            self._saver.commit_left_behind()
             atexit.unregister(self._close)
             self._shut(is_clean=True)
             group.exchange(None)  # the next hello makes an agent clear its slots
@@ -381,6 +427,10 @@ class Session:
         frozen = {} if self.call == FIRST_CALL else self.registry.frozen  # people read the files of a `Run`
         seconds = self._freezer.before_capture(frozen.values(), thorough)
         return capture(self.cursor, self.registry.objects, lines, self.call, frozen, seconds, self.extras.state_dict())
+
+    def _rest_of_shards(self) -> dict[str, Any]:
+        lines = self._reports.before_snapshot(carries_lines=self.group.is_main)
+        return {"cursor": asdict(self.cursor), "lines": lines, "call": self.call, "extras": self.extras.state_dict()}
 
     def _close(self, pid: int) -> None:
         if os.getpid() != pid:  # a fork of the script

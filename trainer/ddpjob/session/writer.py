@@ -15,7 +15,7 @@ from ddpjob.snapshots.slots import HEADER_BYTES, Label, Slot, State
 from ddpjob.state.capture import Capture
 from ddpjob.state.slot_writer import NoRoom, SlotWriter
 from ddpjob.storage.manifest import rank_file
-from ddpjob.storage.store import Stamp
+from ddpjob.storage.stamps import Stamp
 from ddpjob.wire.messages import VolumeReport
 
 SAVE_SECONDS = 3600
@@ -59,7 +59,7 @@ class Writer:
         self.slots: SlotWriter | None = SlotWriter(keeper.slots, device)
         self._attempt = attempt
         self._capture = capture
-        self._is_refusing = False
+        self.is_refusing = False
 
     @property
     def has_spare_slot(self) -> bool:
@@ -107,7 +107,24 @@ class Writer:
         """To the log, and to the job's status until the next commit succeeds."""
         self.keeper.volume.problem = text
         self.log.warning("%s", text)
-        self._report_volume()
+        self.report_volume()
+
+    def note_non_finite(self, key: str | None, step: int) -> bool:
+        """`key` names a tensor that is not finite, if there is one. Returns whether the state may be saved."""
+        volume = self.keeper.volume
+        if (key is not None) != self.is_refusing:
+            self.is_refusing = key is not None
+            volume.problem = key and (
+                f"{key} is not finite at step {step}, so nothing is saved until it is. "
+                "The last good snapshot and checkpoint are kept."
+            )
+            if self.is_refusing:
+                self.log.warning("%s", volume.problem)
+            self.report_volume()
+        return key is None
+
+    def report_volume(self) -> None:
+        self.keeper.tell(VolumeReport(self.keeper.volume.problem, self.keeper.volume.last))
 
     def _copy(self, captured: Capture, stamp: Stamp, names: tuple[str, ...]) -> tuple[Slot, Label] | None:
         if self.slots is None or (slot := self.slots.free_slot()) is None:
@@ -140,7 +157,7 @@ class Writer:
                 for name in [None] * (commit and not only_names) + list(names):
                     self.keeper.counters.note_progress()
                     volume.write(stamp, spool.contents(), name)
-                    self._report_volume()
+                    self.report_volume()
 
         return Held(commit, store)
 
@@ -157,20 +174,7 @@ class Writer:
         with self.keeper.counters.busy(SAVE_SECONDS):
             for name in names:
                 self.keeper.volume.write(stamp, {**captured.contents(), **own_files}, name)
-                self._report_volume()
+                self.report_volume()
 
     def _is_finite(self, captured: Capture, step: int, thorough: bool) -> bool:
-        key, volume = captured.first_non_finite(thorough or self._is_refusing), self.keeper.volume
-        if (key is not None) != self._is_refusing:
-            self._is_refusing = key is not None
-            volume.problem = key and (
-                f"{key} is not finite at step {step}, so nothing is saved until it is. "
-                "The last good snapshot and checkpoint are kept."
-            )
-            if self._is_refusing:
-                self.log.warning("%s", volume.problem)
-            self._report_volume()
-        return key is None
-
-    def _report_volume(self) -> None:
-        self.keeper.tell(VolumeReport(self.keeper.volume.problem, self.keeper.volume.last))
+        return self.note_non_finite(captured.first_non_finite(thorough or self.is_refusing), step)

@@ -1,9 +1,10 @@
 """Writes pinned slots to the volume in the background: in the agent, or in a worker that has none."""
 
+import collections
 import threading
 from collections.abc import Callable, Sequence
 
-from ddpjob.snapshots.slots import Slot, State, any_pinned, any_stuck, newest
+from ddpjob.snapshots.slots import Slot, State, any_pinned, any_stuck
 from ddpjob.storage import pulse
 from ddpjob.storage.volume import Volume
 
@@ -11,6 +12,8 @@ from ddpjob.storage.volume import Volume
 class Committer:
     def __init__(self, slots: Sequence[Slot], volume: Volume, on_done: Callable[[], None] = lambda: None) -> None:
         self.slots = slots
+        # Of another node's slots. They are committed only when that node is lost.
+        self.copies: Sequence[Slot] = ()
         self.volume = volume
         self._on_done = on_done
         self._work = threading.Event()
@@ -18,17 +21,17 @@ class Committer:
 
     @property
     def busy(self) -> bool:
-        return any_pinned(self.slots)
+        return any_pinned([*self.slots, *self.copies])
 
     @property
     def is_stuck(self) -> bool:
-        return any_stuck(self.slots)
+        return any_stuck([*self.slots, *self.copies])
 
     @property
     def refused_step(self) -> int | None:
         """Of the newest snapshot, if the volume has refused it. Ask only while no worker is writing."""
-        latest = self._uncommitted() if self.volume.is_behind else None
-        return None if latest is None else latest.label.stamp.step
+        latest = self._uncommitted() if self.volume.is_behind else []
+        return latest[0].label.stamp.step if latest else None
 
     def wake(self) -> None:
         self._work.set()
@@ -40,18 +43,30 @@ class Committer:
                 slot.confirm()
             elif slot.state is State.PROVISIONAL and not slot.pinned:
                 slot.clear()
-        if (latest := self._uncommitted()) is not None:
-            latest.pin_for_step(True)
+        for slot in self._uncommitted():
+            slot.pin_for_step(True)
         self.wake()
 
-    def _uncommitted(self) -> Slot | None:
-        latest, last = newest(self.slots), self.volume.last
-        return latest if latest is not None and (last is None or last.step < latest.label.stamp.step) else None
+    def _uncommitted(self) -> list[Slot]:
+        """The slot of the newest snapshot, or one for each of this node's ranks if it is sharded."""
+        sets = collections.defaultdict(list)
+        for slot in self.slots:
+            if slot.state is State.WHOLE:
+                share = slot.label.stamp.share
+                sets[share.set_id if share else slot].append(slot)
+        # A kill may have left the newest set without some rank's share.
+        latest = max(sets.values(), key=lambda slots: (len(slots), *_age_of(slots[0])), default=[])
+        last, written = self.volume.last, self.volume.written_shares
+        stamps = {slot: slot.label.stamp for slot in latest}
+        return [
+            slot for slot, each in stamps.items() if (not last or last.step < each.step) and each.share not in written
+        ]
 
     def _serve(self) -> None:
         while self._work.wait():
             self._work.clear()
-            for slot in sorted((slot for slot in self.slots if slot.pinned), key=lambda slot: slot.label.stamp.time):
+            pinned = [slot for slot in (*self.slots, *self.copies) if slot.pinned]
+            for slot in sorted(pinned, key=lambda slot: slot.label.stamp.time):
                 if slot.pinned_for_step:
                     self._write(slot, None)
                     slot.pin_for_step(False)
@@ -65,3 +80,8 @@ class Committer:
         with pulse.heard_by(slot.note_commit):
             self.volume.write(slot.label.stamp, slot.contents(), name)
         slot.note_commit(moves=False)
+
+
+def _age_of(slot: Slot) -> tuple[int, float]:
+    stamp = slot.label.stamp
+    return stamp.step, stamp.time

@@ -66,7 +66,7 @@ class Comparisons:
             heard = self._open[moment]
             missing = [rank for rank in range(self._size) if rank not in heard]
             if not missing:
-                verdict = Verdict(moment, Outcome.COMPARED, _differences([heard[rank] for rank in sorted(heard)]))
+                verdict = Verdict(moment, Outcome.COMPARED, differences_among([heard[rank] for rank in sorted(heard)]))
             elif any(self._has_passed(rank, moment) for rank in missing):
                 verdict = Verdict(moment, Outcome.UNEVEN)
             elif any(rank not in connected for rank in missing) or len(self._open) > _OPEN_COMPARISONS:
@@ -81,7 +81,7 @@ class Comparisons:
         return latest > moment or (latest.has_left and latest.loop == moment.loop)
 
 
-def _differences(by_rank: list[Digests]) -> tuple[Difference, ...]:
+def differences_among(by_rank: list[Digests]) -> tuple[Difference, ...]:
     if all(each.values == by_rank[0].values for each in by_rank):
         return ()
     found: dict[str, Difference] = {}

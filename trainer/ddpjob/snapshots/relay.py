@@ -95,6 +95,7 @@ class LostSet:
     """A rank whose part is missing has ended, is past that step, or has left the loop in another way."""
 
     place: Place
+    has_ended: bool = False
 
 
 @dataclass(frozen=True)
@@ -180,10 +181,10 @@ class Relay:
 
     def _drop_lost_sets(self) -> None:
         for place, parts in list(self._sets.items()):
-            missing = (rank for rank in range(self._size) if rank not in parts)
+            missing = [rank for rank in range(self._size) if rank not in parts]
             if any(self._has_passed(rank, place) for rank in missing) or len(self._sets) > _OPEN_SETS:
                 del self._sets[place]
-                self._send(LostSet(place), parts.keys())
+                self._send(LostSet(place, any(rank not in self._lines for rank in missing)), parts.keys())
 
     def _has_passed(self, rank: int, place: Place) -> bool:
         return rank not in self._lines or self._loops_ended[rank] > place.loop or self._last_steps[rank] > place.step

@@ -15,13 +15,13 @@ from dataclasses import dataclass
 from ddpjob.linux.memory import memory_file
 from ddpjob.storage import pulse
 from ddpjob.storage.manifest import CHUNK_BYTES
-from ddpjob.storage.store import Contents
-from ddpjob.storage.store import Stamp as Stamp
+from ddpjob.storage.stamps import Contents
+from ddpjob.storage.stamps import Stamp as Stamp
 
 # The label lists a file for each rank, and this is room for more than 16,000.
 HEADER_BYTES = 2**20
 
-_STATE, _PIN_FOR_STEP, _PIN_FOR_NAMES, _LABEL = 0, 1, 2, 8
+_STATE, _PIN_FOR_STEP, _PIN_FOR_NAMES, _PIN_FOR_COPY, _LABEL = 0, 1, 2, 3, 8
 _LENGTH = struct.Struct("<I")
 # When the slot's commit last moved, and when a resume's read of the volume did. By `time.monotonic`, which all
 # processes of a machine share, or 0 while there is none.
@@ -42,6 +42,18 @@ class Label:
     # Each file's offset and size.
     files: dict[str, tuple[int, int]]
     names: tuple[str, ...] = ()
+
+    @property
+    def end(self) -> int:
+        return max(offset + size for offset, size in self.files.values())
+
+    def as_bytes(self) -> bytes:
+        return json.dumps([self.stamp.as_list(), self.files, self.names]).encode()
+
+    @classmethod
+    def parse(cls, data: bytes) -> "Label":
+        stamp, files, names = json.loads(data)
+        return cls(Stamp.from_list(stamp), {name: (span[0], span[1]) for name, span in files.items()}, tuple(names))
 
 
 class Slot:
@@ -71,14 +83,18 @@ class Slot:
         return bool(self._byte(_PIN_FOR_NAMES))
 
     @property
+    def pinned_for_copy(self) -> bool:
+        """It is on its way to another node."""
+        return bool(self._byte(_PIN_FOR_COPY))
+
+    @property
     def pinned(self) -> bool:
         return any(os.pread(self.file, 2, _PIN_FOR_STEP))
 
     @property
     def label(self) -> Label:
         (length,) = _LENGTH.unpack(os.pread(self.file, _LENGTH.size, _LABEL))
-        stamp, files, names = json.loads(os.pread(self.file, length, _LABEL + _LENGTH.size))
-        return Label(Stamp(*stamp), {name: (span[0], span[1]) for name, span in files.items()}, tuple(names))
+        return Label.parse(os.pread(self.file, length, _LABEL + _LENGTH.size))
 
     @property
     def is_stuck(self) -> bool:
@@ -122,8 +138,7 @@ class Slot:
         return written
 
     def publish(self, label: Label, state: State, commit_step: bool) -> None:
-        stamp = label.stamp
-        text = json.dumps([(stamp.step, stamp.attempt, stamp.time), label.files, label.names]).encode()
+        text = label.as_bytes()
         os.pwrite(self.file, _LENGTH.pack(len(text)) + text, _LABEL)
         os.pwrite(self.file, bytes([state, commit_step, bool(label.names)]), _STATE)
 
@@ -133,6 +148,9 @@ class Slot:
 
     def pin_for_step(self, pinned: bool) -> None:
         self._set(_PIN_FOR_STEP, pinned)
+
+    def pin_for_copy(self, pinned: bool) -> None:
+        self._set(_PIN_FOR_COPY, pinned)
 
     def unpin_names(self) -> None:
         self._set(_PIN_FOR_NAMES, False)

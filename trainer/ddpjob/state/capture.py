@@ -1,19 +1,19 @@
 """The replicated state of a run at one moment: references to its live tensors, and the small rest as bytes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from types import MappingProxyType
 from typing import Any
 
 import torch
 
-from ddpjob.state import layout, trees, weights
+from ddpjob.state import configs, layout, trees, weights
 from ddpjob.state.cursor import Cursor
 from ddpjob.state.frozen import FrozenPart, History
 from ddpjob.state.keys import FIRST_MODEL, Key, Kind
 from ddpjob.storage.manifest import FROZEN_LIST, MODEL_FILE, STATE_FILE, frozen_list
-from ddpjob.storage.store import Contents
+from ddpjob.storage.stamps import Contents
 
 OPTIMIZER_FILE = "optimizer.safetensors"
 REGISTERED_FILE = "registered.safetensors"
@@ -22,7 +22,7 @@ FIRST_CALL = "ddpjob.init"
 
 _SUMMABLE = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # Each step of these takes all of the state into the weights.
-_DIRECT_OPTIMIZERS = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+DIRECT_OPTIMIZERS = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
 
 @dataclass(frozen=True)
@@ -35,32 +35,37 @@ class Capture:
     frozen_list: bytes = b""
     # Spent on work that the next snapshot will not repeat.
     set_up_seconds: float = 0.0
+    rest_file: str = STATE_FILE
 
     @property
     def small_files(self) -> dict[str, bytes]:
-        return {STATE_FILE: self.rest, **({FROZEN_LIST: self.frozen_list} if self.frozen_list else {})}
+        return {self.rest_file: self.rest, **({FROZEN_LIST: self.frozen_list} if self.frozen_list else {})}
 
     def contents(self) -> Contents:
         small = {name: [data] for name, data in self.small_files.items()}
         return {**{name: layout.chunks(tensors) for name, tensors in self.tensors.items()}, **small}
 
     def first_non_finite(self, thorough: bool) -> str | None:
-        """Only trained weights must be finite. A mask or a running maximum may be infinite, but never NaN."""
         skipped = [REGISTERED_FILE, *([OPTIMIZER_FILE] if self.weights_show_nan and not thorough else [])]
         checked = [
-            (key if name != OPTIMIZER_FILE else f"optimizer {key}", tensor)
+            (key if name != OPTIMIZER_FILE else f"optimizer {key}", tensor, tensor.requires_grad)
             for name, tensors in self.tensors.items()
             if name not in skipped
             for key, tensor in tensors.items()
-            if tensor.dtype in _SUMMABLE
         ]
-        # One sum is the cheapest test there is. It can overflow, so a second look decides.
-        for (key, tensor), total in zip(checked, _sums([tensor for _, tensor in checked]), strict=True):
-            if not math.isfinite(total):
-                bounds = [float(bound) for bound in tensor.aminmax()]
-                if any(math.isnan(bound) or (tensor.requires_grad and math.isinf(bound)) for bound in bounds):
-                    return key
-        return None
+        return first_non_finite(checked)
+
+
+def first_non_finite(tensors: Sequence[tuple[str, torch.Tensor, bool]]) -> str | None:
+    """Each comes with its name, and whether it is trained. Any other, such as a mask, may be infinite but never NaN."""
+    checked = [each for each in tensors if each[1].dtype in _SUMMABLE]
+    # One sum is the cheapest test there is. It can overflow, so a second look decides.
+    for (name, tensor, is_trained), total in zip(checked, _sums([each[1] for each in checked]), strict=True):
+        if not math.isfinite(total):
+            bounds = [float(bound) for bound in tensor.aminmax()]
+            if any(math.isnan(bound) or (is_trained and math.isinf(bound)) for bound in bounds):
+                return name
+    return None
 
 
 def _sums(tensors: list[torch.Tensor]) -> list[float]:
@@ -91,6 +96,8 @@ def capture(
             state |= {name: each.as_stored() for name, each in frozen[key].references.items()}
         rest = trees.split(state, path, files.setdefault(file, {}), str(key))
         stored[str(key)] = {"class": type(item).__name__, "file": file, "state": rest}
+        if key == FIRST_MODEL and (config_files := configs.files_of(item)):
+            stored[str(key)]["configs"] = config_files
         if key in frozen and frozen[key].history != History():
             stored[str(key)]["frozen"] = asdict(frozen[key].history)
     # Models and optimizers move what they load. Other objects may just keep it.
@@ -117,7 +124,7 @@ def _place_of(key: Key) -> tuple[str, str]:
 def _weights_show_nan(objects: Mapping[Key, Any], files: Mapping[str, layout.Tensors]) -> bool:
     checked = {id(each) for name, tensors in files.items() if name.startswith("model") for each in tensors.values()}
     return all(
-        type(item) in _DIRECT_OPTIMIZERS and checked.issuperset(map(id, item.state))
+        type(item) in DIRECT_OPTIMIZERS and checked.issuperset(map(id, item.state))
         for key, item in objects.items()
         if key.kind is Kind.OPTIMIZER
     )

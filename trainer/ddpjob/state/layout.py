@@ -7,12 +7,13 @@ because the library must run in images that have only torch.
 import json
 import math
 import mmap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from ddpjob.state.dtensors import is_dtensor
 from ddpjob.storage.manifest import CHUNK_BYTES
 
 DTYPE_NAMES = {
@@ -58,7 +59,8 @@ class Layout(NamedTuple):
 
 
 def can_hold(tensor: torch.Tensor) -> bool:
-    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    """Of a DTensor, only the local part can be held."""
+    is_dense = not is_dtensor(tensor) and tensor.layout is torch.strided and not tensor.is_nested
     return tensor.dtype in DTYPE_NAMES and is_dense and not torch.nn.parameter.is_lazy(tensor)
 
 
@@ -92,21 +94,25 @@ def lay_out(tensors: Tensors) -> Layout:
     return Layout(header, entries, len(header) + end)
 
 
-def chunks(tensors: Tensors) -> Iterator[bytes | memoryview]:
-    """The file's bytes, with little memory. Each chunk is valid until the next is asked for."""
+def chunks(tensors: Tensors, fetch: Callable[[str], torch.Tensor] | None = None) -> Iterator[bytes | memoryview]:
+    """The file's bytes, with little memory. Each chunk is valid until the next is asked for.
+
+    With `fetch`, `tensors` only give the shapes and types, and each one's values are asked for in its turn.
+    """
+    fetch = fetch or tensors.__getitem__
     layout = lay_out(tensors)
     yield layout.header
     buffer = memoryview(bytearray(min(CHUNK_BYTES, layout.size)))
     staging = torch.frombuffer(buffer, dtype=torch.uint8)
     for key, entry in layout.entries.items():
         if entry.size:
-            for piece in tensors[key].detach().contiguous().view(-1).view(torch.uint8).split(CHUNK_BYTES):
+            for piece in fetch(key).detach().contiguous().view(-1).view(torch.uint8).split(CHUNK_BYTES):
                 staging[: len(piece)].copy_(piece)
                 yield buffer[: len(piece)]
 
 
-def read_entries(file: memoryview) -> dict[str, Entry]:
-    """Raises ValueError unless `file` is in this layout."""
+def read_entries(file: memoryview, size: int | None = None) -> dict[str, Entry]:
+    """Raises ValueError unless `file` is in this layout. With the whole file's `size`, its header is enough."""
     start = 8 + int.from_bytes(file[:8], "little")
     try:
         if start > len(file):
@@ -117,7 +123,7 @@ def read_entries(file: memoryview) -> dict[str, Entry]:
             key: Entry(_DTYPES[each["dtype"]], tuple(each["shape"]), start + each["data_offsets"][0])
             for key, each in described.items()
         }
-        if any(entry.offset + entry.size > len(file) for entry in entries.values()):
+        if any(entry.offset + entry.size > (size or len(file)) for entry in entries.values()):
             raise ValueError
     except (ValueError, KeyError, TypeError, AttributeError):
         raise ValueError("it is not a whole safetensors file") from None

@@ -7,7 +7,7 @@ one changed bit for certain. `checksums` is several times slower, and its sums a
 import collections
 import numbers
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -43,8 +43,31 @@ def digests_of(objects: Mapping[Key, Any], left_out: Collection[Key] = ()) -> di
     return digests
 
 
+def settings_of(objects: Mapping[Key, Any]) -> dict[tuple[str, str], int]:
+    """As `digests_of`, for optimizers and schedulers, and without the state that an optimizer has for a parameter."""
+    states = {key: _settings_in(item) for key, item in objects.items()}
+    values = ((str(key), name, value) for key, state in states.items() for name, value in _leaves(state, ""))
+    return {
+        (key, name): digest_of([value]) if isinstance(value, torch.Tensor) else zlib.crc32(repr(value).encode())
+        for key, name, value in values
+    }
+
+
+def digest_of(tensors: Sequence[torch.Tensor]) -> int:
+    folded: dict[torch.device, list[torch.Tensor]] = collections.defaultdict(list)
+    for tensor in (each for each in tensors if each.numel()):
+        folded[tensor.device].append(_fold(tensor))
+    return zlib.crc32(b"".join(layout.as_bytes(torch.cat(each)) for each in folded.values()))
+
+
 def bytes_in(state: Any) -> int:
     return sum(value.nbytes for _, value in _leaves(state, "") if isinstance(value, torch.Tensor))
+
+
+def _settings_in(item: Any) -> Any:
+    if not isinstance(item, Optimizer):
+        return item.state_dict()
+    return {"param_groups": [{**group, "params": None} for group in item.param_groups]}
 
 
 def _values_of(key: Key, objects: Mapping[Key, Any]) -> Values:

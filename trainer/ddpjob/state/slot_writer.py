@@ -13,7 +13,7 @@ from ddpjob.state.capture import Capture
 from ddpjob.state.pinning import PinnedCopier
 
 # Training needs room to breathe as well.
-_USABLE_MEMORY = 0.8
+USABLE_MEMORY = 0.8
 _ROOM_FOR_REST = 65536
 
 
@@ -24,8 +24,9 @@ class NoRoom(Exception):
 class SlotWriter:
     """Keeps its views into the slots for as long as the state keeps its shape."""
 
-    def __init__(self, slots: Sequence[Slot], device: torch.device) -> None:
+    def __init__(self, slots: Sequence[Slot], device: torch.device, checks_room: bool = True) -> None:
         self.slots = slots
+        self._checks_room = checks_room
         # Its copy has no label yet, and must not be overwritten.
         self.reserved: Slot | None = None
         self._from_gpu = PinnedCopier(device) if device.type == "cuda" else None
@@ -81,9 +82,9 @@ class SlotWriter:
             offset = layout.aligned(offset + each.size)
         self._rest_offset, self._size = offset, offset + 2 * len(state.rest) + _ROOM_FOR_REST
         missing = sum(max(0, self._size - slot.size) for slot in self.slots)
-        available = cgroup.available_bytes() if missing else None
+        available = cgroup.available_bytes() if missing and self._checks_room else None
         needs = f"two snapshots need {2 * self._size / 2**20:.0f} MiB"
-        if available is not None and missing > _USABLE_MEMORY * available:
+        if available is not None and missing > USABLE_MEMORY * available:
             raise NoRoom(f"{needs}, and {available / 2**20:.0f} MiB of memory is free")
         try:
             for slot in self.slots:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ddpjob.errors import Error
-from ddpjob.state import layout
+from ddpjob.state import dtensors, layout
 
 _REFERENCE = "ddpjob.tensor"
 _PLAIN = {type(None), bool, int, float, str}
@@ -25,7 +25,7 @@ def split(value: Any, path: str, tensors: dict[str, torch.Tensor], owner: str) -
     kind = type(value)
     if kind in _PLAIN:
         return value
-    if isinstance(value, torch.Tensor) and layout.can_hold(value):
+    if isinstance(value, torch.Tensor) and layout.can_hold(dtensors.local(value)):
         key = path
         while key in tensors:  # {"a.b": ..., "a": {"b": ...}}
             key += "'"
@@ -40,7 +40,7 @@ def split(value: Any, path: str, tensors: dict[str, torch.Tensor], owner: str) -
     return _leaf(value, path, owner)
 
 
-def join(rest: Any, fetch: Callable[[str], torch.Tensor]) -> Any:
+def join(rest: Any, fetch: Callable[[str], object]) -> Any:
     kind = type(rest)
     if kind is tuple and len(rest) == 2 and isinstance(rest[0], str) and rest[0] == _REFERENCE:
         return fetch(rest[1])
@@ -49,6 +49,15 @@ def join(rest: Any, fetch: Callable[[str], torch.Tensor]) -> Any:
     if kind in (list, tuple):
         return kind(join(item, fetch) for item in rest)
     return rest
+
+
+def map_values(tree: Any, change: Callable[[Any], Any]) -> Any:
+    kind = type(tree)
+    if kind in _MAPPINGS:
+        return kind({key: map_values(item, change) for key, item in tree.items()})
+    if kind in (list, tuple):
+        return kind(map_values(item, change) for item in tree)
+    return change(tree)
 
 
 def dump(rest: Any) -> bytes:

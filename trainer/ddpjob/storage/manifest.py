@@ -11,9 +11,9 @@ from ddpjob.errors import Error
 from ddpjob.storage import pulse
 from ddpjob.storage.rereading import reread
 
-FORMAT = 3
-# A checkpoint that needs no file outside its folder keeps this format, so that earlier releases still read it.
-_SELF_CONTAINED_FORMAT = 2
+FORMAT = 4
+# A checkpoint has the lowest format that can hold it, so that earlier releases still read it.
+_SELF_CONTAINED_FORMAT, _FROZEN_FORMAT, _SHARDED_FORMAT = 2, 3, 4
 MANIFEST = "manifest.json"
 MODEL_FILE = "model.safetensors"
 STATE_FILE = "state.pt"
@@ -26,6 +26,16 @@ CHUNK_BYTES = 2**20
 def rank_file(rank: int) -> str:
     """It holds the state that is one rank's own. Format 1 has no such files."""
     return f"rank-{rank}.safetensors"
+
+
+def shard_file(rank: int) -> str:
+    """It holds the pieces of a sharded state that this rank has written."""
+    return f"shard-{rank}.safetensors"
+
+
+def state_file(rank: int) -> str:
+    """Of a sharded state, where each rank has its own. It says where each of the rank's pieces is stored."""
+    return f"state-{rank}.pt" if rank else STATE_FILE
 
 
 class Damaged(Exception):
@@ -51,8 +61,13 @@ class Manifest:
     time: float
     files: dict[str, FileRecord]
 
+    @property
+    def is_sharded(self) -> bool:
+        return shard_file(0) in self.files
+
     def as_json(self) -> str:
-        number = FORMAT if FROZEN_LIST in self.files else _SELF_CONTAINED_FORMAT
+        number = _FROZEN_FORMAT if FROZEN_LIST in self.files else _SELF_CONTAINED_FORMAT
+        number = _SHARDED_FORMAT if self.is_sharded else number
         return json.dumps({"format": number, **asdict(self)}, indent=2) + "\n"
 
 

@@ -9,36 +9,25 @@ import errno
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from ddpjob.errors import Error
-from ddpjob.storage import pulse
+from ddpjob.storage import pulse, shares
 from ddpjob.storage.frozen_folder import FrozenFolder
 from ddpjob.storage.manifest import CHUNK_BYTES, MANIFEST, Damaged, Manifest, frozen_files, read_manifest, verify
+from ddpjob.storage.ranges import CheckedRanges, FolderRanges
 from ddpjob.storage.rereading import Unreadable, reread
+from ddpjob.storage.stamps import Contents, Share, Stamp
 from ddpjob.storage.syncing import sync, write_file
 
-Contents = Mapping[str, Iterable[bytes | memoryview]]
+Whole = tuple[Path, Manifest]
 
 # A copy of a bucket has the longer names.
 _COMMITTED = re.compile(r"step-(\d+)-a(\d+)(-[0-9a-f]{8})?")
 _UNFINISHED = re.compile(r"\.tmp-(\d+)-\w+")
 _NAME = re.compile(r"(?!step-|named$)[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
-
-
-@dataclass(frozen=True)
-class Stamp:
-    """Which state a snapshot or checkpoint holds."""
-
-    step: int
-    attempt: int
-    time: float
-
-    @property
-    def folder_name(self) -> str:
-        return f"step-{self.step}-a{self.attempt}"
 
 
 def check_name(name: str) -> None:
@@ -49,35 +38,48 @@ def check_name(name: str) -> None:
         )
 
 
+class Sharded(NamedTuple):
+    """A sharded checkpoint whose files are still to be checked. The ranks divide that work among them."""
+
+    # A folder or a URI.
+    place: str
+    manifest: Manifest
+
+
 class Store:
     def __init__(self, output_dir: Path, keep: int = 1, syncs: bool = True) -> None:
-        """A folder that ends with its node, since a bucket has the original, gains nothing from `syncs`."""
+        """A folder that ends with its node, since a bucket has the original, gains nothing from `syncs`.
+
+        A rank's share of a sharded checkpoint stays in such a folder only until it has been sent on.
+        """
         self.folder = output_dir / "checkpoints"
         self.frozen = FrozenFolder(self.folder)
         self._keep = keep
         self._syncs = syncs
 
-    def newest_whole(self, warn: Callable[[str], None]) -> tuple[Path, Manifest] | None:
+    def newest_whole(self, warn: Callable[[str], None]) -> Whole | None:
         """None only if there is no checkpoint at all: a run never starts over because of damage.
 
         Raises Unreadable rather than go back to an earlier checkpoint over a read error.
         """
-        listed = _newest_first(self.folder)
-        problems = []
-        for step, folder in listed:
-            try:
-                return folder, _verify_at(step, folder)
-            except Damaged as damage:
-                if not reread(folder, folder.exists):  # pruned under us, so a newer one is there
-                    return self.newest_whole(warn)
-                problems.append(f"{folder.name}: {damage}")
-                warn(f"skipping the damaged checkpoint {folder}: {damage}")
-        if listed:
-            raise Error(
-                f"every checkpoint in {self.folder} is damaged ({'; '.join(problems[:3])}). "
-                "Restore one from a backup, or move the folder away to start from step 0."
-            )
-        return None
+        found = self._newest(warn, None)
+        assert not isinstance(found, Sharded)
+        return found
+
+    def newest_to_resume(self, warn: Callable[[str], None], damaged: Mapping[str, str]) -> Whole | Sharded | None:
+        """As `newest_whole`, but it reads no shard. `damaged` has the cause for each sharded one that is not whole."""
+        return self._newest(warn, damaged)
+
+    def ranges_of(self, found: Sharded) -> CheckedRanges:
+        return FolderRanges(Path(found.place))
+
+    @property
+    def is_mirrored(self) -> bool:
+        return not self._syncs
+
+    def has_unsent(self) -> bool:
+        """A rank's share still waits for the bucket."""
+        return self.is_mirrored and bool(shares.waiting_in(self.folder))
 
     def newest_step(self, can_wait: bool = True) -> int | None:
         """By name alone: that checkpoint may be damaged. `can_wait` is for a store that may be away for a while."""
@@ -96,16 +98,18 @@ class Store:
         found.update((link.name, self.folder / link.readlink()) for link in links if link.is_symlink())
         return found
 
-    def commit(self, stamp: Stamp, contents: Contents) -> tuple[int, Path]:
+    def commit(self, stamp: Stamp, contents: Contents) -> tuple[int, Path] | None:
         """Returns the newest checkpoint's step and folder, and writes nothing if the volume is that far already.
 
+        For a rank's share it returns None, unless that was the last one missing.
         Raises OSError or Unreadable if the volume refuses, with every earlier checkpoint left in place.
         """
         if later := self._whole_from(stamp.step):
             return later
         target = self.folder / stamp.folder_name
         try:
-            _write(target, stamp, contents, self._syncs)
+            if not self._put(target, stamp, contents):
+                return None
         except OSError:
             # Another node may have committed the same or a later step, and swept our unfinished folder away.
             if later := self._whole_from(stamp.step):
@@ -123,7 +127,8 @@ class Store:
         """`checkpoints/<name>` is a link, since a link can be replaced in one move and a folder cannot."""
         link, versions = self.folder / name, self.folder / "named" / name
         target = versions / f"{stamp.folder_name}-{uuid.uuid4().hex[:8]}"
-        _write(target, stamp, contents, self._syncs)
+        if not self._put(target, stamp, contents):
+            return
         if _time_of(link) > stamp.time:  # a late commit from an old attempt
             _discard(target)
             return
@@ -144,6 +149,42 @@ class Store:
             manifest = read_manifest(found[1])
             contents = {file: _chunks_of(found[1] / file) for file in manifest.files}
             self.commit_named(name, Stamp(manifest.step, manifest.attempt, manifest.time), contents)
+
+    def _newest(self, warn: Callable[[str], None], damaged: Mapping[str, str] | None) -> Whole | Sharded | None:
+        listed = _newest_first(self.folder)
+        problems = []
+        for step, folder in listed:
+            try:
+                if damaged is None or not (manifest := read_manifest(folder)).is_sharded or manifest.step != step:
+                    return folder, _verify_at(step, folder)
+                if str(folder) in damaged:
+                    raise Damaged(damaged[str(folder)])
+                return Sharded(str(folder), manifest)
+            except Damaged as damage:
+                if not reread(folder, folder.exists):  # pruned under us, so a newer one is there
+                    return self._newest(warn, damaged)
+                problems.append(f"{folder.name}: {damage}")
+                warn(f"skipping the damaged checkpoint {folder}: {damage}")
+        if listed:
+            raise Error(
+                f"every checkpoint in {self.folder} is damaged ({'; '.join(problems[:3])}). "
+                "Restore one from a backup, or move the folder away to start from step 0."
+            )
+        return None
+
+    def _put(self, target: Path, stamp: Stamp, contents: Contents) -> bool:
+        """False if the checkpoint still lacks another rank's share, or another writer has completed it."""
+        if stamp.share is None:
+            _write(target, stamp, contents, self._syncs)
+            return True
+        unfinished = shares.unfinished_folder(target.parent, stamp.step, stamp.share)
+        shares.add(unfinished, stamp, stamp.share, contents, self._syncs)
+        if not self.is_mirrored:
+            return _complete(unfinished, target, stamp.step, stamp.share)
+        for sent in _unfinished_in(target.parent, stamp.step - 1):
+            with contextlib.suppress(OSError):  # it still has files to send
+                sent.rmdir()
+        return False
 
     def _whole_from(self, step: int) -> tuple[int, Path] | None:
         """A whole checkpoint of `step` or later."""
@@ -211,11 +252,28 @@ def _versions_after(time: float, versions: Path) -> Iterator[tuple[float, Path]]
                 yield own, folder
 
 
-def _write(target: Path, stamp: Stamp, contents: Contents, syncs: bool) -> None:
-    if target.exists():
-        if _is_whole(stamp.step, target):
-            return
+def _is_taken(target: Path, step: int) -> bool:
+    """By a whole checkpoint. A damaged one is moved out of the way."""
+    if not target.exists():
+        return False
+    if not (is_whole := _is_whole(step, target)):
         target.rename(target.with_name(f"damaged-{target.name}-{uuid.uuid4().hex[:8]}"))
+    return is_whole
+
+
+def _complete(unfinished: Path, target: Path, step: int, share: Share) -> bool:
+    with contextlib.suppress(FileNotFoundError):  # another writer has found all receipts too, and was first
+        if shares.seal(unfinished, share) and not _is_taken(target, step):
+            unfinished.rename(target)
+            shares.tidy(target)
+            sync(target.parent)
+            return True
+    return False
+
+
+def _write(target: Path, stamp: Stamp, contents: Contents, syncs: bool) -> None:
+    if _is_taken(target, stamp.step):
+        return
     unfinished = target.with_name(f".tmp-{stamp.step}-{uuid.uuid4().hex}")
     unfinished.mkdir(parents=True)
     try:
@@ -251,9 +309,13 @@ def _check_frozen(folder: Path) -> None:
 
 def _sweep(parent: Path, step: int, outdated: list[Path]) -> None:
     """Removes `outdated`, and what killed commits and sweeps of steps up to `step` left behind."""
-    matches = (_UNFINISHED.fullmatch(entry.name) for entry in parent.iterdir())
-    for folder in outdated + [parent / match[0] for match in matches if match and int(match[1]) <= step]:
+    for folder in outdated + _unfinished_in(parent, step):
         _discard(folder)
+
+
+def _unfinished_in(parent: Path, up_to_step: int) -> list[Path]:
+    matches = (_UNFINISHED.fullmatch(entry.name) for entry in parent.iterdir())
+    return [parent / match[0] for match in matches if match and int(match[1]) <= up_to_step]
 
 
 def _discard(folder: Path) -> None:

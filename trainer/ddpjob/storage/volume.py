@@ -4,7 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ddpjob.errors import Error
-from ddpjob.storage.store import Contents, Stamp, Store
+from ddpjob.storage.stamps import Contents, Share, Stamp
+from ddpjob.storage.store import Store
 from ddpjob.wire.protocol import Checkpoint
 
 
@@ -22,14 +23,22 @@ class Volume:
         self.problem: str | None = None
         # The last commit with no name has failed.
         self.is_behind = False
+        # By rank, the last share that was written. Its checkpoint may still lack other ranks' shares.
+        self._shares: dict[int, Share] = {}
+
+    @property
+    def written_shares(self) -> list[Share]:
+        return list(self._shares.values())
 
     def write(self, stamp: Stamp, contents: Contents, name: str | None = None) -> None:
         try:
             if name is not None:
                 self.store.commit_named(name, stamp, contents)
                 return
-            step, folder = self.store.commit(stamp, contents)
-            self.last = Checkpoint(step, str(folder))
+            if (whole := self.store.commit(stamp, contents)) is not None:
+                self.last = Checkpoint(whole[0], str(whole[1]))
+            if stamp.share is not None:
+                self._shares[stamp.share.rank] = stamp.share
             self.problem, self.is_behind = None, False
         except (OSError, Error) as error:
             advice = "Earlier checkpoints are intact. Free some space on the volume, or make it writable."

@@ -34,11 +34,65 @@ class Hello(Message):
 
 
 @dataclass(frozen=True)
+class NodeDoor:
+    """Where an agent takes copies of sharded snapshots, and gives out ranges of those that it holds."""
+
+    host: str
+    port: int
+    token: str
+
+
+@dataclass(frozen=True)
+class HeldShare:
+    """One rank's share of a sharded snapshot, which an agent has in memory."""
+
+    # The slot's.
+    label: str
+    # Of the rank's two slots.
+    index: int
+    # It came from another node.
+    is_copy: bool
+
+
+@dataclass(frozen=True)
 class Welcome(Message):
     """Comes with the files of the worker's counters, of its stack, and of the node's slots."""
 
     # The first is to dump the main thread's stack, and the second every thread's.
     dump_signals: tuple[int, ...]
+    held: tuple[HeldShare, ...] = ()
+    door: NodeDoor | None = None
+
+
+@dataclass(frozen=True)
+class OpenShards(Message):
+    """Asks for the two slots of a rank whose state is sharded."""
+
+    local_rank: int
+
+
+@dataclass(frozen=True)
+class ShardsOpened(Message):
+    """Comes with the files of those slots."""
+
+    door: NodeDoor
+    # What the agent has allocated for another node's copies.
+    copy_bytes: int
+
+
+@dataclass(frozen=True)
+class SendCopies(Message):
+    """Names the node that keeps this one's copies in this attempt."""
+
+    door: NodeDoor
+
+
+@dataclass(frozen=True)
+class CommitShares(Message):
+    """The attempt resumes from this sharded snapshot, which has no checkpoint yet."""
+
+    set_id: str
+    ranks: list[int]
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,8 @@ VERSION = 1
 SYNC_PATH = f"/v{VERSION}/sync"
 CONFIG_VARIABLE = "DDPJOB_AGENT_CONFIG"
 ADDRESS_VARIABLE = "DDPJOB_AGENT_ADDRESS"
+# Where a pod runs. A node's copies of sharded snapshots go to another zone, or else to another machine.
+ZONE_VARIABLE, MACHINE_VARIABLE = "DDPJOB_ZONE", "DDPJOB_MACHINE"
 METRICS_PORT = 9464
 # The operator holds a call for at most this long, so calls double as heartbeats.
 POLL_SECONDS = 2.0

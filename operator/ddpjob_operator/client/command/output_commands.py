@@ -1,7 +1,10 @@
 """The commands that read a job's output: from its claim or its bucket, or with no cluster from a URI or a folder."""
 
 import functools
+import importlib.util
+import os
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -78,6 +81,24 @@ def checkpoints(name: str, form: str | None) -> None:
         say(f"there is no checkpoint in {output.place}")
 
 
+@click.command()
+@click.argument("checkpoint")
+@click.argument("out", type=click.Path(readable=False))
+def export(checkpoint: str, out: str) -> None:
+    """Write a checkpoint's model as safetensors, for from_pretrained.
+
+    CHECKPOINT is a checkpoint's folder or an output folder, on this machine or as a bucket's URI. It may be sharded.
+    OUT is a folder, which gets model.safetensors and a transformers model's config, or a .safetensors file.
+    """
+    from ddpjob.wire.protocol import python_program
+
+    if is_uri(out):
+        raise Error("an export goes to a folder on this machine, and not to a URI. Name a folder")
+    if importlib.util.find_spec("torch") is None:
+        raise Error("an export needs torch. Install it with: pip install 'ddpjob[trainer]'")
+    os.execv(sys.executable, [sys.executable, "-c", python_program("ddpjob.exporting"), checkpoint, out])
+
+
 def _opener(name: str) -> "Callable[[], Output]":
     """A job goes before a folder of its name, which is most likely an earlier download."""
     from ddpjob_operator.client.outputs import output_at
@@ -94,4 +115,4 @@ def _opener(name: str) -> "Callable[[], Output]":
     return functools.partial(output_at, name)
 
 
-COMMANDS = (download, checkpoints)
+COMMANDS = (download, checkpoints, export)

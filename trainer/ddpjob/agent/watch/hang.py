@@ -20,7 +20,8 @@ DUMP_SIGNALS = (signal.SIGRTMIN + 7, signal.SIGRTMIN + 8)
 _DUMP_SECONDS = 1.0
 _WRITE_SECONDS = 1.0
 _WAITING = re.compile(
-    r"torch/(distributed|autograd|nn/parallel|cuda)/|ddpjob/(session/(group|replicas|set_saver)|snapshots/peers)\.py"
+    r"torch/(distributed|autograd|nn/parallel|cuda)/"
+    r"|ddpjob/(session/(group|replicas|set_saver|shards/meetings)|snapshots/peers)\.py"
 )
 
 

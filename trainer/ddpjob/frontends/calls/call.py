@@ -290,7 +290,7 @@ class Call:
     def _load_first_weights(self, model: torch.nn.Module) -> None:
         source, self._init_from = self._init_from, None
         if source and self.stored is None:
-            loading.start_from(source, model, self._session.group, self._session.log)
+            loading.start_from(source, model, self._session)
 
     def _seek(self, batches: Batches, items: Iterator[Any]) -> Any:
         place = self.stored and self.stored["place"]

@@ -21,8 +21,8 @@ from ddpjob.frontends.rewind.passes import Pass
 from ddpjob.session import output
 from ddpjob.session.agent_link import AgentLink
 from ddpjob.session.group import Group
-from ddpjob.session.resume import Stored
 from ddpjob.session.session import Session, prepare_process
+from ddpjob.session.stored import Stored
 from ddpjob.state.cursor import Cursor
 from ddpjob.state.keys import Key, Kind
 from ddpjob.wire.settings import JobSettings

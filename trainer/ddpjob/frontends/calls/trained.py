@@ -53,7 +53,7 @@ class Trained:
 
     def why_unsavable(self) -> str | None:
         """Ask after a step, when the optimizers have their state."""
-        if sharded := weights.first_sharded([*self.optimizers, *self.model.modules(), *self.parameters()]):
+        if sharded := weights.older_sharding([*self.optimizers, *self.model.modules(), *self.parameters()]):
             return f"ddpjob cannot save the sharded state of a {sharded}"
         if any(map(torch.nn.parameter.is_lazy, self.tensors())):
             return "the model has a lazy module that has not been called yet. Call it once before training"

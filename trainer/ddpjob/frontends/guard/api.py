@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from ddpjob.errors import Error
-from ddpjob.frontends.guard import counting, frames
+from ddpjob.frontends.guard import counting, frames, layouts
 from ddpjob.frontends.guard.loops import Stage
 from ddpjob.frontends.guard.nest import Nest
 from ddpjob.frontends.guard.objects import Protected
@@ -43,8 +43,10 @@ def protect(*objects: Any, output_dir: str | os.PathLike[str] | None = None, **n
     group = Group.adopt(protected.device)
     session = Session("ddpjob.protect", group, settings, output_dir, Cursor(0, group.size))
     output.leave_seed(settings, group)
+    if layouts.is_sharded(protected, group):
+        session.use_shards()
     if settings.init_from and not session.is_resuming and protected.models:
-        loading.start_from(settings.init_from, protected.models[0], group, session.log)
+        loading.start_from(settings.init_from, protected.models[0], session)
     for model in protected.models:
         session.track(Kind.MODEL, model)
         session.track(Kind.BUFFERS, Buffers(model))
@@ -137,7 +139,7 @@ class Guard:
         """Commits a checkpoint at the next safe point, or at once after the loop. Rank 0's call counts.
 
         A named one is written at once, to `checkpoints/<name>`. It has the models and the optimizers, replaces the
-        last of that name, and is outside `keep`. Not collective.
+        last of that name, and is outside `keep`. Not collective, unless the state is sharded.
         """
         if name is not None:
             self._session.save_as(name)

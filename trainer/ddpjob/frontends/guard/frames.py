@@ -1,13 +1,14 @@
 """Looks at the frames of the script that has called the guard, and sets their variables."""
 
 import ctypes
-import dis
 import inspect
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any
+
+from ddpjob.frontends.rewind import flow
 
 _OURS = str(Path(__file__).parent)
 
@@ -34,7 +35,7 @@ def loop_frame() -> FrameType | None:
 def is_breaking() -> bool:
     """While a loop's iterator is freed: whether a `break` or a `return` does that, and not an exception."""
     frame = loop_frame()
-    return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("POP_")
+    return frame is not None and flow.is_leaving_loop(frame)
 
 
 def script_variables() -> dict[str, Any]:

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from ddpjob.errors import Error
 from ddpjob.frontends.rewind import values
 from ddpjob.frontends.rewind.values import Holder
-from ddpjob.state import randomness, schedules, weights
+from ddpjob.state import dtensors, randomness, schedules, weights, zero
 from ddpjob.state.weights import parameters_of
 
 
@@ -25,6 +25,8 @@ class Protected:
         self.holders: dict[str, Holder] = {}
         # The DDP wrappers around the models, once the first loop has looked for them.
         self.wrappers: list[DistributedDataParallel] = []
+        # By a sharded model's id. After a forward pass its own `parameters()` may give gathered ones in their place.
+        self._shards: dict[int, list[torch.nn.Parameter]] = {}
         # Of all that a resume restores.
         self._ids: set[int] = set()
         for position, item in enumerate(unnamed, 1):
@@ -55,7 +57,7 @@ class Protected:
         return [module for model in self.models for module in model.modules()]
 
     def parameters(self) -> list[torch.nn.Parameter]:
-        return [parameter for model in self.models for parameter in model.parameters()]
+        return [each for model in self.models for each in self._shards.get(id(model)) or model.parameters()]
 
     def tensors(self) -> list[torch.Tensor]:
         return [*self.parameters(), *(buffer for model in self.models for buffer in model.buffers())]
@@ -92,16 +94,27 @@ class Protected:
             self.holders[key] = holder
 
     def _add_model(self, model: torch.nn.Module) -> None:
+        dtensors.reshard(model)
         parts = [*model.modules(), *model.parameters()]
-        _refuse_sharded(parts)
+        if older := weights.older_sharding(parts):
+            raise Error(
+                f"ddpjob.protect cannot save a {older}. Shard the model with torch.distributed.fsdp.fully_shard, or "
+                "leave out ddpjob.protect and let the script save by itself."
+            )
         if any(map(torch.nn.parameter.is_lazy, model.parameters())):
             raise Error("this model has lazy parameters. Call it once on an example batch before ddpjob.protect.")
         if id(model) not in self._ids:
             self.models.append(model)
+            if any(map(dtensors.is_dtensor, parts)):
+                self._shards[id(model)] = list(model.parameters())
             self._ids.update(map(id, parts))
 
     def _add_optimizer(self, optimizer: Optimizer) -> None:
-        _refuse_sharded([optimizer])
+        if zero.is_zero(optimizer):  # it answers for its inner one
+            self._ids.add(id(zero.inner(optimizer)))
+            self.optimizers += [optimizer] * (id(optimizer) not in self._ids)
+            self._ids.add(id(optimizer))
+            return
         inner = [each for each in vars(optimizer).values() if isinstance(each, Optimizer)]
         # Accelerate's wrapper only passes calls on. Others, such as SAM, have state of their own as well.
         if id(optimizer) not in self._ids and all(each.state is not optimizer.state for each in inner):
@@ -120,11 +133,3 @@ class Protected:
             elif values.is_stateful(part) and not isinstance(part, Optimizer) and id(part) not in self._ids:
                 self._ids.add(id(part))
                 self._cover_parts(part)
-
-
-def _refuse_sharded(parts: Iterable[object]) -> None:
-    if sharded := weights.first_sharded(parts):
-        raise Error(
-            f"ddpjob.protect cannot save sharded state, and found a {sharded}. "
-            "Use DistributedDataParallel, or leave out ddpjob.protect and let the script save by itself."
-        )

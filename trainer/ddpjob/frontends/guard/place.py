@@ -18,7 +18,7 @@ class StoredPlace(TypedDict):
     # What torch was seeded with, when `protect` was called.
     seed: str
     inexact: str | None
-    gradients: list[dict[int, torch.Tensor | None]]
+    gradients: list[dict[int, Any]]
     # One character for each module, parameter and DDP wrapper.
     training: str
     requires_grad: str

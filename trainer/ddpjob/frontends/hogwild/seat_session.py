@@ -67,7 +67,8 @@ class SeatSession:
     def end_loop(self) -> None:
         self._counts_from = self._first_step
 
-    leave_loop = end_loop
+    def leave_loop(self, is_break: bool) -> None:
+        self.end_loop()
 
     def report(self, values: Mapping[str, Any]) -> None:
         self._values.update({name: float(as_number(name, value)) for name, value in values.items()})

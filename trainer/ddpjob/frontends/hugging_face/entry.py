@@ -65,7 +65,7 @@ def _obstacle(module: ModuleType, trainer: Any, trial: Any) -> str | None:
         return reason
     args, kind = trainer.args, trainer.accelerator.distributed_type.value
     loops = (getattr(trainer, name, None) for name in ("_inner_training_loop", "_run_epoch"))
-    sharded = weights.first_sharded(trainer.model.parameters())
+    sharded = weights.older_sharding(trainer.model.parameters())
     optimizer = str(getattr(args.optim, "value", args.optim))
     unknown = {
         kind: kind not in ("NO", "MULTI_CPU", "MULTI_GPU"),

@@ -59,7 +59,7 @@ def _obstacle(trainer: Any, model: Any, package: str) -> str | None:
     optimization = epoch_loop.automatic_optimization, epoch_loop.manual_optimization
     loops = fit_loop, epoch_loop, epoch_loop.val_loop, *optimization
     kind, precision = type(strategy).__name__, type(trainer.precision_plugin).__name__
-    sharded = weights.first_sharded(model.parameters())
+    sharded = weights.older_sharding(model.parameters())
     unknown = {
         kind: kind not in ("SingleDeviceStrategy", "DDPStrategy") or not _is_from(package, strategy),
         "processes that Lightning starts by itself": one_group.starts_processes(strategy),

@@ -1,8 +1,6 @@
 """Writes a model for use outside ddpjob."""
 
 import importlib.util
-import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +8,14 @@ import torch
 
 from ddpjob.errors import Error
 from ddpjob.frontends.loop.data.transfer import map_leaves
-from ddpjob.state import layout, weights
+from ddpjob.state import dtensors, layout, weight_files, weights
 
 SUFFIXES = (".pt", ".pth", ".safetensors", ".onnx")
 
 
-def check(path: Path, example: Any) -> None:
+def check(path: Path, example: Any, is_sharded: bool) -> None:
+    if is_sharded and path.suffix != ".safetensors":
+        raise Error(f"{path.name!r} would need the whole of a sharded model on one rank. End the name in .safetensors.")
     if path.suffix not in SUFFIXES:
         raise Error(f"cannot tell the format of {path.name!r}. End the name with one of {', '.join(SUFFIXES)}.")
     if path.suffix == ".onnx" and example is None:
@@ -26,16 +26,31 @@ def check(path: Path, example: Any) -> None:
 
 def write(model: torch.nn.Module, path: Path, example: Any, device: torch.device) -> None:
     """An earlier file at `path` stays until the new one is whole."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".tmp-", dir=path.parent) as unfinished:
-            _write_format(model, Path(unfinished, path.name), example, device)
-            for file in Path(unfinished).iterdir():  # a large ONNX model has its weights beside it
-                with file.open("rb") as written:
-                    os.fsync(written.fileno())
-                file.replace(path.parent / file.name)
-    except OSError as error:
-        raise Error(f"cannot export to {path}: {error.strerror}. Free some space there, or make it writable.") from None
+    with weight_files.replacing_in(path) as unfinished:  # a large ONNX model has its weights beside it
+        _write_format(model, unfinished / path.name, example, device)
+
+
+def write_sharded(model: torch.nn.Module, path: Path, is_writer: bool) -> None:
+    """Gathers one tensor at a time. Collective."""
+    state = _tensors_only(weights.own_state(model))
+
+    @torch.no_grad()
+    def gather(key: str) -> torch.Tensor:
+        whole: torch.Tensor = state[key].full_tensor() if dtensors.is_dtensor(state[key]) else state[key]
+        return whole
+
+    if is_writer:
+        weight_files.write(path, state, gather, {})
+        return
+    for key in (key for key, entry in layout.lay_out(state).entries.items() if entry.size):
+        gather(key)
+
+
+def _tensors_only(state: dict[str, Any]) -> dict[str, Any]:
+    held = {key for key, item in state.items() if torch.is_tensor(item) and layout.can_hold(dtensors.local(item))}
+    if odd := [key for key in state if key not in held]:
+        raise Error(f"safetensors cannot hold {', '.join(odd)}. Export to a .pt file instead.")
+    return state
 
 
 def _write_format(model: torch.nn.Module, path: Path, example: Any, device: torch.device) -> None:
@@ -45,9 +60,7 @@ def _write_format(model: torch.nn.Module, path: Path, example: Any, device: torc
     state = weights.own_state(model)
     with path.open("wb") as file:
         if path.suffix == ".safetensors":
-            if odd := [key for key, item in state.items() if not (torch.is_tensor(item) and layout.can_hold(item))]:
-                raise Error(f"safetensors cannot hold {', '.join(odd)}. Export to a .pt file instead.")
-            file.writelines(layout.chunks(state))
+            file.writelines(layout.chunks(_tensors_only(state)))
             return
         try:
             torch.save(map_leaves(state, lambda leaf: leaf.detach().cpu() if torch.is_tensor(leaf) else leaf), file)

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from ddpjob.errors import Error
+from ddpjob.frontends.loop import script_frames
 from ddpjob.frontends.loop.data.loaders import TrainingLoader
 from ddpjob.frontends.loop.data.plan import Share
 from ddpjob.frontends.loop.notes import Notes
@@ -161,7 +162,7 @@ class Loop:
                 if has_next_epoch := self._pass is _Pass.OVER:
                     self._next_epoch()
                 self._notes.at_break(has_next_epoch)
-                self._session.leave_loop()
+                self._session.leave_loop(script_frames.is_breaking())
                 self._seed("end", self._cursor.loop)
             raise
         finally:

@@ -17,7 +17,7 @@ from ddpjob.frontends.loop import gloo_threads, heap
 from ddpjob.frontends.loop.data.transfer import map_leaves
 from ddpjob.session.group import Group
 from ddpjob.session.stopwatch import OwnTime
-from ddpjob.state import reducers, weights
+from ddpjob.state import dtensors, reducers, weights
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -29,6 +29,7 @@ class Mode:
     device_type: str
     half: torch.dtype | None
     own_time: OwnTime
+    is_sharded: bool = False
     in_step: bool = False
     evaluating: bool = False
     # Gradients of this step's earlier micro-batches are waiting for the optimizer.
@@ -52,6 +53,10 @@ class Prepared(nn.Module):
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
+
+    def gathered_parameters(self) -> list[torch.Tensor]:
+        """Those that a backward pass reaches in the place of a sharded model's own."""
+        return []
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not self.ddpjob_mode.accumulating:
@@ -147,7 +152,7 @@ class Scattered(Prepared, nn.DataParallel[nn.Module]):
         return super().parallel_apply([in_precision(replica) for replica in replicas], inputs, kwargs)
 
 
-def place(model: nn.Module, device: torch.device, sync_batch_norm: bool, log: logging.Logger) -> nn.Module:
+def checked(model: nn.Module, device: torch.device, sync_batch_norm: bool, log: logging.Logger) -> nn.Module:
     if isinstance(model, Prepared | DistributedDataParallel | nn.DataParallel):
         raise Error(f"this model is wrapped in {type(model).__name__} already. Give run.prepare the bare model, once.")
     if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
@@ -156,6 +161,12 @@ def place(model: nn.Module, device: torch.device, sync_batch_norm: bool, log: lo
         log.warning("synchronized batch norm needs GPUs, so on CPUs batch norm is left as it is")
     elif sync_batch_norm:
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    return model
+
+
+def place(model: nn.Module, device: torch.device) -> nn.Module:
+    if any(each.is_meta or dtensors.is_dtensor(each) for each in model.parameters()):
+        raise Error("this model is sharded, or on the meta device. For that, call ddpjob.init(strategy='fsdp').")
     return model.to(device)
 
 

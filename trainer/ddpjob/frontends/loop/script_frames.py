@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from ddpjob.frontends.rewind import origins
+from ddpjob.frontends.rewind import flow, origins
 
 
 def script_frames() -> Iterator[FrameType]:
@@ -27,6 +27,12 @@ def current_line() -> str:
     """Its text, which stays when the script is edited elsewhere."""
     frame = next(script_frames(), None)
     return linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip() if frame else ""
+
+
+def is_breaking() -> bool:
+    """While a loop's generator is closed: whether a `break` or a `return` does that, and not an exception."""
+    loops = (frame for frame in script_frames() if not frame.f_code.co_flags & inspect.CO_GENERATOR)
+    return (frame := next(loops, None)) is not None and flow.is_leaving_loop(frame)
 
 
 def advance_enumerate(count: int) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import types
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from ddpjob.frontends.loop.data.plan import Share
 from ddpjob.frontends.loop.models import Mode, Prepared, Replicated
 from ddpjob.frontends.loop.strangers import Strangers
 from ddpjob.session.session import Session
+from ddpjob.state import dtensors
 from ddpjob.state.weights import parameters_of
 
 _INSTEAD_OF_SKIPPING = (
@@ -27,6 +28,8 @@ _INSTEAD_OF_SKIPPING = (
 class Stepper:
     def __init__(self, mode: Mode, session: Session) -> None:
         self.models: list[Prepared] = []
+        # Each sharded parameter, by the one that the script has made.
+        self.shards: dict[torch.Tensor, torch.Tensor] = {}
         self.scaler = torch.GradScaler(mode.device_type) if mode.half is torch.float16 else None
         # The micro-batch that the loop's body is working on.
         self.share: Share | None = None
@@ -112,7 +115,7 @@ class Stepper:
     def has_used_gradients(self) -> bool:
         """False while a script accumulates by hand. Gradients are no part of the state, so that is no time to save."""
         return self._updated or not any(
-            parameter.grad is not None and bool(parameter.grad.any())
+            parameter.grad is not None and bool(dtensors.local(parameter.grad).any())
             for optimizer in self._optimizers
             for group in optimizer.param_groups
             for parameter in group["params"]
@@ -159,13 +162,18 @@ class Stepper:
                     self.scaler.unscale_(optimizer)
                     self._unscaled.add(optimizer)
                     self._scale_is_stale = True
-        return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+        norm: Any = torch.nn.utils.clip_grad_norm_(
+            [self.shards.get(each, each) for each in parameters], max_norm, norm_type
+        )
+        return torch.as_tensor(norm.full_tensor() if dtensors.is_dtensor(norm) else norm)
 
     def adopt_optimizer(self, optimizer: Optimizer) -> None:
         """Changes it in place, so that a scheduler's reference to it stays right."""
         if optimizer in self._optimizers:
             raise Error("this optimizer is prepared already. Give it to run.prepare once.")
         self._optimizers.append(optimizer)
+        if self.shards:
+            _repoint(optimizer, self.shards)
         real_step, real_zero_grad = optimizer.step, optimizer.zero_grad
 
         @functools.wraps(real_step)  # which keeps the mark that a scheduler has put on it
@@ -196,6 +204,9 @@ class Stepper:
 
         del step.__wrapped__  # `inspect.signature` would drop one parameter too many
         vars(optimizer).update(step=types.MethodType(step, optimizer), zero_grad=zero_grad)
+
+    def trains_any_of(self, parameters: Container[torch.Tensor]) -> bool:
+        return any(each in parameters for optimizer in self._optimizers for each in parameters_of(optimizer))
 
     def move_optimizer_state(self) -> None:
         """Some optimizers make their state when they are built, which may be before their model was moved."""
@@ -230,11 +241,14 @@ class Stepper:
             weight = 0.0
         if is_first and not self.stepped:
             self._weighting.begin_step(has_old_gradients=not self._last_step_updated)
-        averages = self.stepped or any(isinstance(model, Replicated) and model.static_graph for model in self.models)
+        has_static_graph = any(isinstance(model, Replicated) and model.static_graph for model in self.models)
+        averages = self.stepped or has_static_graph or self._mode.is_sharded
         self._mode.own_time.pause()
         factor = self._weighting.factor(weight, averages)
         self._mode.own_time.resume()
-        self._weight_hooks = self._weighting.mute_if_empty(weight)
+        self._weight_hooks = self._weighting.mute_if_empty(
+            weight, [each for model in self.models for each in model.gathered_parameters()]
+        )
         return loss * factor.to(loss.device, torch.promote_types(loss.dtype, torch.float32))
 
     def _check_weights(self, has_weight: bool) -> None:
@@ -252,13 +266,17 @@ class Stepper:
         where = f"rank {session.group.rank} has skipped a batch in step {session.cursor.step + 1}"
         if loses_gradients:
             raise Error(f"{where}: its last micro-batch, which must use the gradients so far. {_INSTEAD_OF_SKIPPING}")
-        is_replicated = any(isinstance(model, Replicated) for model in self.models)
-        if is_replicated and (waiting := session.lockstep.rank_left_waiting()) is not None:
+        has_collectives = self._mode.is_sharded or any(isinstance(model, Replicated) for model in self.models)
+        if has_collectives and (waiting := session.lockstep.rank_left_waiting()) is not None:
             raise Error(f"{where}, and rank {waiting} waits for it. {_INSTEAD_OF_SKIPPING}")
 
     def _check_script(self, optimizer: Optimizer) -> None:
         if self.scaler is not None and not self._uses_backward:
             raise Error("precision='fp16' must scale the loss. Call run.backward(loss) instead of loss.backward().")
+        if self._mode.is_sharded and not self._uses_backward:
+            raise Error(
+                "strategy='fsdp' must weigh uneven batches. Call run.backward(loss) instead of loss.backward()."
+            )
         if self.share is None or self._why_accumulate is None:
             return
         if not self._ran_backward and self._uses_backward and not self._mode.saw_gradient:
@@ -317,3 +335,17 @@ class Stepper:
     def _remove_weight_hooks(self) -> None:
         while self._weight_hooks:
             self._weight_hooks.pop().remove()
+
+
+def _repoint(optimizer: Optimizer, shards: dict[torch.Tensor, torch.Tensor]) -> None:
+    """For an optimizer that was made before its model was sharded. `shards` are by the parameter that each replaces."""
+    for group in optimizer.param_groups:
+        group["params"] = [shards.get(each, each) for each in group["params"]]
+    for old in [each for each in optimizer.state if each in shards]:
+        new, state = shards[old], optimizer.state.pop(old)
+        for name, value in state.items():
+            if torch.is_tensor(value) and value.is_meta:
+                raise Error(f"this {type(optimizer).__name__} has state on the meta device. Make it after run.prepare.")
+            if torch.is_tensor(value) and value.shape == new.shape:
+                state[name] = dtensors.take_part(dtensors.empty_like(new, value.dtype), value)
+        optimizer.state[new] = state

@@ -76,13 +76,13 @@ class Weighting:
         self._sums = total, divisor
         return _ratio(own, divisor)
 
-    def mute_if_empty(self, weight: Weight) -> list[Any]:
+    def mute_if_empty(self, weight: Weight, gathered: list[torch.Tensor]) -> list[Any]:
         """Returns hooks. A mean over no tokens is NaN, and so are its gradients, even after a factor of 0."""
         if not isinstance(weight, torch.Tensor) and weight:
             return []
         is_empty = weight == 0 if isinstance(weight, torch.Tensor) else torch.tensor(True)
         hook = functools.partial(_muted, is_empty)
-        return [each.register_hook(hook) for each in self._parameters() if each.requires_grad]
+        return [each.register_hook(hook) for each in gathered or self._parameters() if each.requires_grad]
 
 
 def _ratio(part: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,9 @@
-"""What the calls of `Run` do in a worker, which trains one replica of a DDP model."""
+"""What the calls of `Run` do in a worker, which trains one replica of a model, or one shard."""
 
+import contextlib
+import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,24 +20,27 @@ from ddpjob.frontends.loop.loop import Loop
 from ddpjob.frontends.loop.stepper import Stepper
 from ddpjob.session import loading
 from ddpjob.session.session import Session
-from ddpjob.state import buckets, reducers
+from ddpjob.state import buckets, reducers, zero
 from ddpjob.state.buffers import Buffers
 from ddpjob.state.keys import Kind
 from ddpjob.wire.settings import JobSettings
 
 
 class Worker:
-    def __init__(self, session: Session, precision: str, settings: JobSettings) -> None:
+    def __init__(self, session: Session, precision: str, settings: JobSettings, shards: bool) -> None:
         group = self._group = session.group
         self.session = session
         self.rank, self.world_size = group.rank, group.size
-        self.mode = models.Mode(group.device.type, models.PRECISIONS[precision], session.stopwatch.own_time)
+        self.mode = models.Mode(group.device.type, models.PRECISIONS[precision], session.stopwatch.own_time, shards)
+        if shards:
+            session.use_shards()
         self.body = Stepper(self.mode, session)
         self._notes = EpochNotes(session, self.body.models)
         self.loop = Loop(session, self.body, group.rank, self.seed, self._notes)
         session.has_open_loop = lambda: self.loop.running
         session.at_end.callback(self.body.optimizer_hook.remove)
         self._min_size = min(group.size, settings.min_nodes * group.local_size if settings.min_nodes else group.size)
+        self._evaluating: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self._init_from = None if session.is_resuming else settings.init_from
         if group.size != session.cursor.full_size:
             session.admit(
@@ -66,6 +71,12 @@ class Worker:
         if not isinstance(sharded, bool):
             raise Error(f"sharded={sharded!r} must be True or False. It says that each rank's loader has its own data.")
         prepared = list(objects)
+        if any(map(zero.is_zero, objects)):
+            if self.mode.is_sharded:
+                raise Error(
+                    "strategy='fsdp' shards the optimizer's state already. Use a plain optimizer, and not ZeRO."
+                )
+            self.session.use_shards()
         # Models first, since an optimizer's state is loaded onto its parameters' device.
         for index in sorted(range(len(objects)), key=lambda index: not isinstance(objects[index], torch.nn.Module)):
             item = objects[index]
@@ -91,9 +102,12 @@ class Worker:
         session, group = self.session, self._group
         if sync_batch_norm and len(group.devices) > 1:
             raise Error("strategy='data_parallel' cannot synchronize batch norm. Use strategy='ddp' for that.")
-        model = models.place(model, group.device, sync_batch_norm, session.log)
+        model = models.checked(model, group.device, sync_batch_norm, session.log)
+        if self.mode.is_sharded:
+            return self._prepare_sharded(model, ddp_kwargs)
+        model = models.place(model, group.device)
         if (source := self._init_from) and not session.registry.count(Kind.MODEL):
-            loading.start_from(source, model, group, session.log)
+            loading.start_from(source, model, session)
         session.track(Kind.MODEL, model)
         if session.registry.restores_at_once:
             ddp_kwargs = {**models.options_when_restored(model), **ddp_kwargs}
@@ -139,15 +153,48 @@ class Worker:
 
     def export(self, model: torch.nn.Module, path: str | os.PathLike[str], example: Any) -> Path:
         session, target = self.session, self.session.shared_dir / path
-        export.check(target, example)
+        export.check(target, example, self.mode.is_sharded)
         if session.is_resuming and self.loop.loops_begun:  # an earlier attempt has exported the weights of that time
             return target
+        if self.mode.is_sharded:
+            session.meet("run.export")
         with session.busy(3600):
-            self._group.main_first(
-                f"export {target.name} {session.cursor.step}",  # nodes may have the output folder at different paths
-                lambda: export.write(models.unwrap(model), target, example, self._group.device),
-            )
+            turn = f"export {target.name} {session.cursor.step}"  # nodes may have the output folder at different paths
+            if self.mode.is_sharded:
+                export.write_sharded(models.unwrap(model), target, self._group.is_main)
+                self._group.main_first(turn, lambda: None)
+            else:
+                self._group.main_first(
+                    turn, lambda: export.write(models.unwrap(model), target, example, self._group.device)
+                )
         return target
+
+    def _prepare_sharded(self, model: torch.nn.Module, ddp_kwargs: Mapping[str, Any]) -> models.Prepared:
+        from ddpjob.frontends.loop.fsdp import preparing, sharded  # FSDP takes a while to import
+
+        session = self.session
+        if ddp_kwargs:
+            raise Error(
+                "strategy='fsdp' takes no ddp_kwargs. To choose FSDP's options, call fully_shard yourself first."
+            )
+        if next(model.parameters(), None) is None:
+            raise Error(
+                "this model has no parameters to shard. Move it to run.device, and leave it out of run.prepare."
+            )
+        source = None if session.registry.count(Kind.MODEL) else self._init_from
+        with session.busy(3600):
+            self.body.shards |= preparing.shard(model, session, bool(source) or session.registry.restores_at_once)
+        if self.body.trains_any_of(self.body.shards):
+            raise Error("this model's optimizer was prepared before it. Prepare the model first, or both in one call.")
+        if source:
+            loading.start_from(source, model, session)
+        session.track(Kind.MODEL, model)
+        self.body.models.append(wrapped := sharded.Sharded(model, self.mode))
+        session.extras.follow_thawing(model)
+        if any(True for _ in model.buffers()):
+            session.track(Kind.BUFFERS, Buffers(model))
+        self._evaluating = functools.partial(sharded.evaluating, self.body.models, self._group)
+        return wrapped
 
     def _prepare_loader(
         self, original: DataLoader[Any], global_batch_size: int | None, train: bool, accumulate: bool, sharded: bool
@@ -174,13 +221,14 @@ class Worker:
             for model in self.body.models:  # only rank 0's batch-norm statistics are the job's
                 for buffer in model.buffers() if getattr(model, "broadcast_buffers", False) else ():
                     self._group.broadcast(buffer.data, 0)
-        try:
-            for share, batch in loader.batches(cursor.seed):
-                session.counters.note_progress()
-                session.work()
-                self.seed("evaluation", cursor.step, share.start)
-                self.mode.evaluating = True
-                yield batch
-        finally:
-            self.mode.evaluating = False
+        with self._evaluating():
+            try:
+                for share, batch in loader.batches(cursor.seed):
+                    session.counters.note_progress()
+                    session.work()
+                    self.seed("evaluation", cursor.step, share.start)
+                    self.mode.evaluating = True
+                    yield batch
+            finally:
+                self.mode.evaluating = False
         self.seed("evaluated", cursor.step, self.rank)

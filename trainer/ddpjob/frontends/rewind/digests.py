@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from ddpjob.frontends.rewind import feeds, origins, values
-from ddpjob.state import layout, randomness, weights
+from ddpjob.state import dtensors, layout, randomness, weights
 
 # Of a container, from each end.
 _SAMPLED = 32
@@ -35,7 +35,7 @@ class Saved(Protocol):
 class Digester:
     def __init__(self, protected: Saved) -> None:
         self._protected = protected
-        self._weights = {each.data_ptr() for each in protected.tensors() if layout.can_hold(each)}
+        self._weights = {each.data_ptr() for each in map(dtensors.local, protected.tensors()) if layout.can_hold(each)}
         self._changes, self._has_tensors = 0, False
 
     def digest(self, value: Any) -> Digest | None:
@@ -73,7 +73,13 @@ class Digester:
         if self._protected.covers(value):
             return None
         if isinstance(value, torch.Tensor):
-            if value.is_meta or not layout.can_hold(value) or value.data_ptr() in self._weights:
+            value = dtensors.local(value)
+            if (
+                value.is_meta
+                or not layout.can_hold(value)
+                or value.data_ptr() in self._weights
+                or dtensors.is_freed(value)
+            ):
                 return None
             self._changes += 0 if value.is_inference() else value._version
         self._has_tensors |= value.ndim > 0

@@ -1,10 +1,12 @@
 """Reads from a loop's source which of its variables outlive an item."""
 
 import ast
+import dis
 import functools
 import linecache
 import re
 from collections.abc import Iterator, Sequence
+from types import FrameType
 from typing import NamedTuple
 
 _ONLY_SHOWS = re.compile(r"print|log|info|debug|warning|write|report|set_postfix|set_description|add_scalar")
@@ -43,6 +45,11 @@ def uses_of_loop(filename: str, line: int) -> Uses:
         read_below=frozenset(below.read_from_before),
         named_below=frozenset(node.id for each in statements for node in ast.walk(each) if isinstance(node, ast.Name)),
     )
+
+
+def is_leaving_loop(frame: FrameType) -> bool:
+    """The frame is dropping a loop's iterator for a `break` or a `return`."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("POP_")
 
 
 def _statements_below(loop: ast.For, tree: ast.AST) -> Iterator[ast.stmt]:

@@ -5,12 +5,15 @@ snapshot. So a hook finds out whether the next backward pass adds to them, and o
 """
 
 import collections
+import contextlib
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from ddpjob.state import dtensors
 from ddpjob.state.weights import parameters_of
 
 _FIRST_PROBES = 16
@@ -28,8 +31,11 @@ class _Probe:
         self._hooked = parameters[-1]
         self._hook = self._hooked.register_hook(lambda _: on_use())
 
-    def finish(self) -> bool:
+    def finish(self, has_stepped: bool) -> bool:
         self._hook.remove()
+        if has_stepped and dtensors.is_dtensor(self._hooked):
+            # FSDP calls no hook on a shard. It adds to a gradient in place, so only a new one was cleared before.
+            return any(each.grad is not None and each.grad is was() for each, was, _ in self._gradients)
         untouched = (each.grad for each, was, version in self._gradients if _is_untouched(each.grad, was(), version))
         return _is_nonzero(self._hooked.grad) or any(map(_is_nonzero, untouched))
 
@@ -61,11 +67,11 @@ class _Habit:
         if having and self._probe is None and not self.carries_over:
             self._probe = _Probe(having, self.note_use)
 
-    def note_use(self) -> None:
+    def note_use(self, has_stepped: bool = False) -> None:
         """A backward pass is about to add to a gradient, or the optimizer has stepped."""
         probe, self._probe = self._probe, None
         if probe is not None:
-            self.carries_over = probe.finish()
+            self.carries_over = probe.finish(has_stepped)
 
 
 class Gradients:
@@ -98,7 +104,7 @@ class Gradients:
             return
         for each, habit in zip(self._optimizers, self._current, strict=False):
             if each is optimizer:
-                habit.note_use()
+                habit.note_use(has_stepped=True)
 
     def at_loop_end(self, stepped: set[int]) -> None:
         """The gradients that a loop leaves behind fare as those between its steps did."""
@@ -109,22 +115,24 @@ class Gradients:
             if id(optimizer) not in stepped:
                 self._current[index] = _Habit()
 
-    def read(self) -> list[dict[int, torch.Tensor | None]]:
+    def read(self) -> list[dict[int, Any]]:
         """None stands for zeros: an optimizer steps a parameter that has those, and skips one with no gradient."""
         return [
             {
-                index: each.grad if habit.may_carry_over and _is_nonzero(each.grad) else None
+                index: _as_stored(each.grad) if habit.may_carry_over and _is_nonzero(each.grad) else None
                 for index, each in enumerate(parameters_of(optimizer))
                 if each.grad is not None
             }
             for optimizer, habit in zip(self._optimizers, self._current, strict=True)
         ]
 
-    def write(self, state: list[dict[int, torch.Tensor | None]]) -> None:
+    def write(self, state: list[dict[int, Any]]) -> None:
         for optimizer, gradients in zip(self._optimizers, state, strict=True):
             for index, parameter in enumerate(parameters_of(optimizer)):
                 stored = gradients.get(index)
-                if stored is not None and stored.is_sparse:
+                if isinstance(stored, list) or (stored is not None and dtensors.is_dtensor(parameter)):
+                    parameter.grad = _shard_for(parameter, stored)
+                elif stored is not None and stored.is_sparse:
                     parameter.grad = stored.to(parameter.device)
                 elif index not in gradients:
                     parameter.grad = None
@@ -133,9 +141,22 @@ class Gradients:
                     parameter.grad = zeros if stored is None else zeros.copy_(stored)
 
 
+def _as_stored(gradient: torch.Tensor) -> Any:
+    return [dtensors.describe(gradient), dtensors.local(gradient)] if dtensors.is_dtensor(gradient) else gradient
+
+
+def _shard_for(parameter: torch.Tensor, stored: Any) -> torch.Tensor:
+    """Zeros on another mesh, where the resume says anyway that the result may differ."""
+    if not isinstance(stored, list):
+        return dtensors.take_part(torch.zeros_like(parameter), stored)
+    with contextlib.suppress(ValueError):
+        return dtensors.rebuild(stored[0], stored[1], [parameter])
+    return torch.zeros_like(parameter)
+
+
 def _is_untouched(gradient: torch.Tensor | None, was: torch.Tensor | None, version: int) -> bool:
     return gradient is not None and gradient is was and gradient._version == version
 
 
 def _is_nonzero(gradient: torch.Tensor | None) -> bool:
-    return gradient is not None and bool((gradient._values() if gradient.is_sparse else gradient).any())
+    return gradient is not None and bool((gradient._values() if gradient.is_sparse else dtensors.local(gradient)).any())

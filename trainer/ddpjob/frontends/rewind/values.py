@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ddpjob.errors import Error
-from ddpjob.state import layout, randomness
+from ddpjob.state import dtensors, layout, randomness
 
 # A larger object, such as a moving average of the weights, is not copied into notes.
 SMALL_BYTES = 2**20
@@ -111,6 +111,9 @@ class Holder:
             return weight if state["type"] == "Parameter" else weight.detach()  # a parameter may be a dict's key
         if kind == "numpy":
             return _thaw_array(content, original)
+        if kind == "shard":
+            shard = dtensors.rebuild(content[0], content[1], [original, *self._weights()])
+            return shard if original is None else refill_tensor(original, shard)
         if kind == "tensor":
             return content.clone() if original is None else refill_tensor(original, content)
         if kind == "mapping":
@@ -148,6 +151,10 @@ class _Freezer:
             if (index := self._weight_indices.get(_memory_of(value))) is not None:
                 # `best = model.state_dict()`, without a copy, follows the model. It must do so after a resume too.
                 return {**described, "is": "weight", "of": index}
+            if dtensors.is_dtensor(value):
+                if at is None and not any(map(dtensors.is_dtensor, self._weights())):  # a resume would find no mesh
+                    raise _unsavable(value, path)
+                return {**described, "is": "shard", "of": [dtensors.describe(value), self._keep(dtensors.local(value))]}
             return self._keep(value) if at is None else {**described, "is": "tensor", "of": self._keep(value)}
         if is_numpy(value):
             content = [value.dtype.str, list(value.shape), self._keep(layout.as_tensor(value.tobytes()))]
@@ -184,7 +191,8 @@ class _Freezer:
 
 
 def _memory_of(tensor: torch.Tensor) -> object:
-    return (tensor.data_ptr(), tensor.shape) if layout.can_hold(tensor) and tensor.numel() else None
+    own = dtensors.local(tensor)
+    return (own.data_ptr(), own.shape, own is tensor) if layout.can_hold(own) and own.numel() else None
 
 
 def is_numpy(value: Any) -> bool:

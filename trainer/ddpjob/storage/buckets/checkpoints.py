@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
@@ -30,6 +30,7 @@ from ddpjob.storage.manifest import (
     parse_manifest,
     read_frozen_list,
 )
+from ddpjob.storage.store import Sharded, Whole
 
 # An object of this name in a folder keeps it from counting as a checkpoint, and from being deleted.
 DAMAGED, SET_ASIDE = "damaged", "set-aside"
@@ -92,16 +93,20 @@ class Checkpoints:
             frozen = list(frozen_files(local))
             own = f"step-{manifest.step}-a{manifest.attempt}-{hashlib.sha256(text).hexdigest()[:8]}"
             own = own if name is None else f"named/{name}/{own}"
-            if (later := self._as_far_as(manifest, name)) is not None:
+            if (later := self.as_far_as(manifest, name)) is not None:
                 return later
             for path in frozen:
                 self._send_frozen(path)
             for file, opened in files.items():
                 self._put(f"{own}/{file}", opened)
         self.bucket.put(f"{own}/{MANIFEST}", text)
+        return self.settle(own, manifest, name)
+
+    def settle(self, own: str, manifest: Manifest, name: str | None) -> Folder:
+        """Once the folder `own` has its manifest: checks that it is still whole, and removes what it outdates."""
         folders = self.folders(name)
         if (sent := next((each for each in folders if each.path == own and self._has_all_files(each)), None)) is None:
-            if (later := self._as_far_as(manifest, name)) is None:
+            if (later := self.as_far_as(manifest, name)) is None:
                 raise OSError(errno.ENOENT, "its objects were deleted while it was written")
             self._remove(each for each in folders if each.path == own)  # a writer that is further has swept it away
             return later
@@ -109,21 +114,36 @@ class Checkpoints:
         self._sweep_frozen(sent.files[MANIFEST].time)
         return sent
 
-    def fetch_newest(self, into: Path, warn: Callable[[str], None], marks: bool) -> tuple[Path, Manifest] | None:
+    def as_far_as(self, manifest: Manifest, name: str | None) -> Folder | None:
+        """A checkpoint that makes this one needless."""
+        for folder in (each for each in self.folders(name) if each.counts):
+            is_as_far = folder.step >= manifest.step if name is None else self._time_of(folder) >= manifest.time
+            if is_as_far and self._has_all_files(folder):
+                return folder
+        return None
+
+    def fetch_newest(
+        self, into: Path, warn: Callable[[str], None], marks: bool, damaged: Mapping[str, str] | None = None
+    ) -> Whole | Sharded | None:
         """To `into`, a local `checkpoints/`. None only if there is no checkpoint at all, as on a volume.
 
-        With `marks`, a damaged one no longer keeps the steps up to its own from being sent.
+        With `marks`, a damaged one no longer keeps the steps up to its own from being sent. With `damaged`, a sharded
+        one stays in the bucket, as for `Store.newest_to_resume`.
         """
         problems = []
         for folder in self.folders():
             if MANIFEST not in folder.files or SET_ASIDE in folder.files:
                 continue
             try:
+                if damaged is not None and (manifest := self.manifest_of(folder)).is_sharded:
+                    if (uri := f"{self.bucket.uri}/{folder.path}") in damaged:
+                        raise Damaged(damaged[uri])
+                    return Sharded(uri, manifest)
                 target = into / f"step-{folder.step}-a{folder.attempt}"
                 return target, self.fetch(folder, target, into / FROZEN_FOLDER)
             except Damaged as damage:
                 if self.bucket.find(f"{folder.path}/{MANIFEST}") is None:  # pruned under us, so a newer one is there
-                    return self.fetch_newest(into, warn, marks)
+                    return self.fetch_newest(into, warn, marks, damaged)
                 problems.append(f"{folder.path}: {damage}")
                 warn(f"skipping the damaged checkpoint {self.bucket.uri}/{folder.path}: {damage}")
                 if marks:
@@ -158,13 +178,6 @@ class Checkpoints:
         if manifest.step != folder.step:
             raise Damaged(f"{MANIFEST} says step {manifest.step}")
         return manifest
-
-    def _as_far_as(self, manifest: Manifest, name: str | None) -> Folder | None:
-        for folder in (each for each in self.folders(name) if each.counts):
-            is_as_far = folder.step >= manifest.step if name is None else self._time_of(folder) >= manifest.time
-            if is_as_far and self._has_all_files(folder):
-                return folder
-        return None
 
     def _has_all_files(self, folder: Folder) -> bool:
         """By their sizes in the last listing."""

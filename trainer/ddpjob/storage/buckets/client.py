@@ -89,6 +89,10 @@ class Bucket:
         with self._translating():
             return bytes(self._store.get(self._prefix + name).bytes())
 
+    def read_range(self, name: str, offset: int, size: int) -> memoryview:
+        with self._translating():
+            return memoryview(self._store.get_range(self._prefix + name, start=offset, length=size))
+
     def open(self, name: str, size: int) -> tuple[Mapping[str, str], Iterator[memoryview]]:
         """An object's attributes and its bytes, all of one version. Several ranges are read at once."""
 

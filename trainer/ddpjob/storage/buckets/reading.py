@@ -4,39 +4,25 @@ import contextlib
 import logging
 import re
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar
 
 from ddpjob.errors import Error
 from ddpjob.storage.buckets.checkpoints import Checkpoints
-from ddpjob.storage.buckets.client import Bucket, Unreachable
+from ddpjob.storage.buckets.client import Bucket
 from ddpjob.storage.buckets.mirror import download
-from ddpjob.storage.manifest import FROZEN_FOLDER, Damaged, Manifest
-from ddpjob.storage.store import Store
+from ddpjob.storage.buckets.patience import OUTAGE_SECONDS, patiently
+from ddpjob.storage.buckets.sharded import BucketRanges
+from ddpjob.storage.manifest import FROZEN_FOLDER, Damaged
+from ddpjob.storage.ranges import CheckedRanges
+from ddpjob.storage.store import Sharded, Store, Whole
+from ddpjob.uris import is_uri
 
 T = TypeVar("T")
 
-# How long a worker that cannot go on without the bucket waits for it.
-OUTAGE_SECONDS = 3600
-_RETRY_SECONDS, _GLANCE_SECONDS = 1, 3
+_GLANCE_SECONDS = 3
 _CHECKPOINT = re.compile(r"(.+?)(?:/checkpoints(?:/(named/[^/]+/[^/]+|[^/]+))?)?")
-
-
-def patiently(call: Callable[[], T], uri: str, seconds: float) -> T:
-    """Raises Error."""
-    deadline, has_warned = time.monotonic() + seconds, False
-    while True:
-        try:
-            return call()
-        except OSError as error:
-            if not isinstance(error, Unreachable) or time.monotonic() >= deadline:
-                raise Error(f"{uri} cannot be read: {error.strerror}.") from None
-            if not has_warned:
-                has_warned = True
-                logging.getLogger("ddpjob").warning("waiting for %s: %s", uri, error.strerror)
-        time.sleep(_RETRY_SECONDS)
 
 
 @contextlib.contextmanager
@@ -70,7 +56,7 @@ def _fetch(uri: str, scratch: Path) -> Path | None:
     # A bucket's own prefix may be named `checkpoints` too.
     for each in (Checkpoints(Bucket(uri)), *[checkpoints] * (wanted is None and output != uri)):
         if found := each.fetch_newest(scratch, logging.getLogger("ddpjob").warning, marks=False):
-            return found[0]
+            return Path(found[0])
     return None
 
 
@@ -85,14 +71,8 @@ class MirroredStore(Store):
         steps = [super().newest_step(), self._ask(Checkpoints.newest_step, can_wait)]
         return max((step for step in steps if step is not None), default=None)
 
-    def newest_whole(self, warn: Callable[[str], None]) -> tuple[Path, Manifest] | None:
-        own, theirs = super().newest_step(), self._ask(Checkpoints.newest_step)
-        if own is not None and theirs is None:
-            return super().newest_whole(warn)
-        if own is not None and theirs is not None and own >= theirs:
-            with contextlib.suppress(Error):
-                return super().newest_whole(warn)
-        return self._ask(lambda remote: remote.fetch_newest(self.folder, warn, marks=True))
+    def ranges_of(self, found: Sharded) -> CheckedRanges:
+        return BucketRanges(found.place, self.folder.parent) if is_uri(found.place) else super().ranges_of(found)
 
     def named(self, name: str) -> Path:
         def fetch(remote: Checkpoints) -> None:
@@ -106,6 +86,15 @@ class MirroredStore(Store):
     def keep_newest(self, name: str) -> None:
         self.newest_whole(logging.getLogger("ddpjob").warning)  # another node may have committed it
         super().keep_newest(name)
+
+    def _newest(self, warn: Callable[[str], None], damaged: Mapping[str, str] | None) -> Whole | Sharded | None:
+        own, theirs = super().newest_step(), self._ask(Checkpoints.newest_step)
+        if own is not None and theirs is None:
+            return super()._newest(warn, damaged)
+        if own is not None and theirs is not None and own >= theirs:
+            with contextlib.suppress(Error):
+                return super()._newest(warn, damaged)
+        return self._ask(lambda remote: remote.fetch_newest(self.folder, warn, marks=True, damaged=damaged))
 
     def _ask(self, question: Callable[[Checkpoints], T], can_wait: bool = True) -> T:
         bucket = Bucket(self._uri) if can_wait else Bucket(self._uri, _GLANCE_SECONDS)

@@ -1,0 +1,155 @@
+"""With `protect` and faults, a sharded script ends in the same bits as without both under plain torchrun."""
+
+import contextlib
+import functools
+import os
+import random
+import re
+import signal
+
+import pytest
+import torch
+
+import ddpjob
+from ddpjob.storage.buckets.client import Bucket
+from support.local import write_script
+from support.protected import HARNESS, PROTECTED, results_in, under_torchrun
+from support.trainee import FULL_STORMS, assert_same_bits
+from support.waiting import wait_for
+
+SCRIPT = PROTECTED / "sharded.py"
+KILLS = 10 if FULL_STORMS else 4
+PACED = ["--pace", "0.05", SCRIPT]
+NO_COMMITS = {"everySeconds": 3600}
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    @functools.cache
+    def train(layout, workers, epochs=2):
+        return under_torchrun(tmp_path_factory.mktemp("plain"), SCRIPT, layout, workers=workers, EPOCHS=str(epochs))
+
+    return train
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "hsdp", "tp", "2d", "zero", "pipeline"])
+def test_each_layout_survives_kills_in_steps_snapshots_and_commits(start, unbroken, layout):
+    chance = random.Random(layout)
+    moments = [(chance.randrange(4), chance.randint(4, 60 // KILLS), chance.randrange(20)) for _ in range(KILLS)]
+    kills = [word for moment in moments for word in ("--kill", ",".join(map(str, moment)))]
+    run = start(
+        script=HARNESS,
+        args=[*kills, "--in-saves", SCRIPT, layout],
+        nodes=2,
+        workersPerNode=2,
+        checkpoint={"everySteps": 3},
+        failurePolicy={"maxRestarts": KILLS},
+    )
+    status = run.succeeds()
+    assert (status["restarts"], status["protection"], status["lastCheckpoint"]["step"]) == (KILLS, "Exact", 80)
+    assert len(set(re.findall(r"resuming at step (\d+) from the ranks' snapshots", run.printed))) >= KILLS // 2
+    assert "WARNING" not in run.printed
+    assert_same_bits(results_in(run.output, 4), unbroken(layout, 4))
+
+
+def test_a_lost_node_resumes_from_the_others_copy_and_planned_stops_repeat_no_step(start, unbroken):
+    options = {"script": HARNESS, "args": [*PACED, "hsdp"], "nodes": 2, "workersPerNode": 2, "checkpoint": NO_COMMITS}
+    first = start(**options)
+    first.trains()
+    os.kill(first.agent(2), signal.SIGTERM)
+    first.trains(after_attempt=1)
+    assert first.repeated_steps() == 0
+    os.kill(first.agent(0), signal.SIGKILL)
+    first.trains(after_attempt=2)
+    assert "from another node's copy of ranks 0, 1" in first.printed
+    first.process.send_signal(signal.SIGINT)
+    status = first.ends(128 + signal.SIGINT)
+    assert status["lastCheckpoint"]["step"] == first.steps()[-1].step
+    repeated = first.repeated_steps()
+
+    second = start(**options)
+    second.hurry()
+    assert second.succeeds()["protection"] == "Exact"
+    assert second.repeated_steps() == repeated
+    assert_same_bits(results_in(second.output, 4), unbroken("hsdp", 4))
+
+
+@pytest.mark.timeout(1800)
+def test_a_storm_of_mixed_faults_gives_the_same_bits(start, unbroken):
+    kinds = ["kill"] * 5 + ["freeze", "stop agent", "kill agent", "kill warm process", "kill both agents"]
+    kinds *= 10 if FULL_STORMS else 1
+    chance, epochs = random.Random(18), 30 if FULL_STORMS else 4
+    chance.shuffle(kinds)
+    run = start(
+        script=HARNESS,
+        args=[*PACED, "fsdp"],
+        nodes=2,
+        workersPerNode=2,
+        env=[{"name": "EPOCHS", "value": str(epochs)}],
+        checkpoint={"everySteps": 5},
+        failurePolicy={"maxRestarts": len(kinds), "hangTimeoutSeconds": 3},
+    )
+    attempt = run.trains().attempt
+    for kind in kinds:
+        rank = chance.randrange(4)
+        victims = {
+            "kill": [(run.worker(rank), signal.SIGKILL)],
+            "freeze": [(run.worker(rank), signal.SIGSTOP)],
+            "stop agent": [(run.agent(rank), signal.SIGTERM)],
+            "kill agent": [(run.agent(rank), signal.SIGKILL)],
+            "kill warm process": [(run.warm_process(rank), signal.SIGKILL)],
+            "kill both agents": [(run.agent(each), signal.SIGKILL) for each in (0, 2)],
+        }
+        for victim in victims[kind]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(*victim)
+        attempt = run.trains(after_attempt=attempt).attempt
+    run.hurry()
+    status = run.succeeds()
+    assert status["attempt"] > len(kinds)
+    assert status["protection"] == "Exact"
+    assert_same_bits(results_in(run.output, 4), unbroken("fsdp", 4, epochs))
+
+
+def test_where_the_copies_do_not_fit_the_job_says_so_and_a_lost_node_goes_back_to_a_commit(start, tmp_path, unbroken):
+    cramped = f"""
+        import runpy
+        from ddpjob.linux import cgroup
+
+        cgroup.available_bytes = lambda: 2**20
+        runpy.run_path({str(HARNESS)!r}, run_name="__main__")
+    """
+    run = start(script=write_script(tmp_path, cramped), args=[*PACED, "fsdp"], nodes=2, checkpoint={"everySteps": 10})
+    wait_for(lambda: list(run.output.glob("checkpoints/step-*")), run.describe)
+    os.kill(run.agent(1), signal.SIGKILL)
+    run.hurry()
+    assert run.succeeds()["protection"] == "Exact"
+    assert "The job goes on without copies" in run.printed
+    assert re.search(r"resuming at step \d+0 from the checkpoint", run.printed)
+    assert_same_bits(results_in(run.output), unbroken("fsdp", 2))
+
+
+def test_with_a_bucket_each_node_sends_its_own_shards_and_reads_only_ranges(start, s3, unbroken):
+    uri = s3.new_uri()
+    options = {"script": HARNESS, "nodes": 2, "uri": uri, "checkpoint": {"everySteps": 5, "keep": 2}}
+    run = start(args=[*PACED, "fsdp"], **options)
+    run.trains()
+    wait_for(lambda: run.status.get("lastCheckpoint"), run.describe)
+    for pid, name in run.processes().items():
+        if name == "ddpjob-agent":
+            os.kill(pid, signal.SIGKILL)
+    wait_for(lambda: re.search(r"resuming at step \d+ from the checkpoint s3://", run.printed), run.describe)
+    status = run.succeeds()
+    assert (status["protection"], status["lastCheckpoint"]["step"]) == ("Exact", 80)
+    expected, weights = unbroken("fsdp", 2), ddpjob.load_weights(uri)
+    assert_same_bits(weights, {key: torch.cat([expected[0, key], expected[1, key]]) for key in weights})
+    stored = [name for name in Bucket(uri).list() if name.startswith("checkpoints/")]
+    assert len({name.split("/")[1] for name in stored}) == 2
+    assert not [name for name in stored if "receipt" in name]
+
+    last = next(name for name in stored if re.search(r"step-80-.*shard-1", name))
+    Bucket(uri).put(last, Bucket(uri).read(last)[::-1])
+    wider = start(args=[SCRIPT, "fsdp"], **{**options, "nodes": 3})
+    wider.succeeds()
+    assert re.search(r"skipping the damaged checkpoint .*step-80-.*: shard-1.safetensors does not match", wider.printed)
+    assert "from the checkpoint s3://" in wider.printed

@@ -1,0 +1,40 @@
+"""What `run.prepare` does to a model under `strategy="fsdp"`."""
+
+import torch
+from torch import nn
+
+from ddpjob.errors import Error
+from ddpjob.frontends.loop import seeds
+from ddpjob.frontends.loop.fsdp import first_weights, units
+from ddpjob.session.session import Session
+from ddpjob.state import dtensors
+from ddpjob.state.keys import Kind
+
+
+def shard(model: nn.Module, session: Session, is_loaded: bool) -> dict[torch.Tensor, torch.Tensor]:
+    """Returns each new parameter by the one that it replaces. With `is_loaded`, stored weights follow. Collective."""
+    group, old = session.group, dict(model.named_parameters())
+    is_blank = any(each.is_meta for each in (*old.values(), *model.buffers()))
+    if units.sharded_in(model) or any(map(dtensors.is_dtensor, old.values())):
+        dtensors.reshard(model)
+        units.check_own_sharding(model, group)
+        if is_blank:
+            raise Error("this model is sharded and has no values. Give it some, or leave the sharding to run.prepare.")
+        return {}
+    twin = first_weights.Twin(model, units.names_in(model)) if is_blank else None
+    with torch.no_grad():
+        for tensor in (each for each in (*old.values(), *model.buffers()) if not each.is_meta and not is_loaded):
+            group.broadcast(tensor.data, 0)  # as DDP does
+    units.shard(model, group)
+    for parameter in (each for each in old.values() if not each.is_meta):
+        parameter.data = parameter.new_empty(0)  # the script or an optimizer may still hold it
+    if twin is not None:
+        key = session.cursor.seed, "first weights", session.registry.count(Kind.MODEL)
+        with torch.random.fork_rng([each for each in group.devices if each.type == "cuda"]):
+            twin.fill(model, group.device, lambda unit: _seed_torch(group.device, seeds.derive(*key, unit)), is_loaded)
+    return {parameter: model.get_parameter(name) for name, parameter in old.items()}
+
+
+def _seed_torch(device: torch.device, seed: int) -> None:
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    generator.manual_seed(seed)

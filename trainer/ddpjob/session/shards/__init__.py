@@ -1,0 +1,1 @@
+"""Saving and finding sharded state, where every rank has slots of its own and all of them act together."""

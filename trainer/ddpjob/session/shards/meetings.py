@@ -1,0 +1,54 @@
+"""Lets all ranks tell each other something small before they save.
+
+It goes through the relay and not through the process group. So a rank that is alone, because the others have died or
+have left the loop in another way, hears so and is not stuck in a collective.
+"""
+
+import pickle
+import threading
+from typing import Any
+
+from ddpjob.session.group import Group
+from ddpjob.snapshots.peers import News, Peers
+from ddpjob.snapshots.relay import CompleteSet, LostSet, Part, Place, Relay
+
+
+class Meetings:
+    def __init__(self, group: Group) -> None:
+        """Collective."""
+        self._everyone = frozenset(range(group.size))
+        self._place: Place | None = None
+        self._answer: CompleteSet | LostSet | None = None
+        self._is_cut_off = False
+        self._heard = threading.Condition()
+        door = group.decide(0, lambda: Relay(group.size, is_one_node=group.size == group.local_size).door)
+        self.peers = Peers(door, group.rank, self._hear)
+
+    @property
+    def has_lost_a_rank(self) -> bool:
+        """That is why the last meeting has failed."""
+        return self._is_cut_off or (isinstance(self._answer, LostSet) and self._answer.has_ended)
+
+    def meet(self, place: Place, purpose: str, word: Any = None, seconds: float | None = None) -> list[Any] | None:
+        """Every rank's word. None unless all have come to this place for this purpose, within `seconds`."""
+        with self._heard:
+            self._place, self._answer = place, None
+            self.peers.send(Part(place, self._everyone, pickle.dumps((purpose, word))))
+            self._heard.wait_for(lambda: self._answer is not None or self._is_cut_off, seconds)
+            answer, self._place = self._answer, None
+        said: list[tuple[str | None, Any]] = (
+            [pickle.loads(part) for part in answer.parts] if isinstance(answer, CompleteSet) else []
+        )
+        return [theirs for _, theirs in said] if {why for why, _ in said} == {purpose} else None
+
+    def stay_away(self, place: Place) -> None:
+        """So that the others do not wait for this rank."""
+        self.peers.send(Part(place, frozenset(), pickle.dumps((None, None))))
+
+    def _hear(self, news: News) -> None:
+        with self._heard:
+            if news is None:
+                self._is_cut_off = True
+            elif isinstance(news, CompleteSet | LostSet) and news.place == self._place:
+                self._answer = news
+            self._heard.notify_all()

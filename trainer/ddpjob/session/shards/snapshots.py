@@ -1,0 +1,185 @@
+"""One sharded snapshot: the ranks meet, agree on what each writes and on the slot, and then each copies its share.
+
+All ranks use the same one of their two slots, and never that of the last complete set while they have a choice. So a
+kill in the middle of a snapshot always leaves an earlier one whole on every rank.
+"""
+
+import secrets
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ddpjob.errors import Error
+from ddpjob.session import replicas
+from ddpjob.session.replicas import Owner
+from ddpjob.session.shards.room import Room
+from ddpjob.session.writer import SAVE_SECONDS, Writer
+from ddpjob.snapshots.comparisons import Digests, Moment, differences_among
+from ddpjob.snapshots.slots import HEADER_BYTES, Label, Slot, State
+from ddpjob.state import rank_part, replica_digests, trees
+from ddpjob.state.capture import FIRST_CALL, Capture
+from ddpjob.state.keys import Kind
+from ddpjob.state.shards import division
+from ddpjob.state.shards.pieces import Pieces
+from ddpjob.state.slot_writer import NoRoom, SlotWriter
+from ddpjob.storage.manifest import rank_file, shard_file, state_file
+from ddpjob.storage.stamps import Share, Stamp
+
+_SETTINGS = (Kind.OPTIMIZER, Kind.SCHEDULER)
+
+
+class Word(NamedTuple):
+    """What a rank says at the meeting before a snapshot."""
+
+    has_new_pieces: bool
+    # Of the pieces that it has in common with each group of ranks.
+    digests: dict[tuple[int, ...], int]
+    # Of its learning rates and the like, where those must be equal.
+    settings: int
+    non_finite: str | None
+    # The indices of its slots that are being committed.
+    pinned: list[int]
+    is_copying: bool
+    # Storage has not taken its last commit yet.
+    is_behind: bool
+    wants_commit: bool
+
+
+class Snapshots:
+    def __init__(
+        self, session: Owner, writer: Writer, attempt: int, kept: int | None, rest: Callable[[], dict[str, Any]]
+    ) -> None:
+        """`kept` is the index of the slots that the run has resumed from. `rest` goes into `state.pt`. Collective."""
+        group, keeper = session.group, writer.keeper
+        self._session, self._writer, self._keeper, self._rest = session, writer, keeper, rest
+        self._attempt, self._kept = attempt, kept
+        self._written: set[int] = set()
+        self._division: division.Division | None = None
+        self._has_told_of_drift = False
+        # Under plain torchrun every start is attempt 1, so this keeps its shares from those of an earlier start.
+        self._start, self._count = group.decide(0, lambda: secrets.token_hex(6)), 0
+        for index, slot in enumerate(keeper.slots):
+            if index != kept:  # or it could count as newer than this attempt's snapshots
+                slot.clear()
+        self._room = Room(group, keeper)
+        self._slots = writer.slots = SlotWriter(keeper.slots, group.device, checks_room=False)
+
+    def look(self, thorough: bool, is_behind: bool = False, wants_commit: bool = False) -> tuple[Pieces, Word]:
+        registry, slots = self._session.registry, self._keeper.slots
+        own, agreed = Pieces(registry.objects, self._session.group.rank), self._division
+        shared = agreed.shared if agreed is not None and agreed.pieces == own.pieces else None
+        digests = {
+            ranks: replica_digests.digest_of([own.tensors[n] for n in names]) for ranks, names in (shared or {}).items()
+        }
+        return own, Word(
+            has_new_pieces=shared is None,
+            digests=digests,
+            settings=zlib.crc32(repr(self._settings()).encode()),
+            non_finite=own.first_non_finite(thorough or self._writer.is_refusing),
+            pinned=[index for index, slot in enumerate(slots) if slot.pinned],
+            is_copying=any(slot.pinned_for_copy for slot in slots),
+            is_behind=is_behind,
+            wants_commit=wants_commit,
+        )
+
+    def capture(self, own: Pieces, words: Sequence[Word], step: int) -> Capture | None:
+        """None for a state that must not be saved. Collective, among ranks that have all said their word."""
+        group = self._session.group
+        if len({word.settings for word in words}) > 1:
+            by_rank = [Digests(Moment(0, False, step), each) for each in group.exchange(self._settings())]
+            raise Error(replicas.explain(step, list(differences_among(by_rank))))
+        non_finite = next(filter(None, (word.non_finite for word in words)), None)
+        if not self._writer.note_non_finite(non_finite, step):
+            return None
+        started = time.perf_counter()
+        if self._division is None or _is_outdated(words):
+            self._division = self._divide(own, step)
+        tensors = {name: each for name, each in own.tensors.items() if self._division.writers[name] == group.rank}
+        set_up_seconds = time.perf_counter() - started
+        rest = trees.dump({**self._rest(), "objects": own.objects, "shards": self._division.table()})
+        return Capture({shard_file(group.rank): tensors}, rest, False, b"", set_up_seconds, state_file(group.rank))
+
+    def free_index(self, words: Sequence[Word]) -> int | None:
+        """Of the slots that all ranks may write now."""
+        pinned = {index for word in words for index in word.pinned}
+        if any(word.is_copying for word in words):
+            return None
+        # The last set may go only if the one that is being committed is complete too.
+        free = [index for index in (0, 1) if index not in pinned and (index != self._kept or pinned <= self._written)]
+        return min(free, key=lambda index: index == self._kept, default=None)
+
+    def store(self, captured: Capture, step: int, index: int, state: State, commit: bool) -> Slot | None:
+        """Returns the slot, or None where none fits."""
+        stamp, own, slot = self._next_stamp(step), self._session.registry.own, self._keeper.slots[index]
+        part = {rank_file(self._session.group.rank): rank_part.pack(own)} if own else {}
+        self._kept = index
+        self._written.add(index)
+        with self._keeper.counters.busy(SAVE_SECONDS):
+            if (files := self._copy(captured, slot)) is None:
+                if commit:
+                    self._write(stamp, {**captured.contents(), **{name: [data] for name, data in part.items()}}, None)
+                return None
+            slot.publish(Label(stamp, slot.append(files, part)), state, commit)
+        slot.pin_for_copy(self._room.has_copies and state is State.WHOLE)
+        self._keeper.start_commit()
+        return slot
+
+    def write_named(self, captured: Capture, step: int, name: str) -> None:
+        """Past the slots, which keep what they hold."""
+        with self._keeper.counters.busy(SAVE_SECONDS):
+            self._write(self._next_stamp(step), captured.contents(), name)
+
+    def _next_stamp(self, step: int) -> Stamp:
+        group, self._count = self._session.group, self._count + 1
+        return Stamp(step, self._attempt, time.time(), Share(f"{self._start}_{self._count:09}", group.rank, group.size))
+
+    def _settings(self) -> dict[tuple[str, str], int]:
+        session = self._session
+        objects = {key: item for key, item in session.registry.objects.items() if key.kind in _SETTINGS}
+        return replica_digests.settings_of(objects) if session.call == FIRST_CALL else {}
+
+    def _divide(self, own: Pieces, step: int) -> division.Division:
+        session, group = self._session, self._session.group
+        with self._keeper.counters.busy(SAVE_SECONDS):
+            agreed = division.agree(own, group.rank, group.exchange)
+        if agreed.drift is not None:
+            name, first, other = agreed.drift
+            where = f"{name.split('.', 2)[2]} differs between rank {first} and rank {other} at step {step}"
+            if session.call == FIRST_CALL:
+                raise Error(
+                    f"the replicas are not equal: {where}. No checkpoint holds that state. Change weights in the same "
+                    "way on every rank. If the script does so already, resume the job on other hardware."
+                )
+            if group.is_main and not self._has_told_of_drift:
+                self._has_told_of_drift = True
+                session.log.warning(
+                    "%s, though they hold replicas of it. Each rank's own is saved, so a resume stays exact. Check "
+                    "that ranks which share it get the same batches and draw the same random numbers",
+                    where,
+                )
+        written = sum(each.nbytes for name, each in own.tensors.items() if agreed.writers[name] == group.rank)
+        if (given_up := self._room.check(HEADER_BYTES + written)) and group.is_main:
+            session.log.warning("%s", given_up)
+        if not self._room.has_slots:
+            self._writer.slots = None
+        return agreed
+
+    def _copy(self, captured: Capture, slot: Slot) -> dict[str, tuple[int, int]] | None:
+        if self._writer.slots is None:
+            return None
+        try:
+            return self._slots.copy(captured, slot)
+        except NoRoom as reason:
+            self._session.log.warning("%s. This rank writes straight to the volume", reason)
+            self._writer.slots = None
+            return None
+
+    def _write(self, stamp: Stamp, contents: Any, name: str | None) -> None:
+        self._keeper.volume.write(stamp, contents, name)
+        self._writer.report_volume()
+
+
+def _is_outdated(words: Sequence[Word]) -> bool:
+    digests = {each for word in words for each in word.digests.items()}
+    return any(word.has_new_pieces for word in words) or len(digests) > len(dict(digests))

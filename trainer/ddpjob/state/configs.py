@@ -1,0 +1,15 @@
+"""The configuration of a transformers model, which `from_pretrained` needs beside the weights."""
+
+import weakref
+from typing import Any
+
+_known: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()
+
+
+def files_of(model: Any) -> dict[str, str]:
+    """By name. It is read once, since that takes longer than a small model's snapshot."""
+    if model not in _known:
+        is_pretrained = any(each.__name__ == "PreTrainedModel" for each in type(model).__mro__)
+        configs = {name: vars(model).get(name) for name in ("config", "generation_config") if is_pretrained}
+        _known[model] = {f"{name}.json": each.to_json_string() for name, each in configs.items() if each is not None}
+    return _known[model]
