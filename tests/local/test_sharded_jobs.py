@@ -85,7 +85,7 @@ def test_a_storm_of_mixed_faults_gives_the_same_bits(start, unbroken):
         args=[*PACED, "fsdp"],
         nodes=2,
         workersPerNode=2,
-        env=[{"name": "EPOCHS", "value": str(epochs)}],
+        env={"EPOCHS": str(epochs)},
         checkpoint={"everySteps": 5},
         failurePolicy={"maxRestarts": len(kinds), "hangTimeoutSeconds": 3},
     )
