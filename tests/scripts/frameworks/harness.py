@@ -41,6 +41,8 @@ def note(event):
 
 
 def after_step(optimizer, *_):
+    if hasattr(optimizer, "optim"):  # ZeRO, whose inner optimizer has just been counted
+        return
     step = int(next(iter(optimizer.state.values()), {}).get("step", 0))
     log.write(f"{attempt} {step} {os.environ['WORLD_SIZE']} {os.getpid()} {time.time()}\n")
     if options.pace and not (results / "hurry").exists():

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy
 import torch
 import torchmetrics
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -26,6 +27,10 @@ def collate(examples):
     noisy = tokens.masked_fill(torch.rand(tokens.shape) < 0.15, 1)
     noisy[:, random.randrange(8)] = numpy.random.randint(2, 32)
     return noisy, tokens[:, 0] % 4
+
+
+def own_part(tensor):
+    return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).cpu()
 
 
 class Stream(IterableDataset):
@@ -72,6 +77,11 @@ class Model(pl.LightningModule):
         )
         self.losses, self.means, self.scale = [], [], 1.0
 
+    def configure_model(self):
+        if "fsdp" in uses and not isinstance(self.head, FSDPModule):
+            for module in (self.embedding, self.body, self.head):
+                fully_shard(module, mesh=self.device_mesh["data_parallel"], reshard_after_forward=True)
+
     def forward(self, tokens):
         return self.head(self.body(self.embedding(tokens).mean(1)))
 
@@ -112,6 +122,10 @@ class Model(pl.LightningModule):
         if "manual" in uses:
             first = torch.optim.Adam([*self.embedding.parameters(), *self.body.parameters()], self.hparams.rate)
             return [first, torch.optim.SGD(self.head.parameters(), 0.1, 0.9)], [lr_scheduler.StepLR(first, 4, 0.8)]
+        if "zero" in uses:
+            from torch.distributed.optim import ZeroRedundancyOptimizer
+
+            return ZeroRedundancyOptimizer(self.parameters(), torch.optim.Adam, lr=self.hparams.rate)
         optimizer = torch.optim.Adam(self.parameters(), self.hparams.rate, weight_decay=0.01)
         if "plateau" in uses:
             schedule = {"scheduler": lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.5)}
@@ -167,6 +181,8 @@ options = {
 }
 if "default" not in uses:
     options |= {"devices": per_node, "num_nodes": workers // per_node}
+if "fsdp" in uses:
+    options["strategy"] = pl.strategies.ModelParallelStrategy(workers, 1, save_distributed_checkpoint=False)
 if "bar" in uses:
     options["logger"].insert(0, pl.loggers.CSVLogger(options["default_root_dir"]))
     callbacks.append(pl.callbacks.LearningRateMonitor())
@@ -209,6 +225,8 @@ if "twice" in uses:
     print("before the last")
     outputs += trainer.validate(model, data, verbose=False)
     model.hparams.rate = outputs[1]["val_loss"] * random.random() / 100
+    if "fsdp" in uses:
+        options["strategy"] = pl.strategies.ModelParallelStrategy(workers, 1, save_distributed_checkpoint=False)
     trainer = pl.Trainer(callbacks=[averaging], **options | {"max_epochs": 1})
     trainer.fit(model, loader_of(rows, shuffle=True), loader_of(held_out))
     outputs.append(dict(trainer.callback_metrics))
@@ -219,8 +237,8 @@ saver, is_main = trainer.checkpoint_callback, trainer.is_global_zero
 files = sorted(Path(saver.dirpath).iterdir()) if is_main else []
 stored = {each.name: torch.load(each, "cpu", weights_only=False) for each in files}
 result = {
-    "weights": {key: tensor.cpu() for key, tensor in model.state_dict().items()},
-    "average": {key: tensor.cpu() for key, tensor in averaging.average.items()},
+    "weights": {key: own_part(tensor) for key, tensor in model.state_dict().items()},
+    "average": {key: own_part(tensor) for key, tensor in averaging.average.items()},
     "means": [*model.means, averaging.mean.compute()],
     "history": history.lines,
     "csv": [each.read_text() for each in Path(options["default_root_dir"]).rglob("metrics.csv") if is_main],

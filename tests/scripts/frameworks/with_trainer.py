@@ -27,6 +27,10 @@ def collate(examples):
     return {"input_ids": noisy, "attention_mask": (tokens != 0).long(), "labels": tokens.masked_fill(tokens == 0, -100)}
 
 
+def own_part(tensor):
+    return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).cpu()
+
+
 class Averaging(TrainerCallback):
     """It offers no way to save its state."""
 
@@ -55,6 +59,17 @@ if "seq2seq" in uses:
     model = transformers.T5ForConditionalGeneration(
         transformers.T5Config(vocab_size=32, decoder_start_token_id=0, **sizes)
     )
+elif uses & {"loaded_as_fsdp", "loaded_as_tp"}:
+    from transformers.distributed import DistributedConfig
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.distributed.init_process_group("nccl" if "gpu" in uses else "gloo")
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, **sizes)).save_pretrained(
+        base := results / "base"
+    )
+    torch.distributed.barrier()
+    size = {"fsdp_size" if "loaded_as_fsdp" in uses else "tp_size": int(os.environ["WORLD_SIZE"])}
+    model = transformers.LlamaForCausalLM.from_pretrained(base, distributed_config=DistributedConfig(**size))
 else:
     sizes = {"n_embd": 192 if "lora" in uses else 16, "n_layer": 1, "n_head": 2, "n_positions": 16}
     model = transformers.GPT2LMHeadModel(
@@ -104,6 +119,21 @@ if "stream" in uses:
 
     rows = datasets.Dataset.from_list(rows).to_iterable_dataset(num_shards=2).shuffle(seed=1, buffer_size=8)
     options["max_steps"] = 26
+if "fsdp" in uses:
+    files = "FULL_STATE_DICT" if "gpu" in uses else "SHARDED_STATE_DICT"  # on CPUs the former hangs in plain Trainer
+    options |= {"fsdp": True, "fsdp_config": {"version": 2, "reshard_after_forward": True, "state_dict_type": files}}
+if "fsdp" in uses and "gpu" not in uses:
+    # Accelerate shards only on GPUs. This takes it past that one test, and all that follows is its own code.
+    from accelerate import state
+
+    plain_init = state.AcceleratorState.__init__
+
+    def init(own, *arguments, fsdp_plugin=None, **more):
+        plain_init(own, *arguments, **more)
+        if fsdp_plugin is not None:
+            own.distributed_type, own.fsdp_plugin = state.DistributedType.FSDP, fsdp_plugin
+
+    state.AcceleratorState.__init__ = init
 if "undispatched" in uses:
     options["accelerator_config"] = {"dispatch_batches": False}
 
@@ -144,14 +174,16 @@ print("after")
 best = trainer.state.best_model_checkpoint
 is_main = trainer.is_world_process_zero()
 result = {
-    "weights": {key: tensor.cpu() for key, tensor in model.state_dict().items()},
-    "average": {key: tensor.cpu() for key, tensor in averaging.average.items()},
+    "weights": {key: own_part(tensor) for key, tensor in model.state_dict().items()},
+    "average": {key: own_part(tensor) for key, tensor in averaging.average.items()},
     "history": [
         {key: value for key, value in line.items() if not key.endswith(("runtime", "second", "time"))}
         for line in history
     ],
     "best": best and Path(best).name,
-    "best file": best and is_main and hashlib.sha256(next(Path(best).glob("*model.safetensors")).read_bytes()).digest(),
+    "best file": best
+    and is_main
+    and [hashlib.sha256(each.read_bytes()).digest() for each in Path(best).glob("*model.safetensors")],
     "checkpoints": is_main and sorted(each.name for each in Path(folder).glob("checkpoint-*")),
     "outputs": [(each.global_step, each.training_loss) for each in outputs],
     "losses": losses,

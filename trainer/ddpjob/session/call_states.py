@@ -10,8 +10,10 @@ from ddpjob.errors import Error
 from ddpjob.session.group import Group
 from ddpjob.session.keeper import Keeper
 from ddpjob.session.resume import files_of
+from ddpjob.session.shards.stored import open_checkpoint
 from ddpjob.session.stored import Stored
 from ddpjob.storage.manifest import Damaged, verify
+from ddpjob.storage.store import Sharded
 
 
 def _name(index: int) -> str:
@@ -33,6 +35,9 @@ class CallStates:
         store, files = self._keeper.volume.store, {}
         folder = store.folder / _name(index)
 
+        if (sharded := self._group.decide(0, lambda: store.sharded_named(_name(index)))) is not None:
+            return self._open_sharded(sharded, index)
+
         def open_folder() -> bool:
             try:
                 if not store.named(_name(index)).exists():  # that call has saved nothing
@@ -45,6 +50,14 @@ class CallStates:
         if not self._group.decide(0, open_folder):
             return None
         stored = Stored(self._group, 0, files, f"the checkpoint {folder}")
+        return stored if stored.cursor.loop == index else None
+
+    def _open_sharded(self, sharded: Sharded, index: int) -> Stored | None:
+        try:
+            stored = open_checkpoint(self._group, self._keeper.volume.store, sharded)
+        except Damaged as damage:
+            self._log.warning("the checkpoint %s cannot be used: %s", sharded.place, damage)
+            return None
         return stored if stored.cursor.loop == index else None
 
     def _copy_newest(self, index: int) -> None:

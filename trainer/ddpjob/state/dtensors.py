@@ -3,7 +3,7 @@
 import functools
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ def local(tensor: Any) -> torch.Tensor:
 def offsets_of(tensor: Any) -> tuple[int, ...]:
     """Where `local(tensor)` begins in each dimension. Raises Error unless it is one block of the whole."""
     if not is_dtensor(tensor):
-        return (0,) * tensor.ndim
+        return (0,) * len(tensor.shape)
     block = _block(tuple(tensor.shape), tensor.device_mesh, tuple(tensor.placements))
     if block is None or (block[0] != local(tensor).shape and local(tensor).numel()):
         raise Error(
@@ -56,6 +56,17 @@ def empty_like(model: Any, dtype: torch.dtype) -> torch.Tensor:
     """With no collective, and several times as fast as torch's."""
     own = torch.empty(local(model).shape, dtype=dtype, device=local(model).device)
     return _from_local(own, model.device_mesh, model.placements, model.shape) if is_dtensor(model) else own
+
+
+def placed_like(live: Any, stored: Any) -> Any:
+    """`stored`, with this rank's part of each whole tensor whose counterpart in `live` is a DTensor."""
+    if isinstance(live, Mapping) and isinstance(stored, dict):
+        stored.update({key: placed_like(live[key], each) for key, each in stored.items() if key in live})
+    elif isinstance(live, list) and isinstance(stored, list) and len(live) == len(stored):
+        stored[:] = map(placed_like, live, stored)
+    elif is_dtensor(live) and type(stored) is torch.Tensor and stored.shape == live.shape:
+        return take_part(empty_like(live, stored.dtype), stored)
+    return stored
 
 
 def first_rank(tensor: Any) -> int:

@@ -98,6 +98,9 @@ def _join_shards(folder: Path, manifest: Manifest) -> dict[str, Any]:
             "they make no single model. Give each pipeline stage's layers the names that they have in the whole "
             "model, as with an nn.ModuleDict. A resume needs no such names."
         )
+    if shards.drift is not None:
+        name, first, other = shards.drift
+        _warn(f"{name} of {folder} differs between rank {first} and rank {other}. These weights are the lower rank's")
     joined: dict[str, Any] = {}
     for outline in shards.outlines(FIRST_MODEL):
         joined |= {key: each for key, each in outline.items() if key not in joined}

@@ -89,6 +89,13 @@ class Store:
         """It need not exist."""
         return self.folder / name
 
+    def sharded_named(self, name: str) -> Sharded | None:
+        """None unless there is a checkpoint of that name, and it is sharded."""
+        with contextlib.suppress(Damaged):
+            if (manifest := read_manifest(self.folder / name)).is_sharded:
+                return Sharded(str(self.folder / name), manifest)
+        return None
+
     def latest(self) -> dict[str | None, Path]:
         """The folder of each named checkpoint, and under None that of the newest other one."""
         links = (self.folder / versions.name for versions in self.folder.glob("named/*"))

@@ -16,7 +16,7 @@ from ddpjob.frontends.calls.tables import TableDigester
 from ddpjob.frontends.calls.trained import Trained
 from ddpjob.frontends.rewind import values
 from ddpjob.frontends.rewind.digests import Digest, is_record
-from ddpjob.state import randomness
+from ddpjob.state import dtensors, randomness
 
 _DEPTH = 3
 # A longer list or dict is data, and is not searched for objects.
@@ -103,8 +103,8 @@ class Attributes:
                 elif path in stored["changed"] and path in self._first:
                     self._refill(found[path], self._first[path].value, self._thaw(copy))
                 else:
-                    owner, key, _ = found.get(path) or self._place_for(path)
-                    owner[key] = self._thaw(copy)
+                    owner, key, live = found.get(path) or self._place_for(path)
+                    owner[key] = dtensors.placed_like(live, self._thaw(copy))
             except (KeyError, TypeError, ValueError, AttributeError, RuntimeError, Error):
                 lost.append(path)
         digester = TableDigester(self._trained)
@@ -135,6 +135,7 @@ class Attributes:
 
     def _refill(self, found: _Found, original: Any, content: Any) -> None:
         """In place, since the script may hold the same object under another name."""
+        content = dtensors.placed_like(original, content)
         if isinstance(original, _CONTAINERS):
             content = values.refill(original, content)
         elif isinstance(original, torch.Tensor) and not original.is_inference():

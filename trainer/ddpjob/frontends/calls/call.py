@@ -122,8 +122,8 @@ class Call:
 
     def watch_early(self, model: torch.nn.Module, roots: Mapping[str, Any], skipped: Collection[str]) -> None:
         """Before `attach`, where the framework loads a checkpoint. So what follows from that is saved. Collective."""
-        self._early = Attributes(Trained(model, model, []), roots, skipped)
-        self._load_first_weights(model)
+        self._early = Attributes(trained := Trained(model, model, []), roots, skipped)
+        self._begin_with(trained)
 
     def attach(
         self, framework: Framework, trained: Trained, roots: Mapping[str, Any], skipped: Collection[str] = ()
@@ -133,9 +133,10 @@ class Call:
         Whatever changes in `roots` from here on is saved, except under the paths in `skipped`.
         """
         session = self._session
-        if session.group.size > 1 and trained.ddp is None and any(each.requires_grad for each in trained.parameters()):
+        is_one_model = trained.ddp is not None or trained.is_sharded or session.group.size == 1
+        if not is_one_model and any(each.requires_grad for each in trained.parameters()):
             raise separate_copies(session.group.size, "Let the trainer wrap the model in DistributedDataParallel")
-        self._load_first_weights(trained.model)
+        self._begin_with(trained)
         self._framework, self._trained = framework, trained
         self.attributes = self._early or Attributes(trained, roots, skipped)
         self.attributes.follow(trained, roots, skipped)
@@ -232,7 +233,7 @@ class Call:
     def share_loaded(self, model: torch.nn.Module) -> None:
         """After every rank has loaded a file of rank 0's. With a bucket, other nodes do not have it. Collective."""
         group = self._session.group
-        if JobSettings.from_environment().output_uri is not None and group.size > group.local_size:
+        if JobSettings.from_environment().output_uri and group.size > group.local_size and not self._trained.is_sharded:
             loading.take_rank_0s(model, group)
 
     def admit(self, reason: str) -> None:
@@ -287,10 +288,12 @@ class Call:
         if self._session.group.rank < self._session.stored_workers:
             self._put_back(state["now"], with_loaders=not self.has_other_size)
 
-    def _load_first_weights(self, model: torch.nn.Module) -> None:
+    def _begin_with(self, trained: Trained) -> None:
+        if trained.is_sharded:
+            self._session.use_shards()
         source, self._init_from = self._init_from, None
         if source and self.stored is None:
-            loading.start_from(source, model, self._session)
+            loading.start_from(source, trained.model, self._session)
 
     def _seek(self, batches: Batches, items: Iterator[Any]) -> Any:
         place = self.stored and self.stored["place"]

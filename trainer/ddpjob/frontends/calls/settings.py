@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from ddpjob.frontends.rewind import feeds
-from ddpjob.state import weights
+from ddpjob.state import dtensors, weights
 
 Settings = dict[str, str]
 
 _SHOWN = 4
 _SAMPLED = 16
 # Scripts derive these from the number of workers.
-_BY_SIZE = ("batch_size", "accumul", "number of")
+_BY_SIZE = ("batch_size", "accumul", "number of", "starting shards", "distributed_config", "parallelism_config")
 _TIME = re.compile(r"\d[\d_:T .-]{4,}\d")
 
 
@@ -33,13 +33,14 @@ def differences(was: Settings, now: Settings, has_other_size: bool) -> str:
 
 def of_model(model: torch.nn.Module) -> dict[str, object]:
     ready = [each for each in model.parameters() if not torch.nn.parameter.is_lazy(each) and not each.is_meta]
-    return {
-        "the model's class": type(weights.unwrap(model)).__name__,
+    described: dict[str, object] = {
+        "the model's class": type(weights.unwrap(model)).__name__.removeprefix("FSDP"),
         "the model's size": sum(each.numel() for each in ready),
-        "a checksum of the starting weights": feeds.fingerprint(
-            ready[:: len(ready) // (_SAMPLED - 1) + 1] + ready[-1:]
-        ),
     }
+    sample = ready[:: len(ready) // (_SAMPLED - 1) + 1] + ready[-1:]
+    if any(map(dtensors.is_dtensor, ready)):  # rank 0's shards, which depend on the number of workers
+        return described | {"a checksum of the starting shards": feeds.fingerprint(list(map(dtensors.local, sample)))}
+    return described | {"a checksum of the starting weights": feeds.fingerprint(sample)}
 
 
 def of_folder(path: str | os.PathLike[str]) -> dict[str, object]:

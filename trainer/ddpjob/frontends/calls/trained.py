@@ -8,7 +8,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ddpjob.errors import Error
-from ddpjob.state import groups, trees, weights
+from ddpjob.state import dtensors, groups, trees, weights, zero
+from ddpjob.state.shards import pieces
 from ddpjob.state.weights import parameters_of
 
 
@@ -28,9 +29,13 @@ class Trained:
         self.model = weights.unwrap(model)
         self.ddp = next((each for each in wrapper.modules() if isinstance(each, DistributedDataParallel)), None)
         self.optimizers = list(optimizers)
+        dtensors.reshard(self.model)
+        self.is_sharded = pieces.is_sharded([self.model, *optimizers])
+        # After an evaluation, FSDP leaves gathered parameters in the place of these.
+        self._shards = list(self.model.parameters()) if self.is_sharded else []
         self._ids = set(map(id, (*self.model.modules(), *self.model.parameters(), *self.model.buffers())))
         self._loose = [each for one in optimizers for each in parameters_of(one) if id(each) not in self._ids]
-        self._ids.update(map(id, (*wrapper.modules(), *optimizers, *self._loose)))
+        self._ids.update(map(id, (*wrapper.modules(), *optimizers, *map(zero.inner, optimizers), *self._loose)))
         self._first_shapes = self._shapes()
         # An optimizer such as SAM or Lookahead shares these with the one that it wraps.
         self._shared = [
@@ -46,21 +51,23 @@ class Trained:
         return id(item) in self._ids or is_wrapper
 
     def parameters(self) -> list[torch.Tensor]:
-        return [*self.model.parameters(), *self._loose]
+        return [*(self._shards or self.model.parameters()), *self._loose]
 
     def tensors(self) -> list[torch.Tensor]:
         return [*self.parameters(), *self.model.buffers()]
 
     def why_unsavable(self) -> str | None:
         """Ask after a step, when the optimizers have their state."""
-        if sharded := weights.older_sharding([*self.optimizers, *self.model.modules(), *self.parameters()]):
+        if sharded := weights.older_sharding([*self.model.modules(), *self.parameters()]):
             return f"ddpjob cannot save the sharded state of a {sharded}"
+        if any(map(dtensors.is_dtensor, self._loose)):
+            return "an optimizer trains a sharded parameter that the model does not hold"
         if any(map(torch.nn.parameter.is_lazy, self.tensors())):
             return "the model has a lazy module that has not been called yet. Call it once before training"
         try:
             items: list[torch.nn.Module | Optimizer] = [self.model, *self.optimizers]
             for item in items:
-                trees.split(item.state_dict(), "", {}, type(item).__name__)
+                trees.split(zero.state_dict(item), "", {}, type(item).__name__)
         except Error as error:
             return str(error).partition(". ")[0]
         return None

@@ -15,6 +15,7 @@ from ddpjob.frontends.calls.patches import unknown_release
 from ddpjob.frontends.hugging_face.training import Training
 from ddpjob.frontends.rewind.loaders import length_of
 from ddpjob.state import weights
+from ddpjob.state.shards import pieces
 
 OLDEST, NEWEST = (4, 57), (5, 27)
 _NAME = "transformers.Trainer.train"
@@ -22,6 +23,7 @@ _NAME = "transformers.Trainer.train"
 _INCIDENTAL = (
     *("output_dir", "overwrite_output_dir", "logging_dir", "run_name", "resume_from_checkpoint", "local_rank"),
     *("report_to", "disable_tqdm", "log_", "hub_", "push_to_hub", "project", "trackio", "_", "transformers_version"),
+    "fsdp",
     # Saving a model writes these into its config, so a later call has them only if the one before has really trained.
     *("architectures", "dtype", "torch_dtype"),
 )
@@ -49,7 +51,7 @@ def install(module: ModuleType) -> None:
 def _train(module: ModuleType, trainer: Any, run: Callable[[Any], Any], checkpoint: Any) -> Any:
     if trainer.args.world_size < (workers := int(os.environ.get("WORLD_SIZE", 1))):
         raise separate_copies(workers, "On CPUs, pass use_cpu=True to TrainingArguments")
-    if workers > 1 and trainer.model_wrapped is trainer.model:
+    if workers > 1 and trainer.model_wrapped is trainer.model and not pieces.is_sharded([trainer.model]):
         # Accelerate gives no DDP wrapper to a model that a Trainer has used, even to evaluate. Each would train alone.
         vars(trainer.model).pop("_is_accelerate_prepared", None)
     own = _own_checkpoint(module, trainer, checkpoint)
@@ -67,8 +69,12 @@ def _obstacle(module: ModuleType, trainer: Any, trial: Any) -> str | None:
     loops = (getattr(trainer, name, None) for name in ("_inner_training_loop", "_run_epoch"))
     sharded = weights.older_sharding(trainer.model.parameters())
     optimizer = str(getattr(args.optim, "value", args.optim))
+    fsdp = getattr(trainer.accelerator.state, "fsdp_plugin", None)
+    parallel = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
     unknown = {
-        kind: kind not in ("NO", "MULTI_CPU", "MULTI_GPU"),
+        kind: kind not in ("NO", "MULTI_CPU", "MULTI_GPU", "FSDP"),
+        "FSDP's version 1. Set fsdp_config={'version': 2}": getattr(fsdp, "fsdp_version", 2) != 2,
+        "pipeline parallelism": (getattr(parallel, "pp_size", None) or 1) > 1,
         f"a model with a {sharded}": sharded is not None,
         "a model that is split over devices": trainer.is_model_parallel,
         "a quantized model": getattr(trainer.model, "is_quantized", False),

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
+from ddpjob.state import dtensors
+
 # They follow from the rank, or from the number of workers.
 _OF_THIS_RANK = ("is_local_process_zero", "is_world_process_zero")
 _OF_THIS_SIZE = ("max_steps", "num_train_epochs", "train_batch_size", "logging_steps", "eval_steps", "save_steps")
@@ -50,7 +52,7 @@ class TrainerState:
         }
         return {
             # As text, since a long log history would take most of a snapshot's time otherwise.
-            "plain": json.dumps(plain, default=lambda each: each.tolist() if hasattr(each, "tolist") else str(each)),
+            "plain": json.dumps(plain, default=_as_plain),
             "loss": self._loss(),
             "skipped": self.skipped,
             "epoch_began_at": self.epoch_began_at,
@@ -74,3 +76,9 @@ class TrainerState:
 
     def _lasting_eval_loaders(self) -> dict[str, Any]:
         return getattr(self._trainer, "_eval_dataloaders", {})
+
+
+def _as_plain(value: Any) -> Any:
+    if dtensors.is_dtensor(value):  # a gradient's norm. All ranks of a sharded state save at once
+        value = value.full_tensor()
+    return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -80,6 +80,7 @@ class Training(Patches):
         Path(folder, self._module.TRAINER_STATE_NAME).touch()
         steering.wrap(self._module.TrainerState, "load_from_json", self._state_at_goal)
         steering.silence(trainer, "_load_optimizer_and_scheduler", "_load_scaler", "_load_callback_state")
+        steering.silence(trainer, "_load_from_checkpoint")  # which it calls this late only under FSDP
         self.silence(trainer, "_load_rng_state")
         self.callback(setattr, trainer.args, "ignore_data_skip", trainer.args.ignore_data_skip)
         trainer.args.ignore_data_skip = False

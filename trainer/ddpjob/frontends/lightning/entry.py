@@ -61,7 +61,8 @@ def _obstacle(trainer: Any, model: Any, package: str) -> str | None:
     kind, precision = type(strategy).__name__, type(trainer.precision_plugin).__name__
     sharded = weights.older_sharding(model.parameters())
     unknown = {
-        kind: kind not in ("SingleDeviceStrategy", "DDPStrategy") or not _is_from(package, strategy),
+        kind: kind not in ("SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy")
+        or not _is_from(package, strategy),
         "processes that Lightning starts by itself": one_group.starts_processes(strategy),
         "a DDP communication hook that has state": getattr(strategy, "_ddp_comm_state", None) is not None,
         type(trainer.accelerator).__name__: not is_a(trainer.accelerator, "CPUAccelerator", "CUDAAccelerator"),

@@ -52,7 +52,8 @@ def check(trainer: Any) -> None:
             f"this job has {workers} workers, and Lightning would train a separate copy of the model in each. {fix}, "
             "with strategy='ddp'. If the copies are meant, set protect: 'off'."
         )
-    if is_a(trainer.strategy, "DDPStrategy") and not starts_processes(trainer.strategy) and _size(trainer) != workers:
+    is_parallel = is_a(trainer.strategy, "DDPStrategy", "ModelParallelStrategy")
+    if is_parallel and not starts_processes(trainer.strategy) and _size(trainer) != workers:
         raise Error(
             f"this job has {workers} worker(s), and the Trainer has devices={trainer.num_devices} and "
             f"num_nodes={trainer.num_nodes}. {fix}, or give the job one worker for each device."

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
 from ddpjob.frontends.calls.call import Call
 from ddpjob.frontends.calls.patches import Patches
 from ddpjob.frontends.rewind.gradients import Gradients
 
-_Stored = list[dict[int, torch.Tensor | None]]
+_Stored = list[dict[int, Any]]
 
 
 class Steps(Patches):

@@ -232,7 +232,7 @@ def refill(container: Any, content: Any) -> Any:
 
 def refill_tensor(original: torch.Tensor, stored: torch.Tensor) -> torch.Tensor:
     if original.shape == stored.shape:
-        return original.copy_(stored)
+        return original.copy_(dtensors.placed_like(original, stored))
     original.data = stored.to(original.device, copy=True)
     return original
 

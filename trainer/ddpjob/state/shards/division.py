@@ -49,7 +49,7 @@ class Division:
             )
             for each in self.pieces
         }
-        return {"places": places, "binding": self.binding, "clash": self.clash}
+        return {"places": places, "binding": self.binding, "clash": self.clash, "drift": self.drift}
 
 
 def agree(own: Pieces, rank: int, exchange: Callable[[Any], list[Any]]) -> Division:
@@ -96,8 +96,11 @@ def _note_conflicts(
             division.binding = division.binding or piece.name
             if piece.name.startswith("model.0."):
                 division.clash = division.clash or piece.name
-        elif first != rank and piece.role is Role.WEIGHT:
-            division.drift = division.drift or (piece.name, first, rank)
+        elif first != rank:
+            if piece.role is Role.WEIGHT:
+                division.drift = division.drift or (piece.name, first, rank)
+            if not piece.is_dtensor:  # no mesh says that these are replicas, and each rank may have its own experts
+                division.binding = division.binding or piece.name
 
 
 def _checksums(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:

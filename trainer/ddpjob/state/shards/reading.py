@@ -47,6 +47,7 @@ class ShardSet:
         self.contents = self._contents_of(self._rank)
         self.binding: str | None = self.contents["shards"]["binding"]
         self.clash: str | None = self.contents["shards"]["clash"]
+        self.drift: tuple[str, int, int] | None = self.contents["shards"]["drift"]
 
     def read_file(self, name: str) -> bytearray:
         self._ranges.read_into(name, 0, memoryview(data := bytearray(self._sizes[name])))

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import re
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -82,6 +83,22 @@ class MirroredStore(Store):
 
         self._ask(fetch)
         return super().named(name)
+
+    def sharded_named(self, name: str) -> Sharded | None:
+        """From the bucket, since the other nodes cannot read this one's folder."""
+
+        def find(remote: Checkpoints) -> Sharded | None:
+            with contextlib.suppress(Damaged):
+                if (folder := remote.newest_version(name)) and (manifest := remote.manifest_of(folder)).is_sharded:
+                    return Sharded(f"{remote.bucket.uri}/{folder.path}", manifest)
+            return None
+
+        if (local := super().sharded_named(name)) is None and (self.folder / name).exists():
+            return None
+        deadline = time.monotonic() + OUTAGE_SECONDS * (local is not None)
+        while (found := self._ask(find)) is None and time.monotonic() < deadline:
+            time.sleep(_GLANCE_SECONDS / 10)  # the agent is still sending it
+        return found
 
     def keep_newest(self, name: str) -> None:
         self.newest_whole(logging.getLogger("ddpjob").warning)  # another node may have committed it

@@ -41,16 +41,7 @@ class Sharded(Prepared):
     def load_state_dict(self, state_dict: Mapping[str, Any], *arguments: Any, **options: Any) -> Any:
         """Takes whole tensors too, as `load_weights` gives them."""
         live = {**self.state_dict(), **self.module.state_dict()}
-
-        def as_live(key: str, value: Any) -> Any:
-            like = live.get(key)
-            if like is None or not dtensors.is_dtensor(like) or dtensors.is_dtensor(value) or like.shape != value.shape:
-                return value
-            return dtensors.take_part(dtensors.empty_like(like, like.dtype), value)
-
-        return super().load_state_dict(
-            {key: as_live(key, each) for key, each in state_dict.items()}, *arguments, **options
-        )
+        return super().load_state_dict(dtensors.placed_like(live, dict(state_dict)), *arguments, **options)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _note_gathered(self, unit: nn.Module, _: object) -> None:
