@@ -70,6 +70,7 @@ def memory_readings() -> Iterator[list[float]]:
 
 def time_async_save(state: dict[str, object], folder: Path, **options: object) -> float:
     times, futures = [], []
+    options["process_group"] = dist.new_group()  # its thread's collectives must not cross ours
     for _ in range(REPEATS):
         times.append(timed(lambda: futures.append(dcp.async_save(state, checkpoint_id=folder, **options))))
         futures.pop().result()
@@ -94,7 +95,6 @@ def train(mib: int, folder: Path) -> None:
             time.sleep(0.02)
             if slowest(float(any(folder.glob("checkpoints/step-*")))):
                 break
-        guard.busy(3600).__enter__()
     state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
     kept = DefaultStager(StagingOptions(False, True, False, False))
     figures = {

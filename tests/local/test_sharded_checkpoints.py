@@ -28,7 +28,7 @@ EVERY_STEP = {"DDPJOB_CHECKPOINT_EVERY_STEPS": 1}
 
 def shard_bytes(folder):
     files = sorted(folder.glob("checkpoints/step-*/shard-*"))
-    return [sum(each.nbytes for each in safetensors.torch.load_file(file).values()) for file in files]
+    return [sum(each.nbytes for each in safetensors.torch.load_file(file).values() if each.ndim) for file in files]
 
 
 def export(*arguments):
@@ -38,7 +38,7 @@ def export(*arguments):
 @pytest.mark.parametrize("layout", ["hsdp", "tp", "zero"])
 def test_replicas_are_stored_once_and_the_ranks_share_that_work(tmp_path, layout):
     weights, _ = train(tmp_path, layout, 4, steps=2, width=400)
-    with_adam = sum(3 * each.nbytes + 4 for each in weights.values())
+    with_adam = sum(3 * each.nbytes for each in weights.values())
     assert sum(shard_bytes(tmp_path)) == with_adam
     assert max(shard_bytes(tmp_path)) < (0.7 if layout == "zero" else 0.4) * with_adam
     assert_same_bits(ddpjob.load_weights(tmp_path), weights)

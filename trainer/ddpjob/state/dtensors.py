@@ -54,7 +54,11 @@ def take_part(target: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
 
 def empty_like(model: Any, dtype: torch.dtype) -> torch.Tensor:
     """With no collective, and several times as fast as torch's."""
-    own = torch.empty(local(model).shape, dtype=dtype, device=local(model).device)
+    return with_values(model, torch.empty(local(model).shape, dtype=dtype, device=local(model).device))
+
+
+def with_values(model: Any, own: torch.Tensor) -> torch.Tensor:
+    """A tensor that is placed as `model` is, and whose local part is `own`."""
     return _from_local(own, model.device_mesh, model.placements, model.shape) if is_dtensor(model) else own
 
 

@@ -72,7 +72,8 @@ def divide(claims: Sequence[Claim], rank: int) -> Division:
         writer = min(ranks, key=loads.__getitem__)
         loads[writer] += _bytes_of(piece)
         if rank in ranks:
-            division.writers[piece.name] = writer
+            # Each keeps a single number, such as a step count, or a resume would fetch hundreds of them one by one.
+            division.writers[piece.name] = writer if piece.shape else rank
             if len(ranks) > 1:
                 division.shared.setdefault((ranks[0], ranks[-1], hash(tuple(ranks))), []).append(piece.name)
     _note_conflicts(division, claims, holders)

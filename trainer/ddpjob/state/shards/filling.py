@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ddpjob.state import dtensors, trees, weights, zero
+from ddpjob.state.arena import Arena
 from ddpjob.state.leaves import Leaf, each_leaf
 
 
@@ -28,7 +29,7 @@ def optimizer_state(optimizer: Any, outline: Mapping[str, Any]) -> dict[str, Any
     counts = [[len(each["params"]) for each in groups] for groups in (outline["param_groups"], optimizer.param_groups)]
     if counts[0] != counts[1]:
         raise ValueError(f"its groups had {counts[0]} parameters, and now have {counts[1]}")
-    inner, state = zero.inner(optimizer), {}
+    inner, state, arena = zero.inner(optimizer), {}, Arena()
     owned = set(map(id, weights.parameters_of(inner)))
     parameters = dict(enumerate(weights.parameters_of(optimizer)))
     for number, stored in outline["state"].items():
@@ -39,7 +40,9 @@ def optimizer_state(optimizer: Any, outline: Mapping[str, Any]) -> dict[str, Any
             each_leaf(stored, lambda leaf: leaf.skip())
         else:
             live = inner.state.get(parameter, {})
-            state[number] = {name: _state_value(each, parameter, live.get(name)) for name, each in stored.items()}
+            state[number] = {
+                name: _state_value(each, parameter, live.get(name), arena) for name, each in stored.items()
+            }
     return zero.for_inner(optimizer, {**each_leaf({**outline, "state": None}), "state": state})
 
 
@@ -67,10 +70,12 @@ def _stand_in(leaf: Leaf) -> torch.Tensor:
     return tensor
 
 
-def _state_value(stored: Any, parameter: torch.Tensor, live: Any) -> Any:
+def _state_value(stored: Any, parameter: torch.Tensor, live: Any, arena: Arena) -> Any:
     if not isinstance(stored, Leaf) or stored.shape != parameter.shape or not stored.shape:
         return each_leaf(stored)
     if stored.stays_plain and dtensors.is_dtensor(parameter):
         return stored.whole()
-    fits = isinstance(live, torch.Tensor) and (live.shape, live.dtype) == (stored.shape, stored.dtype)
-    return stored.fill(live if fits else dtensors.empty_like(parameter, stored.dtype))
+    if isinstance(live, torch.Tensor) and (live.shape, live.dtype) == (stored.shape, stored.dtype):
+        return stored.fill(live)
+    own = dtensors.local(parameter)
+    return stored.fill(dtensors.with_values(parameter, arena.empty(own.shape, stored.dtype, own.device)))
