@@ -34,6 +34,7 @@ soak: install
 	DDPJOB_TEST_FULL_STORMS=1 $(BIN)/pytest tests/local/test_recovery.py tests/local/test_protected_scripts.py \
 		tests/local/test_trainer.py tests/local/test_lightning.py tests/local/test_composed_scripts.py tests/local/test_buckets.py \
 		tests/local/test_thawing.py tests/local/test_framework_jobs.py tests/local/test_examples.py \
+		tests/local/test_sharded_jobs.py tests/local/test_sharded_frameworks.py \
 		tests/cluster/test_recovery_on_kind.py tests/cluster/test_frameworks_on_kind.py tests/cluster/test_own_scripts.py \
 		tests/cluster/test_buckets_on_kind.py tests/cluster/test_converted.py
 
@@ -84,6 +85,7 @@ cluster-down:
 bench: install
 	$(BIN)/python benchmarks/command_start.py
 	$(BIN)/python benchmarks/snapshots.py
+	$(BIN)/python benchmarks/shards.py
 	$(BIN)/python benchmarks/buckets.py
 	$(BIN)/python benchmarks/observing.py
 	$(BIN)/python benchmarks/step_cost.py

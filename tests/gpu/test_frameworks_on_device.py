@@ -14,6 +14,10 @@ SET_UPS = [
     ("with_lightning.py", "accumulation bf16 one_cycle persistent"),
     ("with_lightning.py", "best interval scaler"),
     ("with_lightning.py", "manual best"),
+    ("with_lightning.py", "fsdp best"),
+    # No CPU can run these as they are.
+    ("with_trainer.py", "fsdp accumulation bf16 best"),
+    ("with_trainer.py", "loaded_as_tp"),
 ]
 
 

@@ -1,12 +1,13 @@
 import os
 import re
 import signal
+import subprocess
 
 import pytest
 import torch
 
 import ddpjob
-from support.local import ROOT
+from support.local import COMMAND, ROOT
 from support.waiting import wait_for
 
 
@@ -25,7 +26,8 @@ def test_the_classifier_learns_and_exports_its_best_checkpoint(start):
 
 @pytest.mark.timeout(900)
 @pytest.mark.soak
-def test_distilgpt2_is_fine_tuned_through_a_kill(start, tmp_path):
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_distilgpt2_is_fine_tuned_through_a_kill(start, tmp_path, strategy):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     name, sentence = "distilbert/distilgpt2", "A fault costs seconds and never changes the result. "
@@ -34,18 +36,23 @@ def test_distilgpt2_is_fine_tuned_through_a_kill(start, tmp_path):
     except OSError as error:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} cannot be downloaded: {error}")
     (tmp_path / "text.txt").write_text(sentence * 40, encoding="utf-8-sig")
-    arguments = ["text.txt", "--steps", "4", "--tokens", "16", "--batch-size", "1"]
+    arguments = ["text.txt", "--steps", "4", "--tokens", "16", "--batch-size", "1", "--strategy", strategy]
     run = start(module="ddpjob.examples.finetune_gpt2", args=arguments, workersPerNode=2, env={"HF_HUB_OFFLINE": "1"})
     wait_for(lambda: "step 2: loss" in run.printed, run.describe, seconds=300)
     os.kill(next(pid for pid, process in run.processes().items() if process == "ddpjob-rank1"), signal.SIGKILL)
     status = run.succeeds()
     assert (status["restarts"], status["progress"]["step"]) == (1, 4)
-    assert re.search(r"resuming at step [12] from the snapshot", run.printed)
+    assert re.search(r"resuming at step [12] from the (ranks' )?snapshot", run.printed)
 
     after = AutoModelForCausalLM.from_pretrained(run.output / "model")
     assert torch.equal(after.lm_head.weight, after.transformer.wte.weight)
     tokens = tokenizer(sentence, return_tensors="pt")["input_ids"]
     assert after(tokens, labels=tokens).loss < 0.8 * before(tokens, labels=tokens).loss
+
+    subprocess.run([*COMMAND, "export", run.output, tmp_path / "exported"], check=True)
+    exported, problems = AutoModelForCausalLM.from_pretrained(tmp_path / "exported", output_loading_info=True)
+    assert not any(problems.values())
+    torch.testing.assert_close(exported.state_dict(), after.state_dict(), atol=0, rtol=0)
 
 
 def test_the_own_loop_example_learns_and_is_exact(start):

@@ -13,11 +13,12 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import ddpjob
+from ddpjob import exporting
 from ddpjob.linux import cgroup
 from ddpjob.session.shards import saver
 from ddpjob.storage import ranges
 from support.guarded import log_of, stored_files
-from support.local import COMMAND
+from support.local import COMMAND, ROOT
 from support.sharded import assert_close, build, in_one_process, loss_at, set_up, take_step, train, whole_state
 from support.trainee import assert_same_bits
 from support.waiting import wait_for
@@ -52,6 +53,15 @@ def test_every_layout_opens_the_checkpoint_of_the_one_before(tmp_path):
         assert made == [2 * index, 2 * index + 1]
         assert_close(weights, in_one_process(2 * index + 2))
     assert "step 6 was saved with the state divided among the ranks in another way" in log_of(tmp_path)
+
+
+def test_the_stored_checkpoint_of_format_4_resumes(tmp_path):
+    """`train` wrote it with HSDP on 4 workers, up to step 3."""
+    shutil.copytree(ROOT / "tests/stored/format-4", tmp_path / "old")
+    assert_close(ddpjob.load_weights(tmp_path / "old"), in_one_process(3))
+    weights, made = train(tmp_path / "old", "fsdp", 2, steps=5)
+    assert made == [3, 4]
+    assert_close(weights, in_one_process(5))
 
 
 def test_a_rank_at_another_size_reads_little_more_than_its_own_part(tmp_path):
@@ -245,6 +255,33 @@ def test_export_writes_the_whole_model_of_any_checkpoint(tmp_path):
         done = export(tmp_path / layout, tmp_path / "model")
         assert (done.returncode, done.stdout) == (0, f"{tmp_path}/model/model.safetensors\n"), done.stderr
         assert_same_bits(safetensors.torch.load_file(tmp_path / "model/model.safetensors"), weights)
+
+
+def test_from_pretrained_opens_the_export_of_a_model_that_was_built_on_the_meta_device(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 18, "intermediate_size": 11, "num_hidden_layers": 2, "num_attention_heads": 3}
+    config, tokens = (
+        transformers.LlamaConfig(vocab_size=13, tie_word_embeddings=True, **sizes),
+        torch.arange(12).view(2, 6),
+    )
+    kind = transformers.LlamaForCausalLM
+
+    def script():
+        run = ddpjob.init(output_dir=tmp_path, strategy="fsdp")
+        with torch.device("meta"):
+            model = kind(config)
+        model, optimizer = run.prepare(model, torch.optim.AdamW(model.parameters()))
+        for _ in run.epochs(2):
+            run.backward(model(tokens, labels=tokens).loss)
+            optimizer.step()
+        return model(tokens).logits.detach()
+
+    logits = on_workers(2, script)[0]
+    exporting.export(str(tmp_path), tmp_path / "model")
+    opened, problems = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model", output_loading_info=True)
+    assert not any(problems.values())
+    torch.testing.assert_close(opened(tokens).logits, logits)
 
 
 def test_export_refuses_bad_input_and_changes_nothing(tmp_path):

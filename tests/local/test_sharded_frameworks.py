@@ -14,11 +14,11 @@ TRAINER, LIGHTNING = FRAMEWORKS / "with_trainer.py", FRAMEWORKS / "with_lightnin
     ("script", "set_up"),
     [
         (TRAINER, "fsdp accumulation"),
-        (TRAINER, "fsdp best"),
-        (TRAINER, "fsdp lora"),
+        pytest.param(TRAINER, "fsdp best", marks=pytest.mark.soak),
+        pytest.param(TRAINER, "fsdp lora", marks=pytest.mark.soak),
         (TRAINER, "loaded_as_fsdp"),
         (LIGHTNING, "fsdp best"),
-        (LIGHTNING, "fsdp manual"),
+        pytest.param(LIGHTNING, "fsdp manual", marks=pytest.mark.soak),
         (LIGHTNING, "zero"),
     ],
     ids=lambda each: getattr(each, "stem", each),
@@ -28,7 +28,9 @@ def test_a_killed_script_ends_in_the_same_bits(tmp_path, script, set_up):
     assert list(killed.output.glob("checkpoints/step-*/shard-1.safetensors"))
 
 
-@pytest.mark.parametrize("script", [TRAINER, LIGHTNING], ids=lambda each: each.stem)
+@pytest.mark.parametrize(
+    "script", [TRAINER, pytest.param(LIGHTNING, marks=pytest.mark.soak)], ids=lambda each: each.stem
+)
 def test_a_finished_call_is_loaded_in_place_of_training(tmp_path, script):
     killed = assert_survives(
         tmp_path, script, "fsdp", "twice", *["best"] * (script is LIGHTNING), kills=["0,before the last,1"]

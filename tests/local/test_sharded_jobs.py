@@ -75,10 +75,11 @@ def test_a_lost_node_resumes_from_the_others_copy_and_planned_stops_repeat_no_st
 
 
 @pytest.mark.timeout(1800)
+@pytest.mark.soak
 def test_a_storm_of_mixed_faults_gives_the_same_bits(start, unbroken):
     kinds = ["kill"] * 5 + ["freeze", "stop agent", "kill agent", "kill warm process", "kill both agents"]
-    kinds *= 10 if FULL_STORMS else 1
-    chance, epochs = random.Random(18), 30 if FULL_STORMS else 4
+    kinds *= 10
+    chance, epochs = random.Random(18), 12
     chance.shuffle(kinds)
     run = start(
         script=HARNESS,

@@ -21,28 +21,28 @@ def build(width=12):
 
 
 def lay_out(model, layout):
-    size = dist.get_world_size()
+    size, device = dist.get_world_size(), next(model.parameters()).device.type
     if layout == "fsdp":
-        return fully_shard(model)
+        return fully_shard(model, mesh=init_device_mesh(device, (size,)))
     if layout == "hsdp":
-        return fully_shard(model, mesh=init_device_mesh("cpu", (2, size // 2), mesh_dim_names=("copies", "shards")))
+        return fully_shard(model, mesh=init_device_mesh(device, (2, size // 2), mesh_dim_names=("copies", "shards")))
     if layout in ("tp", "2d"):
-        mesh = init_device_mesh("cpu", (1, size) if layout == "tp" else (size // 2, 2), mesh_dim_names=("dp", "tp"))
+        mesh = init_device_mesh(device, (1, size) if layout == "tp" else (size // 2, 2), mesh_dim_names=("dp", "tp"))
         parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
         return model if layout == "tp" else fully_shard(model, mesh=mesh["dp"])
     return nn.parallel.DistributedDataParallel(model)
 
 
-def set_up(layout, width=12):
-    dist.init_process_group("gloo")
-    model = lay_out(build(width), layout)
+def set_up(layout, width=12, device="cpu"):
+    dist.init_process_group("gloo" if device == "cpu" else "nccl")
+    model = lay_out(build(width).to(device), layout)
     if layout == "zero":
         return model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.01)
     return model, torch.optim.AdamW(model.parameters(), lr=0.01)
 
 
 def loss_at(model, step):
-    x = torch.randn(8, 5, generator=torch.Generator().manual_seed(step))
+    x = torch.randn(8, 5, generator=torch.Generator().manual_seed(step)).to(next(model.parameters()).device)
     return (model(x) - x.sum(1, keepdim=True).sin()).square().mean()
 
 

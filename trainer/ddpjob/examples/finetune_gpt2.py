@@ -35,9 +35,10 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=4, help="per worker")
     parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
+    parser.add_argument("--strategy", choices=["ddp", "fsdp"], default="ddp", help="fsdp shards it over the workers")
     options = parser.parse_args()
 
-    run = ddpjob.init(seed=0, precision=options.precision)
+    run = ddpjob.init(seed=0, precision=options.precision, strategy=options.strategy)
 
     text = read_text(options.text)
     tokenizer: Any = AutoTokenizer.from_pretrained(options.model)

@@ -5,6 +5,7 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from torch.nn import Module
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from ddpjob.frontends.loop.script_frames import script_frames
@@ -98,6 +99,6 @@ def _parts_of(value: Any) -> Iterator[tuple[object, Any]]:
             yield from list(value.items() if kind is dict else enumerate(value))
     elif any(base in (Dataset, Sampler, DataLoader, type) for base in kind.__mro__):
         return  # a loader keeps its own
-    elif origins.is_own(kind) or "_modules" in origins.attributes_of(value):
+    elif origins.is_own(kind) or issubclass(kind, Module):
         attributes = origins.attributes_of(value)
-        yield from [*attributes.items(), *attributes.get("_modules", {}).items()]
+        yield from [*attributes.items(), *(attributes.get("_modules", {}) if issubclass(kind, Module) else {}).items()]

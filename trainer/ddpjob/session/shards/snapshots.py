@@ -44,6 +44,8 @@ class Word(NamedTuple):
     # Storage has not taken its last commit yet.
     is_behind: bool
     wants_commit: bool
+    # Rank 0's is that of the whole set.
+    time: float
 
 
 class Snapshots:
@@ -57,6 +59,7 @@ class Snapshots:
         self._written: set[int] = set()
         self._division: division.Division | None = None
         self._has_told_of_drift = False
+        self._time = 0.0
         # Under plain torchrun every start is attempt 1, so this keeps its shares from those of an earlier start.
         self._start, self._count = group.decide(0, lambda: secrets.token_hex(6)), 0
         for index, slot in enumerate(keeper.slots):
@@ -81,11 +84,12 @@ class Snapshots:
             is_copying=any(slot.pinned_for_copy for slot in slots),
             is_behind=is_behind,
             wants_commit=wants_commit,
+            time=time.time(),
         )
 
     def capture(self, own: Pieces, words: Sequence[Word], step: int) -> Capture | None:
         """None for a state that must not be saved. Collective, among ranks that have all said their word."""
-        group = self._session.group
+        group, self._time = self._session.group, words[0].time
         if len({word.settings for word in words}) > 1:
             by_rank = [Digests(Moment(0, False, step), each) for each in group.exchange(self._settings())]
             raise Error(replicas.explain(step, list(differences_among(by_rank))))
@@ -132,7 +136,7 @@ class Snapshots:
 
     def _next_stamp(self, step: int) -> Stamp:
         group, self._count = self._session.group, self._count + 1
-        return Stamp(step, self._attempt, time.time(), Share(f"{self._start}_{self._count:09}", group.rank, group.size))
+        return Stamp(step, self._attempt, self._time, Share(f"{self._start}_{self._count:09}", group.rank, group.size))
 
     def _settings(self) -> dict[tuple[str, str], int]:
         session = self._session

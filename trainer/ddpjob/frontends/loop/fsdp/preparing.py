@@ -6,8 +6,9 @@ from torch import nn
 from ddpjob.errors import Error
 from ddpjob.frontends.loop import seeds
 from ddpjob.frontends.loop.fsdp import first_weights, units
+from ddpjob.session.group import Group
 from ddpjob.session.session import Session
-from ddpjob.state import dtensors
+from ddpjob.state import checksums, dtensors, layout
 from ddpjob.state.keys import Kind
 
 
@@ -22,9 +23,8 @@ def shard(model: nn.Module, session: Session, is_loaded: bool) -> dict[torch.Ten
             raise Error("this model is sharded and has no values. Give it some, or leave the sharding to run.prepare.")
         return {}
     twin = first_weights.Twin(model, units.names_in(model)) if is_blank else None
-    with torch.no_grad():
-        for tensor in (each for each in (*old.values(), *model.buffers()) if not each.is_meta and not is_loaded):
-            group.broadcast(tensor.data, 0)  # as DDP does
+    if not is_loaded:
+        _take_rank_0s([each.data for each in (*old.values(), *model.buffers()) if not each.is_meta], group)
     units.shard(model, group)
     for parameter in (each for each in old.values() if not each.is_meta):
         parameter.data = parameter.new_empty(0)  # the script or an optimizer may still hold it
@@ -33,6 +33,16 @@ def shard(model: nn.Module, session: Session, is_loaded: bool) -> dict[torch.Ten
         with torch.random.fork_rng([each for each in group.devices if each.type == "cuda"]):
             twin.fill(model, group.device, lambda unit: _seed_torch(group.device, seeds.derive(*key, unit)), is_loaded)
     return {parameter: model.get_parameter(name) for name, parameter in old.items()}
+
+
+def _take_rank_0s(tensors: list[torch.Tensor], group: Group) -> None:
+    """As DDP does, but only where they differ. Writing to a model that maps a file would give each rank all of it."""
+    by_rank = group.exchange(
+        [checksums.checksum(each) if layout.can_hold(each) and each.numel() else "" for each in tensors]
+    )
+    for tensor, *sums in zip(tensors, *by_rank, strict=True):
+        if len(set(sums)) > 1:
+            group.broadcast(tensor, 0)
 
 
 def _seed_torch(device: torch.device, seed: int) -> None:
