@@ -4,6 +4,7 @@ import copy
 import json
 import shutil
 import subprocess
+import time
 
 import pytest
 import safetensors.torch
@@ -14,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 import ddpjob
 from ddpjob import exporting
+from ddpjob.frontends.rewind import gradients
 from ddpjob.linux import cgroup
 from ddpjob.session.shards import saver
 from ddpjob.storage import ranges
@@ -185,12 +187,12 @@ def test_no_rank_saves_while_one_shard_is_not_finite(tmp_path):
 
 def test_a_named_checkpoint_is_whole_when_save_returns(tmp_path):
     def save(model, guard, step):
-        if step in (0, 2):
+        if step < 11:
             guard.save("best")
             assert_same_bits(ddpjob.load_weights(tmp_path / "checkpoints/best"), whole_state(model))
 
-    train(tmp_path, "2d", 4, steps=4, after_step=save)
-    assert_close(ddpjob.load_weights(tmp_path / "checkpoints/best"), in_one_process(3))
+    train(tmp_path, "2d", 4, steps=12, after_step=save)
+    assert_close(ddpjob.load_weights(tmp_path / "checkpoints/best"), in_one_process(11))
     assert len(list(tmp_path.glob("checkpoints/named/best/*"))) == 1
 
 
@@ -198,6 +200,50 @@ def test_a_named_checkpoint_on_rank_0_alone_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(saver, "CALL_SECONDS", 0.5)
     with pytest.raises(ddpjob.Error, match=r"rank 0 has called save\('best'\) at step 1, and not all other ranks"):
         train(tmp_path, "fsdp", 2, steps=4, after_step=lambda _, guard, step: dist.get_rank() or guard.save("best"))
+
+
+def test_a_named_checkpoint_right_after_a_safe_point_that_was_passed_over(tmp_path, monkeypatch):
+    monkeypatch.setattr(gradients, "_SMALL_BYTES", 0)  # so the first one waits for a look at the gradients
+
+    def script():
+        model, optimizer = set_up("fsdp")
+        guard = ddpjob.protect(model, optimizer, output_dir=tmp_path)
+        for step in guard(range(3)):
+            if step == 1:
+                guard.save("best")
+            take_step(model, optimizer, step)
+
+    on_workers(2, script, **EVERY_STEP)
+    assert_close(ddpjob.load_weights(tmp_path / "checkpoints/best"), in_one_process(1))
+
+
+@pytest.mark.parametrize("habit", ["rank 0 is late", "no group is left", "no slot fits"])
+def test_a_break_with_a_save_leaves_its_checkpoint(tmp_path, monkeypatch, habit):
+    if habit == "no slot fits":
+        monkeypatch.setattr(cgroup, "available_bytes", lambda: 100)
+    if habit == "rank 0 is late":
+        monkeypatch.setattr(saver, "CALL_SECONDS", 0.1)
+
+    def script():
+        model, optimizer = set_up("fsdp")
+        guard = ddpjob.protect(model, optimizer, output_dir=tmp_path)
+        for step in guard(range(9)):
+            take_step(model, optimizer, step)
+            if step < 2:
+                continue
+            if habit == "no slot fits":
+                break
+            guard.save()
+            if habit == "no group is left":
+                dist.barrier()
+                dist.destroy_process_group()
+            elif dist.get_rank() == 0:
+                time.sleep(0.5)
+            return
+        guard.save()
+
+    on_workers(2, script)
+    assert_close(ddpjob.load_weights(tmp_path), in_one_process(3))
 
 
 def test_without_room_for_slots_commits_go_straight_to_the_volume(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ import torch
 
 import ddpjob
 from ddpjob.storage.buckets.client import Bucket
-from support.local import write_script
+from support.local import ROOT, write_script
 from support.protected import HARNESS, PROTECTED, results_in, under_torchrun
 from support.trainee import FULL_STORMS, assert_same_bits
 from support.waiting import wait_for
@@ -128,6 +128,44 @@ def test_where_the_copies_do_not_fit_the_job_says_so_and_a_lost_node_goes_back_t
     assert "The job goes on without copies" in run.printed
     assert re.search(r"resuming at step \d+0 from the checkpoint", run.printed)
     assert_same_bits(results_in(run.output), unbroken("fsdp", 2))
+
+
+def test_a_later_run_keeps_its_snapshots_through_breaks_and_a_lost_node(start, tmp_path):
+    script = """
+        import os, time, torch, torch.distributed as dist
+        import ddpjob
+        from support.local import parent_of
+        from support.sharded import build, lay_out, take_step
+
+        dist.init_process_group("gloo")
+        for lengths in ([2], [30, 2, 2]):
+            model = lay_out(build(), "fsdp")
+            optimizer = torch.optim.AdamW(model.parameters())
+            guard = ddpjob.protect(model, optimizer)
+            for length in lengths:
+                for step in guard(range(99)):
+                    take_step(model, optimizer, step)
+                    if step == length:
+                        break
+        if os.environ["DDPJOB_ATTEMPT"] == "1":
+            if dist.get_rank() == 1:
+                os.kill(parent_of(os.getppid()), 9)
+            time.sleep(99)
+    """
+    environment = {"PYTHONPATH": str(ROOT / "tests")}
+    run = start(script=write_script(tmp_path, script), nodes=2, checkpoint=NO_COMMITS, env=environment)
+    assert run.succeeds()["attempt"] == 2
+    assert re.search(r"resuming at step \d+ from the checkpoint .*run-2", run.printed), run.describe()
+
+
+def test_an_elastic_job_carries_on_with_its_own_shards_and_the_copies(start):
+    run = start(script=HARNESS, args=[*PACED, "fsdp"], nodes=2, minNodes=1, workersPerNode=2, checkpoint=NO_COMMITS)
+    run.trains()
+    os.kill(run.agent(0), signal.SIGKILL)
+    run.trains(after_attempt=1, workers=2)
+    assert "from another node's copy of ranks 0, 1" in run.printed
+    run.hurry()
+    assert run.succeeds()["protection"] == "Watched"
 
 
 def test_with_a_bucket_each_node_sends_its_own_shards_and_reads_only_ranges(start, s3, unbroken):

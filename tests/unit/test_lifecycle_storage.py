@@ -172,3 +172,11 @@ def test_an_operators_outage_does_not_count_toward_a_kills_deadline():
     world.now += timedelta(hours=1)
     world.restart_operator()
     assert (world.settle().attempt, world.status.last_failure.reason) == (2, "WorkerCrashed")
+
+
+@pytest.mark.parametrize(("has_shards", "is_written"), [(False, "True"), (True, "False")])
+def test_a_second_nodes_refusal_counts_where_every_checkpoint_needs_its_shards(has_shards, is_written):
+    world = training()
+    world.pod(1).set(checkpoint_problem="the volume is full.", has_shards=has_shards)
+    world.settle()
+    assert condition(world) == is_written

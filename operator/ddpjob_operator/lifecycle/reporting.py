@@ -40,10 +40,14 @@ def note_checkpoints(situation: Situation) -> None:
             path = posixpath.join(status.output_path, checkpoint.path)
             status.last_checkpoint = CheckpointRecord(step=checkpoint.step, path=path)
             status.last_checkpoint_time = situation.time
-    # Rank 0's node does the regular commits. Another's old refusal would never be cleared.
+    # Without shards, rank 0's node does the regular commits. Another's old refusal would never be cleared.
     first = situation.report_of(situation.members[0]) if situation.members else None
     at_work = situation.agents_at_work()
-    troubled = [agent for agent in at_work if agent.volume != "answers" or has_newest_state(situation, agent)]
+    troubled = [
+        agent
+        for agent in at_work
+        if agent.has_shards or agent.volume != "answers" or has_newest_state(situation, agent)
+    ]
     if problem := next(filter(None, (agent.checkpoint_problem for agent in (first, *troubled) if agent)), None):
         if set_condition(situation, _CHECKPOINTS, False, "CheckpointFailed", problem):
             situation.events.append(Event("CheckpointFailed", problem, warning=True))

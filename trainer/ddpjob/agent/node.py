@@ -230,6 +230,7 @@ class Agent:
             committing=committing,
             checkpoint=self._service.last_checkpoint,
             checkpoint_problem=silence or self._service.volume.problem or self._mirroring.problem(),
+            has_shards=self._service.shards.door is not None,
             volume=self._effect_of_silence() if silence else "answers",
             unsaved_step=self._service.unsaved_step if self._is_between_attempts else None,
             setup_problem=(

@@ -66,6 +66,15 @@ class ShardService:
                 slot.pin_for_step(True)
         self._committer.wake()
 
+    def commit_all(self, attempt: int) -> None:
+        """A restarted script is about to go through its earlier runs, for which the slots are cleared."""
+        if attempt != self._attempt:
+            shares = (
+                slot.label.stamp.share for slot in (*self._own(), *self._copies().values()) if slot.state is State.WHOLE
+            )
+            for share in filter(None, shares):
+                self.commit(share.set_id, [share.rank])
+
     def forget_copies(self) -> None:
         if self._server is not None:
             self._server.renew_token()

@@ -100,6 +100,7 @@ class WorkerService:
             case messages.Hello() if attempt.busy:
                 if not self._waiting and self._changes_folder(message):
                     self.committer.commit_newest()
+                    self.shards.commit_all(attempt.number)
                 self._waiting.append((attempt, caller, message))
                 self.answer_hellos()
             case messages.Inexact(reason) if worker:

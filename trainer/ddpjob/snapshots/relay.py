@@ -66,6 +66,8 @@ class Place:
     step: int
     # How many loops the rank had ended before.
     loop: int
+    # Ranks with sharded state may meet several times in one place.
+    turn: int = 0
 
     @property
     def moment(self) -> Moment:

@@ -7,7 +7,7 @@ only once all of them have written.
 import contextlib
 import json
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
@@ -48,7 +48,11 @@ def unfinished_folder(parent: Path, step: int, share: Share) -> Path:
 
 
 def add(folder: Path, stamp: Stamp, share: Share, contents: Contents, syncs: bool) -> None:
+    """Writes nothing if the share is there already, as it may be from another node's copy."""
     folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileNotFoundError):
+        if _has_files(folder, Receipt.parse((folder / receipt_name(share.rank)).read_bytes()).files):
+            return
     files: dict[str, FileRecord] = {}
     try:
         for name, chunks in contents.items():
@@ -65,6 +69,8 @@ def seal(folder: Path, share: Share) -> bool:
     if not {entry.name for entry in folder.iterdir()}.issuperset(names):
         return False
     manifest = manifest_of([Receipt.parse((folder / name).read_bytes()) for name in names])
+    if not _has_files(folder, manifest.files):  # a second writer of a share has failed, and removed them
+        return False
     _put(folder / MANIFEST, [manifest.as_json().encode()], syncs=True)
     sync(folder)
     return True
@@ -80,6 +86,12 @@ def waiting_in(checkpoints: Path) -> list[tuple[str | None, Path]]:
     found: list[tuple[str | None, Path]] = [(None, each) for each in checkpoints.glob(f".tmp-*/{RECEIPTS}")]
     found += [(each.parents[1].name, each) for each in checkpoints.glob(f"named/*/.tmp-*/{RECEIPTS}")]
     return sorted(found, key=lambda each: int(each[1].parent.name.split("-")[1]))
+
+
+def _has_files(folder: Path, files: Mapping[str, FileRecord]) -> bool:
+    with contextlib.suppress(FileNotFoundError):
+        return all((folder / name).stat().st_size == record.size for name, record in files.items())
+    return False
 
 
 def _put(path: Path, chunks: Iterable[bytes | memoryview], syncs: bool) -> FileRecord:

@@ -14,6 +14,8 @@ class Share(NamedTuple):
     set_id: str
     rank: int
     size: int
+    # It was taken for a checkpoint, and not only as a snapshot.
+    is_commit: bool = False
 
     @property
     def suffix(self) -> str:

@@ -185,13 +185,23 @@ class Store:
             _write(target, stamp, contents, self._syncs)
             return True
         unfinished = shares.unfinished_folder(target.parent, stamp.step, stamp.share)
-        shares.add(unfinished, stamp, stamp.share, contents, self._syncs)
-        if not self.is_mirrored:
-            return _complete(unfinished, target, stamp.step, stamp.share)
-        for sent in _unfinished_in(target.parent, stamp.step - 1):
-            with contextlib.suppress(OSError):  # it still has files to send
-                sent.rmdir()
-        return False
+        earlier = _unfinished_in(target.parent, stamp.step - 1) if target.parent.is_dir() else []
+        if self.is_mirrored:
+            for sent in earlier:
+                with contextlib.suppress(OSError):  # it still has files to send
+                    sent.rmdir()
+            shares.add(unfinished, stamp, stamp.share, contents, syncs=False)
+            return False
+        # While one node cannot write, the others' shares would pile up. Only the last set may still be on its way.
+        for abandoned in earlier[:-1]:
+            _discard(abandoned)
+        try:
+            shares.add(unfinished, stamp, stamp.share, contents, syncs=True)
+        except OSError:
+            for abandoned in earlier[-1:]:
+                _discard(abandoned)
+            raise
+        return _complete(unfinished, target, stamp.step, stamp.share)
 
     def _whole_from(self, step: int) -> tuple[int, Path] | None:
         """A whole checkpoint of `step` or later."""
@@ -321,8 +331,9 @@ def _sweep(parent: Path, step: int, outdated: list[Path]) -> None:
 
 
 def _unfinished_in(parent: Path, up_to_step: int) -> list[Path]:
-    matches = (_UNFINISHED.fullmatch(entry.name) for entry in parent.iterdir())
-    return [parent / match[0] for match in matches if match and int(match[1]) <= up_to_step]
+    """Lowest step first."""
+    matches = filter(None, (_UNFINISHED.fullmatch(entry.name) for entry in parent.iterdir()))
+    return [parent / name for step, name in sorted((int(each[1]), each[0]) for each in matches) if step <= up_to_step]
 
 
 def _discard(folder: Path) -> None:

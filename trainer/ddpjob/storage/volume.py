@@ -25,6 +25,7 @@ class Volume:
         self.is_behind = False
         # By rank, the last share that was written. Its checkpoint may still lack other ranks' shares.
         self._shares: dict[int, Share] = {}
+        self._refused: set[Share] = set()
 
     @property
     def written_shares(self) -> list[Share]:
@@ -37,9 +38,11 @@ class Volume:
                 return
             if (whole := self.store.commit(stamp, contents)) is not None:
                 self.last = Checkpoint(whole[0], str(whole[1]))
-            if stamp.share is not None:
-                self._shares[stamp.share.rank] = stamp.share
-            self.problem, self.is_behind = None, False
+            if (share := stamp.share) is not None:
+                self._shares[share.rank] = share
+            self._refused = {each for each in self._refused if share and each.set_id == share.set_id and each != share}
+            if not self._refused:
+                self.problem, self.is_behind = None, False
         except (OSError, Error) as error:
             advice = "Earlier checkpoints are intact. Free some space on the volume, or make it writable."
             cause = f"{error.strerror}. {advice}" if isinstance(error, OSError) else error
@@ -49,5 +52,6 @@ class Volume:
             )
             is_news, self.problem = problem != self.problem, problem
             self.is_behind |= name is None
+            self._refused |= {stamp.share} if stamp.share and name is None else set()
             if is_news:  # a planned stop tries the same commit again and again
                 self.warn(problem)

@@ -206,6 +206,8 @@ class AgentState:
     committing: bool = False
     checkpoint: Checkpoint | None = None
     checkpoint_problem: str | None = None
+    # Every checkpoint needs this node's files.
+    has_shards: bool = False
     # silent: it leaves calls unanswered, and `checkpoint_problem` says so. blocks: the node gets no further either.
     volume: Literal["answers", "silent", "blocks"] = "answers"
     # No worker is left, and the volume has refused the snapshot of this step. The agent keeps trying to commit it.

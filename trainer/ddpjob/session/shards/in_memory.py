@@ -1,10 +1,12 @@
 """Finds the newest sharded snapshot of which the job's nodes still have every rank's share, as its own or as a copy."""
 
 import collections
+import contextlib
 import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from ddpjob.errors import Error
 from ddpjob.session.group import Group
 from ddpjob.session.keeper import Keeper
 from ddpjob.session.shards.stored import StoredShards
@@ -91,7 +93,8 @@ def newest_complete(nodes: Sequence[Node | None], group: Group, keeper: Keeper) 
     stamps = {set_id: next(iter(sources.values())).label.stamp for set_id, sources in sets.items()}
     complete = [set_id for set_id, each in stamps.items() if each.share and len(sets[set_id]) == each.share.size]
     best = max(complete, key=lambda set_id: (stamps[set_id].step, stamps[set_id].attempt, set_id), default=None)
-    if any(best is None or each.step > stamps[best].step for each in stamps.values()):
+    commits = (each for each in stamps.values() if each.share and each.share.is_commit)
+    if any(best is None or each.step > stamps[best].step for each in commits):
         _wait_for_storage(group, keeper)
     return None if best is None else SharesInMemory(best, sets[best])
 
@@ -101,6 +104,8 @@ def _wait_for_storage(group: Group, keeper: Keeper) -> None:
     slots, deadline = keeper.rank_slots(group.local_rank) if keeper.held else [], time.monotonic() + _SENDING_SECONDS
     while any(slot.pinned and not slot.is_stuck for slot in slots):
         time.sleep(0.005)
-    while keeper.volume.store.has_unsent() and time.monotonic() < deadline:
-        time.sleep(0.05)
+    with contextlib.suppress(Error):
+        while keeper.volume.store.has_unsent() and time.monotonic() < deadline:
+            keeper.volume.store.newest_step(can_wait=False)  # raises while the bucket is away
+            time.sleep(0.2)
     group.exchange(None)

@@ -4,6 +4,7 @@ It goes through the relay and not through the process group. So a rank that is a
 have left the loop in another way, hears so and is not stuck in a collective.
 """
 
+import dataclasses
 import pickle
 import threading
 from typing import Any
@@ -19,6 +20,8 @@ class Meetings:
         self._everyone = frozenset(range(group.size))
         self._place: Place | None = None
         self._answer: CompleteSet | LostSet | None = None
+        # Of the latest place alone.
+        self._turns: dict[Place, int] = {}
         self._is_cut_off = False
         self._heard = threading.Condition()
         door = group.decide(0, lambda: Relay(group.size, is_one_node=group.size == group.local_size).door)
@@ -32,8 +35,8 @@ class Meetings:
     def meet(self, place: Place, purpose: str, word: Any = None, seconds: float | None = None) -> list[Any] | None:
         """Every rank's word. None unless all have come to this place for this purpose, within `seconds`."""
         with self._heard:
-            self._place, self._answer = place, None
-            self.peers.send(Part(place, self._everyone, pickle.dumps((purpose, word))))
+            self._place, self._answer = self._next_turn(place), None
+            self.peers.send(Part(self._place, self._everyone, pickle.dumps((purpose, word))))
             self._heard.wait_for(lambda: self._answer is not None or self._is_cut_off, seconds)
             answer, self._place = self._answer, None
         said: list[tuple[str | None, Any]] = (
@@ -43,7 +46,11 @@ class Meetings:
 
     def stay_away(self, place: Place) -> None:
         """So that the others do not wait for this rank."""
-        self.peers.send(Part(place, frozenset(), pickle.dumps((None, None))))
+        self.peers.send(Part(self._next_turn(place), frozenset(), pickle.dumps((None, None))))
+
+    def _next_turn(self, place: Place) -> Place:
+        self._turns = {place: self._turns.get(place, -1) + 1}
+        return dataclasses.replace(place, turn=self._turns[place])
 
     def _hear(self, news: News) -> None:
         with self._heard:

@@ -1,8 +1,8 @@
 """Whether the nodes have memory for two snapshots of each of their ranks, and for the copies of another node's."""
 
 import os
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from ddpjob.linux import cgroup
 from ddpjob.session.group import Group
@@ -22,11 +22,11 @@ class _Need(NamedTuple):
 
 
 class Room:
-    def __init__(self, group: Group, keeper: Keeper) -> None:
+    def __init__(self, group: Group, keeper: Keeper, exchange: Callable[[Any], list[Any]]) -> None:
         """Tells each node where to send its copies. Collective."""
         self.has_slots = True
         self.has_copies = keeper.outlives_worker and group.size > group.local_size
-        self._group, self._keeper = group, keeper
+        self._group, self._keeper, self._exchange = group, keeper, exchange
         site = ring.Site(os.environ.get(ZONE_VARIABLE, ""), os.environ.get(MACHINE_VARIABLE, ""))
         sites, doors = zip(*group.exchange((site, keeper.door))[:: group.local_size], strict=True)
         self._keepers = ring.keepers_of(sites)
@@ -37,7 +37,7 @@ class Room:
         """Before any rank allocates, since a node's ranks share its limit. Returns what is given up. Collective."""
         keeper, count = self._keeper, self._group.local_size
         missing = sum(max(0, slot_bytes - slot.size) for slot in keeper.slots)
-        needs = self._group.exchange(_Need(2 * slot_bytes, missing, cgroup.available_bytes(), keeper.copy_bytes))
+        needs = self._exchange(_Need(2 * slot_bytes, missing, cgroup.available_bytes(), keeper.copy_bytes))
         nodes = [needs[first : first + count] for first in range(0, len(needs), count)]
         copies = {self._keepers[index]: sum(each.both_slots for each in node) for index, node in enumerate(nodes)}
         if self.has_slots and (short := _shortage(nodes, dict.fromkeys(copies, 0))):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 
 from ddpjob.errors import Error
 from ddpjob.session.replicas import Owner
@@ -45,12 +46,13 @@ class ShardSaver(Saver):
         self._keeper.use_rank_slots(group.local_rank)
         schedule.takes_names = True
         self._meetings = Meetings(group)
-        self._snapshots = Snapshots(session, writer, settings.attempt, kept_slot, rest)
+        self._snapshots = Snapshots(session, writer, settings.attempt, kept_slot, rest, self._exchange)
         self._loops_ended = 0
         self._wants_first = self._keeper.outlives_worker
         # The snapshot from a `break`, and whether the script had asked for a checkpoint before it.
         self._left_behind: Slot | None = None
         self._is_last_requested = False
+        self._has_broken = False
         self._failure: str | None = None
         self._is_mirrored = self._keeper.volume.store.is_mirrored
         if not self._is_mirrored and (problem := shared_folder.problem(group, self._keeper.volume.store.folder.parent)):
@@ -83,7 +85,7 @@ class ShardSaver(Saver):
 
     def at_loop_end(self, step: int) -> None:
         self.write_named(step, self._schedule.take_names())
-        self._left_behind, commit = None, step > self._schedule.committed_step
+        self._left_behind, self._has_broken, commit = None, False, step > self._schedule.committed_step
         if self._take(self._end_loop("end of loop", step), State.WHOLE if commit else None, commit) is None:
             self._say_lost(step)
         else:
@@ -91,6 +93,7 @@ class ShardSaver(Saver):
 
     def after_leaving_loop(self, step: int) -> None:
         """It can raise nothing. Only a clean exit or a request makes this snapshot a checkpoint."""
+        self._has_broken = True
         try:
             self.write_named(step, self._schedule.take_names())
             if self._take(self._end_loop("break", step), State.PROVISIONAL, commit=False) is None:
@@ -102,16 +105,22 @@ class ShardSaver(Saver):
         super().after_abandoning_loop()
         self._schedule.take_names()
         self._meetings.stay_away(self._end_loop("break", self._session.cursor.step))
-        self._left_behind = None
+        self._left_behind, self._has_broken = None, False
 
     def outside_loop(self, step: int) -> None:
         self.write_named(step, self._schedule.take_names())
-        if self._schedule.has_asked and self._left_behind is not None:
-            self.meet_for("save()")
+        if not self._schedule.has_asked or step <= self._schedule.committed_step:
+            return
+        if not self._has_broken:
+            if self._rank == 0:
+                self._writer.log.warning("save() does nothing here, since an exception has ended the loop. Give a name")
+            return
+        if all(self.meet_for("save()", self._left_behind is not None)):
             self.commit_left_behind()
-            self._schedule.note_commit(step)
-        elif self._schedule.has_asked and step > self._schedule.committed_step and self._rank == 0:
-            self._writer.log.warning("save() does nothing here, since an exception has ended the loop. Give it a name")
+        else:  # no slot had room for it
+            self._take(self._here(step), State.WHOLE, commit=True)
+            self._wait_until_stored(step)
+        self._schedule.note_commit(step)
 
     def commit_left_behind(self) -> None:
         self._keeper.commit_provisional()
@@ -153,6 +162,10 @@ class ShardSaver(Saver):
         self._meetings.peers.flush(1.0)
         self._keeper.close(commits_provisional=is_clean and self._is_last_requested)
 
+    def _exchange(self, value: Any) -> list[Any]:
+        """Of what may be large. A script may destroy its process group before it returns from its loop."""
+        return self._session.group.exchange(value) if dist.is_initialized() else self.meet_for("a save", value)
+
     def _here(self, step: int) -> Place:
         return Place("step", step, self._loops_ended)
 
@@ -178,8 +191,7 @@ class ShardSaver(Saver):
                 self._wait_for_copy()
             is_behind = not can_commit or (commit and self._is_mirrored and self._keeper.volume.store.has_unsent())
             own, word = self._snapshots.look(commit, is_behind, self._schedule.has_asked)
-            seconds = CALL_SECONDS if place.kind == "break" else None
-            if (words := self._meetings.meet(place, "snapshot", word, seconds)) is None:
+            if (words := self._meetings.meet(place, "snapshot", word)) is None:
                 return None
             if commit:
                 self._schedule.note_commit(step)

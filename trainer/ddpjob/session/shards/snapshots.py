@@ -50,12 +50,18 @@ class Word(NamedTuple):
 
 class Snapshots:
     def __init__(
-        self, session: Owner, writer: Writer, attempt: int, kept: int | None, rest: Callable[[], dict[str, Any]]
+        self,
+        session: Owner,
+        writer: Writer,
+        attempt: int,
+        kept: int | None,
+        rest: Callable[[], dict[str, Any]],
+        exchange: Callable[[Any], list[Any]],
     ) -> None:
         """`kept` is the index of the slots that the run has resumed from. `rest` goes into `state.pt`. Collective."""
         group, keeper = session.group, writer.keeper
         self._session, self._writer, self._keeper, self._rest = session, writer, keeper, rest
-        self._attempt, self._kept = attempt, kept
+        self._attempt, self._kept, self._exchange = attempt, kept, exchange
         self._written: set[int] = set()
         self._division: division.Division | None = None
         self._has_told_of_drift = False
@@ -65,7 +71,7 @@ class Snapshots:
         for index, slot in enumerate(keeper.slots):
             if index != kept:  # or it could count as newer than this attempt's snapshots
                 slot.clear()
-        self._room = Room(group, keeper)
+        self._room = Room(group, keeper, exchange)
         self._slots = writer.slots = SlotWriter(keeper.slots, group.device, checks_room=False)
 
     def look(self, thorough: bool, is_behind: bool = False, wants_commit: bool = False) -> tuple[Pieces, Word]:
@@ -91,7 +97,7 @@ class Snapshots:
         """None for a state that must not be saved. Collective, among ranks that have all said their word."""
         group, self._time = self._session.group, words[0].time
         if len({word.settings for word in words}) > 1:
-            by_rank = [Digests(Moment(0, False, step), each) for each in group.exchange(self._settings())]
+            by_rank = [Digests(Moment(0, False, step), each) for each in self._exchange(self._settings())]
             raise Error(replicas.explain(step, list(differences_among(by_rank))))
         non_finite = next(filter(None, (word.non_finite for word in words)), None)
         if not self._writer.note_non_finite(non_finite, step):
@@ -115,10 +121,13 @@ class Snapshots:
 
     def store(self, captured: Capture, step: int, index: int, state: State, commit: bool) -> Slot | None:
         """Returns the slot, or None where none fits."""
-        stamp, own, slot = self._next_stamp(step), self._session.registry.own, self._keeper.slots[index]
+        stamp, own, slot = self._next_stamp(step, commit), self._session.registry.own, self._keeper.slots[index]
         part = {rank_file(self._session.group.rank): rank_part.pack(own)} if own else {}
-        self._kept = index
-        self._written.add(index)
+        if state is State.WHOLE:
+            self._kept = index
+            self._written.add(index)
+        else:
+            self._written.discard(index)
         with self._keeper.counters.busy(SAVE_SECONDS):
             if (files := self._copy(captured, slot)) is None:
                 if commit:
@@ -132,11 +141,13 @@ class Snapshots:
     def write_named(self, captured: Capture, step: int, name: str) -> None:
         """Past the slots, which keep what they hold."""
         with self._keeper.counters.busy(SAVE_SECONDS):
-            self._write(self._next_stamp(step), captured.contents(), name)
+            self._write(self._next_stamp(step, True), captured.contents(), name)
 
-    def _next_stamp(self, step: int) -> Stamp:
+    def _next_stamp(self, step: int, commit: bool) -> Stamp:
         group, self._count = self._session.group, self._count + 1
-        return Stamp(step, self._attempt, self._time, Share(f"{self._start}_{self._count:09}", group.rank, group.size))
+        return Stamp(
+            step, self._attempt, self._time, Share(f"{self._start}_{self._count:09}", group.rank, group.size, commit)
+        )
 
     def _settings(self) -> dict[tuple[str, str], int]:
         session = self._session
@@ -146,7 +157,7 @@ class Snapshots:
     def _divide(self, own: Pieces, step: int) -> division.Division:
         session, group = self._session, self._session.group
         with self._keeper.counters.busy(SAVE_SECONDS):
-            agreed = division.agree(own, group.rank, group.exchange)
+            agreed = division.agree(own, group.rank, self._exchange)
         if agreed.drift is not None:
             name, first, other = agreed.drift
             where = f"{name.split('.', 2)[2]} differs between rank {first} and rank {other} at step {step}"
