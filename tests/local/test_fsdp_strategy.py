@@ -9,7 +9,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, TensorDataset
 
 import ddpjob
-from ddpjob.frontends.loop.fsdp import first_weights
+from ddpjob.frontends.loop.fsdp import first_weights, units
 from ddpjob.session.shards import saver
 from support.guarded import log_of
 from support.sharded import assert_close, lay_out, whole_state
@@ -20,6 +20,11 @@ from support.workers import Killed, die, on_workers
 X = torch.randn(58, 5, generator=torch.Generator().manual_seed(1))
 DATA = TensorDataset(X, X.sum(1, keepdim=True).sin())
 BATCH = 24
+
+
+@pytest.fixture(autouse=True)
+def every_layer_is_a_unit(monkeypatch):
+    monkeypatch.setattr(units, "LEAST_LEAF_VALUES", 0)
 
 
 class Net(nn.Module):
@@ -185,6 +190,7 @@ def test_evaluation_with_uneven_batches_export_and_a_named_checkpoint(tmp_path):
         run.save("best")
         exported = safetensors.torch.load_file(run.export(model, "model.safetensors"))
         assert_same_bits(exported, whole_state(model))
+        assert_same_bits(torch.load(run.export(model, "model.pt")), exported)
 
     assert_close(train(tmp_path, 3, 1, after=after)[0], plain(1)[0])
     assert_same_bits(
@@ -211,6 +217,71 @@ def test_a_break_a_save_and_loading_whole_weights(tmp_path):
     on_workers(2, script)
 
 
+class Choosing(nn.Module):
+    def __init__(self, in_units):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(5)
+        self.heads = (
+            nn.ModuleList([nn.Linear(5, 5), nn.Linear(5, 5)])
+            if in_units
+            else nn.ParameterList([torch.rand(5), torch.rand(5)])
+        )
+
+    def forward(self, x, choice):
+        head, x = self.heads[choice], self.norm(x)[None]
+        return head(x).relu_() if callable(head) else head * x  # in place, on a view
+
+
+@pytest.mark.parametrize("in_units", [True, False])
+def test_ranks_may_go_different_ways_in_an_evaluation_and_not_in_training(tmp_path, in_units):
+    def script():
+        run, model = ddpjob.init(output_dir=tmp_path, strategy="fsdp", checkpoint_every_steps=1), Choosing(in_units)
+        model, optimizer = run.prepare(model, torch.optim.SGD(model.parameters()))
+        for epoch in run.epochs(2):
+            run.backward(model.train()(X[run.rank :: 2], run.rank * epoch).sum())
+            optimizer.step()
+            with torch.no_grad():
+                found = [model.eval()(X, run.rank) for _ in run.prepare(DataLoader(range(3)), train=False)]
+            whole = Choosing(in_units).eval()
+            whole.load_state_dict(run.gather(whole_state(model))[0])
+            torch.testing.assert_close(found[0], whole(X, run.rank))
+
+    with pytest.raises(ddpjob.Error, match="called different layers, or used different parameters, in a step up to 2"):
+        on_workers(2, script)
+    assert not list(tmp_path.glob("checkpoints/step-2-*"))
+
+
+def test_generate_over_uneven_batches_gives_what_the_whole_model_does(tmp_path):
+    import transformers
+
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=16, decoder_start_token_id=0, **sizes)
+    whole, prompts = transformers.T5ForConditionalGeneration(config).eval(), torch.randint(2, 16, (3, 4))
+
+    def generate(model, batches):
+        options = {"output_logits": True, "return_dict_in_generate": True}
+        return [model.generate(each, max_new_tokens=int(each[0, 0]) % 3 + 1, **options).logits[-1] for each in batches]
+
+    def script():
+        run = ddpjob.init(output_dir=tmp_path, strategy="fsdp")
+        return run.gather(*generate(run.prepare(whole), run.prepare(DataLoader(prompts), train=False))).sum(0)
+
+    torch.testing.assert_close(on_workers(2, script)[0], torch.cat(generate(whole, DataLoader(prompts))).sum(0))
+
+
+def test_a_model_on_the_meta_device_gets_its_init_weights_and_a_lost_value_is_named(tmp_path):
+    class Own(Net):
+        def __init__(self):
+            super().__init__()
+            nn.init.constant_(self.head.bias, -4.0)
+
+        def init_weights(self):
+            nn.init.constant_(self.layers[0].bias, 2.0)
+
+    assert torch.equal(train(tmp_path, 2, 0, make=lambda: on_meta(Own))[0]["layers.0.bias"], torch.full([11], 2.0))
+    assert "So check head.bias, which" in log_of(tmp_path)
+
+
 def bare_backward(run, model, optimizer):
     model(X).sum().backward()
     optimizer.step()
@@ -227,7 +298,7 @@ def own_rate(run, model, optimizer):
     [
         (bare_backward, r"Call run\.backward\(loss\)"),
         (own_rate, r"param_groups\.0\.lr of optimizer 0 differs between rank 0 and rank 1"),
-        (lambda run, model, _: run.export(model, "model.pt"), r"End the name in \.safetensors"),
+        (lambda run, model, _: run.export(model, "model.onnx", X), "cannot trace a sharded model"),
         (lambda run, model, _: run.export(model, "a.safetensors") if run.is_main else dist.barrier(), "on every rank"),
         (
             lambda run, *_: run.prepare(lay_out(nn.Sequential(*[nn.Linear(4, 4) for _ in range(3)]), "tp")),

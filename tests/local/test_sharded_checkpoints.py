@@ -159,6 +159,19 @@ def test_stages_are_joined_by_their_names_and_refused_at_another_size(tmp_path):
         assert_same_bits(found, expected)
 
 
+def test_a_rank_with_several_stages_adds_them_all_and_not_their_copies(tmp_path):
+    def script():
+        dist.init_process_group("gloo")
+        parts = [nn.ModuleDict({f"layer{dist.get_rank() + first}": nn.Linear(5, 1)}) for first in (0, 2)]
+        optimizer = torch.optim.SGD([each for part in parts for each in part.parameters()])
+        for _ in ddpjob.protect(*parts, copy.deepcopy(parts[0]), optimizer, output_dir=tmp_path)(range(1)):
+            take_step(lambda x: sum(layer(x) for part in parts for layer in part.values()), optimizer, 0)
+        return parts[0].state_dict() | parts[1].state_dict()
+
+    first, second = on_workers(2, script)
+    assert_same_bits(ddpjob.load_weights(tmp_path), first | second)
+
+
 def test_stages_that_use_one_name_are_not_joined_into_a_wrong_model(tmp_path):
     stages(tmp_path, 2, "layer", steps=2)
     with pytest.raises(ddpjob.Error, match=r"different tensors under one name, layer\."):
@@ -288,6 +301,31 @@ def test_shards_in_the_scripts_own_objects_and_gradients_that_carry_over_resume_
         assert_same_bits(resumed, plain)
     assert "resuming at step 5" in log_of(tmp_path)
     assert "may differ" not in log_of(tmp_path)
+
+
+def test_no_step_is_saved_while_fsdp_holds_back_gradients(tmp_path):
+    def script(folder, dies_at=None):
+        model, optimizer = set_up("fsdp")
+        other = nn.Linear(1, 1)
+        each_step = torch.optim.SGD(other.parameters())
+        for step in (ddpjob.protect(model, other, optimizer, each_step, output_dir=folder) if folder else iter)(
+            range(9)
+        ):
+            if step == dies_at:
+                wait_for(lambda: list(folder.glob("checkpoints/step-*")), "a checkpoint")
+                die()
+            model.set_requires_gradient_sync(step % 3 == 2)
+            loss_at(model, step).backward()
+            each_step.step()
+            if step % 3 == 2:
+                optimizer.step()
+                optimizer.zero_grad()
+        return whole_state(model)
+
+    with pytest.raises(Killed):
+        on_workers(2, lambda: script(tmp_path, dies_at=5), **EVERY_STEP)
+    assert_same_bits(on_workers(2, lambda: script(tmp_path))[0], on_workers(2, lambda: script(None))[0])
+    assert "resuming at step 3" in log_of(tmp_path)
 
 
 def test_gradients_that_the_next_step_clears_are_not_saved(tmp_path):

@@ -41,14 +41,14 @@ def set_up(layout, width=12, device="cpu"):
     return model, torch.optim.AdamW(model.parameters(), lr=0.01)
 
 
-def loss_at(model, step):
-    x = torch.randn(8, 5, generator=torch.Generator().manual_seed(step)).to(next(model.parameters()).device)
+def loss_at(model, step, device="cpu"):
+    x = torch.randn(8, 5, generator=torch.Generator().manual_seed(step)).to(device)
     return (model(x) - x.sum(1, keepdim=True).sin()).square().mean()
 
 
 def take_step(model, optimizer, step):
     optimizer.zero_grad()
-    loss_at(model, step).backward()
+    loss_at(model, step, optimizer.param_groups[0]["params"][0].device).backward()
     optimizer.step()
 
 

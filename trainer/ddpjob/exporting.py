@@ -22,6 +22,8 @@ def export(source: str, target: Path) -> list[Path]:
         if odd := [key for key, each in outline.items() if not hasattr(each, "dtype")]:
             raise Error(f"safetensors cannot hold {', '.join(odd)}. Read the checkpoint with ddpjob.load_weights.")
         shapes = {key: torch.empty(each.shape, dtype=each.dtype, device="meta") for key, each in outline.items()}
+        if file != target and not configs:
+            print("ddpjob: this is no plain transformers model, so the export has no config.json", file=sys.stderr)
         configs = {} if file == target else configs
         weight_files.write(file, shapes, lambda key: each_leaf(outline[key]), configs)
     return [file, *(file.with_name(name) for name in configs)]

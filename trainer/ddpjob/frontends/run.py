@@ -182,8 +182,7 @@ class Run:
     def export(self, model: torch.nn.Module, path: str | os.PathLike[str], example: Any = None) -> Path:
         """Writes `.pt`, `.safetensors` or `.onnx`, and returns the path. A relative one is in the output folder.
 
-        Rank 0 writes, and other ranks that call this wait for the file. Under FSDP it is collective, and writes only
-        `.safetensors`.
+        Rank 0 writes, and other ranks that call this wait for the file. Collective only under FSDP.
         """
         return self._trainer.export(model, path, example)
 

@@ -13,6 +13,7 @@ from typing import Protocol
 from ddpjob.errors import Error
 from ddpjob.session.group import Group
 from ddpjob.session.registry import Registry
+from ddpjob.session.shards.course import Course
 from ddpjob.snapshots.comparisons import Difference, Digests, Moment, Outcome, Verdict
 from ddpjob.state import replica_digests
 from ddpjob.state.apart import apart_key
@@ -30,6 +31,7 @@ class Owner(Protocol):
     """The part of `Session` that its savers use."""
 
     call: str
+    course: Course
     cursor: Cursor
     group: Group
     registry: Registry

@@ -31,6 +31,7 @@ from ddpjob.session.reports import Reports
 from ddpjob.session.saver import Saver
 from ddpjob.session.schedule import Schedule
 from ddpjob.session.set_saver import SetSaver
+from ddpjob.session.shards.course import Course
 from ddpjob.session.shards.saver import ShardSaver
 from ddpjob.session.shards.stored import StoredShards
 from ddpjob.session.stopwatch import Stopwatch
@@ -99,6 +100,7 @@ class Session:
         self.is_closed = False
         self.is_in_loop = False
         self.lockstep = Lockstep(group)
+        self.course = Course()
         # Why a fault may change the result.
         self.inexact: str | None = None
         folders = group.decide(0, lambda: output.make_folder(output_dir or settings.output_dir, earlier))

@@ -94,7 +94,9 @@ def rebuild(description: dict[str, Any], own: torch.Tensor, others: Iterable[obj
     meshes = (each.device_mesh for each in known if _mesh_key(each.device_mesh) == description["mesh"])
     if (mesh := next(meshes, None)) is None:
         shape = " x ".join(map(str, description["mesh"][0]))
-        raise ValueError(f"it holds one rank's part of a DTensor, which fits only a mesh of {shape} workers")
+        raise ValueError(
+            f"it holds a part of a DTensor. Resume on a mesh of {shape} workers, or keep such tensors in a module"
+        )
     placements = [getattr(placement_types, name)(**fields) for name, fields in description["placements"]]
     return _from_local(own.to(mesh.device_type, copy=True), mesh, placements, torch.Size(description["shape"]))
 
@@ -106,10 +108,31 @@ def is_freed(tensor: torch.Tensor) -> bool:
 
 def reshard(model: torch.nn.Module) -> None:
     """After a forward pass with no backward one, FSDP leaves gathered parameters in the place of the DTensors."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    for module in model.modules() if fsdp else ():
-        if isinstance(module, getattr(fsdp, "FSDPModule", ())):
-            module.reshard()  # type: ignore[operator]
+    for unit in fsdp_units(model):
+        unit.reshard()
+
+
+def holds_back_gradients(model: torch.nn.Module) -> bool:
+    """FSDP was told not to reduce them yet, and keeps them where the shards' `grad` does not show them."""
+    states = [unit._get_fsdp_state() for unit in fsdp_units(model)]
+    groups = [
+        each
+        for state in states
+        for each in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        if each
+    ]
+    return any(group._partial_reduce_output is not None for group in groups) or any(
+        each.unsharded_accumulated_grad is not None
+        or getattr(vars(each).get("_unsharded_param"), "grad", None) is not None
+        for group in groups
+        for each in group.fsdp_params
+    )
+
+
+def fsdp_units(model: torch.nn.Module) -> list[Any]:
+    """Each comes before the units inside it."""
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    return [module for module in model.modules() if isinstance(module, kind)] if kind else []
 
 
 def _from_local(own: torch.Tensor, mesh: Any, placements: Any, shape: torch.Size) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import os
 import tempfile
@@ -13,9 +14,10 @@ import torch
 
 from ddpjob.errors import Error
 from ddpjob.state import layout, trees
-from ddpjob.state.keys import FIRST_MODEL
+from ddpjob.state.keys import FIRST_MODEL, Key, Kind
 from ddpjob.state.leaves import Fetched, each_leaf
 from ddpjob.state.references import references_in
+from ddpjob.state.shards.pieces import prefix_of
 from ddpjob.state.shards.reading import ShardSet
 from ddpjob.storage.manifest import MANIFEST, MODEL_FILE, STATE_FILE, Damaged, Manifest, frozen_files, verify
 from ddpjob.storage.ranges import FolderRanges
@@ -92,18 +94,26 @@ def _open(path: Path) -> Weights:
 
 def _join_shards(folder: Path, manifest: Manifest) -> dict[str, Any]:
     shards = ShardSet(FolderRanges(folder), {name: each.size for name, each in manifest.files.items()}, str(folder))
-    if shards.clash is not None:
-        raise Error(
-            f"the ranks of {folder} hold different tensors under one name, {shards.clash.removeprefix('model.0.')}, so "
-            "they make no single model. Give each pipeline stage's layers the names that they have in the whole "
-            "model, as with an nn.ModuleDict. A resume needs no such names."
-        )
+    is_pipeline = len({frozenset(each) for each in shards.outlines(FIRST_MODEL)}) > 1
+    joined: dict[str, Any] = {}
+    # A rank of an interleaved pipeline has several stages, and the script passes each as a model.
+    for model in (Key(Kind.MODEL, str(number)) for number in (itertools.count() if is_pipeline else [0])):
+        if not (outlines := shards.outlines(model)):
+            break
+        if all(outline.keys() <= joined.keys() for outline in outlines):  # a copy, such as a moving average
+            continue
+        taken = (key for outline in outlines for key in outline if key in joined)
+        if clash := shards.clashes.get(prefix_of(model)) or next(taken, None):
+            raise Error(
+                f"the ranks of {folder} hold different tensors under one name, {clash}, so they make no single model. "
+                "Give each pipeline stage's layers the names that they have in the whole model, as with an "
+                "nn.ModuleDict. A resume needs no such names."
+            )
+        for outline in outlines:
+            joined |= {key: each for key, each in outline.items() if key not in joined}
     if shards.drift is not None:
         name, first, other = shards.drift
         _warn(f"{name} of {folder} differs between rank {first} and rank {other}. These weights are the lower rank's")
-    joined: dict[str, Any] = {}
-    for outline in shards.outlines(FIRST_MODEL):
-        joined |= {key: each for key, each in outline.items() if key not in joined}
     return joined
 
 

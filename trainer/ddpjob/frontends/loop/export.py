@@ -14,8 +14,8 @@ SUFFIXES = (".pt", ".pth", ".safetensors", ".onnx")
 
 
 def check(path: Path, example: Any, is_sharded: bool) -> None:
-    if is_sharded and path.suffix != ".safetensors":
-        raise Error(f"{path.name!r} would need the whole of a sharded model on one rank. End the name in .safetensors.")
+    if is_sharded and path.suffix == ".onnx":
+        raise Error("an ONNX export cannot trace a sharded model. Export to .safetensors, and convert that.")
     if path.suffix not in SUFFIXES:
         raise Error(f"cannot tell the format of {path.name!r}. End the name with one of {', '.join(SUFFIXES)}.")
     if path.suffix == ".onnx" and example is None:
@@ -31,19 +31,25 @@ def write(model: torch.nn.Module, path: Path, example: Any, device: torch.device
 
 
 def write_sharded(model: torch.nn.Module, path: Path, is_writer: bool) -> None:
-    """Gathers one tensor at a time. Collective."""
-    state = _tensors_only(weights.own_state(model))
+    """Gathers one tensor at a time. Only for a .pt file does the writer keep them all. Collective."""
+    state = weights.own_state(model)
 
     @torch.no_grad()
     def gather(key: str) -> torch.Tensor:
         whole: torch.Tensor = state[key].full_tensor() if dtensors.is_dtensor(state[key]) else state[key]
         return whole
 
-    if is_writer:
-        weight_files.write(path, state, gather, {})
-        return
-    for key in (key for key, entry in layout.lay_out(state).entries.items() if entry.size):
-        gather(key)
+    if path.suffix != ".safetensors":
+        gathered = ((key, gather(key)) for key in state)
+        whole = {key: _on_cpu(each) for key, each in gathered if is_writer}
+        if is_writer:
+            with weight_files.replacing_in(path) as unfinished:
+                _write_pickled(whole, unfinished / path.name)
+    elif is_writer:
+        weight_files.write(path, _tensors_only(state), gather, {})
+    else:
+        for key in (key for key, entry in layout.lay_out(_tensors_only(state)).entries.items() if entry.size):
+            gather(key)
 
 
 def _tensors_only(state: dict[str, Any]) -> dict[str, Any]:
@@ -58,12 +64,21 @@ def _write_format(model: torch.nn.Module, path: Path, example: Any, device: torc
         _write_onnx(model, path, map_leaves(example, lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf))
         return
     state = weights.own_state(model)
+    if path.suffix != ".safetensors":
+        _write_pickled(_on_cpu(state), path)
+        return
     with path.open("wb") as file:
-        if path.suffix == ".safetensors":
-            file.writelines(layout.chunks(_tensors_only(state)))
-            return
+        file.writelines(layout.chunks(_tensors_only(state)))
+
+
+def _on_cpu(state: Any) -> Any:
+    return map_leaves(state, lambda leaf: leaf.detach().cpu() if torch.is_tensor(leaf) else leaf)
+
+
+def _write_pickled(state: dict[str, Any], path: Path) -> None:
+    with path.open("wb") as file:
         try:
-            torch.save(map_leaves(state, lambda leaf: leaf.detach().cpu() if torch.is_tensor(leaf) else leaf), file)
+            torch.save(state, file)
         except RuntimeError as error:  # how torch reports a full disk
             raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
 

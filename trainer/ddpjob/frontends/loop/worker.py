@@ -189,7 +189,7 @@ class Worker:
         if source:
             loading.start_from(source, model, session)
         session.track(Kind.MODEL, model)
-        self.body.models.append(wrapped := sharded.Sharded(model, self.mode))
+        self.body.models.append(wrapped := sharded.Sharded(model, self.mode, session.course))
         session.extras.follow_thawing(model)
         if any(True for _ in model.buffers()):
             session.track(Kind.BUFFERS, Buffers(model))

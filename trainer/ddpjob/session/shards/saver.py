@@ -66,6 +66,9 @@ class ShardSaver(Saver):
         self.write_named(step, self._schedule.take_names())
         if plan is None:
             return
+        if any(map(dtensors.holds_back_gradients, self._models())):  # no snapshot has those, so a later step is saved
+            self.pass_safe_point(step)
+            return
         self._meetings.peers.note_done(step)
         is_saved = self._take(self._here(step), State.WHOLE, commit=plan.waits, may_skip=not plan.pauses)
         if is_saved is False:
@@ -79,9 +82,8 @@ class ShardSaver(Saver):
         if self._meetings.peers.plan_for(step, None) is not None:
             self._meetings.peers.note_done(step)
             self._meetings.stay_away(self._here(step))
-            for key, item in self._session.registry.objects.items():
-                if key.kind is Kind.MODEL:  # the others do so as they look at their state, and will gather it again
-                    dtensors.reshard(item)
+            for model in self._models():  # the others do so as they look at their state, and will gather it again
+                dtensors.reshard(model)
 
     def at_loop_end(self, step: int) -> None:
         self.write_named(step, self._schedule.take_names())
@@ -165,6 +167,9 @@ class ShardSaver(Saver):
     def _exchange(self, value: Any) -> list[Any]:
         """Of what may be large. A script may destroy its process group before it returns from its loop."""
         return self._session.group.exchange(value) if dist.is_initialized() else self.meet_for("a save", value)
+
+    def _models(self) -> list[torch.nn.Module]:
+        return [item for key, item in self._session.registry.objects.items() if key.kind is Kind.MODEL]
 
     def _here(self, step: int) -> Place:
         return Place("step", step, self._loops_ended)

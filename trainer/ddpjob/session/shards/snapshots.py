@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from ddpjob.errors import Error
 from ddpjob.session import replicas
 from ddpjob.session.replicas import Owner
+from ddpjob.session.shards import course
 from ddpjob.session.shards.room import Room
 from ddpjob.session.writer import SAVE_SECONDS, Writer
 from ddpjob.snapshots.comparisons import Digests, Moment, differences_among
@@ -37,6 +38,7 @@ class Word(NamedTuple):
     digests: dict[tuple[int, ...], int]
     # Of its learning rates and the like, where those must be equal.
     settings: int
+    course: int
     non_finite: str | None
     # The indices of its slots that are being committed.
     pinned: list[int]
@@ -85,6 +87,7 @@ class Snapshots:
             has_new_pieces=shared is None,
             digests=digests,
             settings=zlib.crc32(repr(self._settings()).encode()),
+            course=self._session.course.digest,
             non_finite=own.first_non_finite(thorough or self._writer.is_refusing),
             pinned=[index for index, slot in enumerate(slots) if slot.pinned],
             is_copying=any(slot.pinned_for_copy for slot in slots),
@@ -96,6 +99,8 @@ class Snapshots:
     def capture(self, own: Pieces, words: Sequence[Word], step: int) -> Capture | None:
         """None for a state that must not be saved. Collective, among ranks that have all said their word."""
         group, self._time = self._session.group, words[0].time
+        if len({word.course for word in words}) > 1:
+            raise Error(f"{course.MISMATCH.format(step=step)}.")
         if len({word.settings for word in words}) > 1:
             by_rank = [Digests(Moment(0, False, step), each) for each in self._exchange(self._settings())]
             raise Error(replicas.explain(step, list(differences_among(by_rank))))

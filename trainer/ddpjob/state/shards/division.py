@@ -34,9 +34,10 @@ class Division:
     writers: dict[str, int] = field(default_factory=dict)
     # The pieces that this rank has in common with others, by the first and last of those ranks and their hash.
     shared: dict[tuple[int, ...], list[str]] = field(default_factory=dict)
-    # A tensor that keeps the state from being cut anew, and a weight that keeps the models from being joined.
+    # A tensor that keeps the state from being cut anew.
     binding: str | None = None
-    clash: str | None = None
+    # By model, such as "model.0", a weight that keeps the ranks' parts of it from being joined.
+    clashes: dict[str, str] = field(default_factory=dict)
     # A weight whose replicas differ, and two of those ranks.
     drift: tuple[str, int, int] | None = None
 
@@ -49,7 +50,7 @@ class Division:
             )
             for each in self.pieces
         }
-        return {"places": places, "binding": self.binding, "clash": self.clash, "drift": self.drift}
+        return {"places": places, "binding": self.binding, "clashes": self.clashes, "drift": self.drift}
 
 
 def agree(own: Pieces, rank: int, exchange: Callable[[Any], list[Any]]) -> Division:
@@ -95,8 +96,9 @@ def _note_conflicts(
         is_replica = piece.role is not Role.LOCAL and claims[first].stage == claims[rank].stage
         if shapes.setdefault(piece.name, piece.shape) != piece.shape or (first != rank and not is_replica):
             division.binding = division.binding or piece.name
-            if piece.name.startswith("model.0."):
-                division.clash = division.clash or piece.name
+            if piece.role is Role.WEIGHT:
+                kind, number, key = piece.name.split(".", 2)
+                division.clashes.setdefault(f"{kind}.{number}", key)
         elif first != rank:
             if piece.role is Role.WEIGHT:
                 division.drift = division.drift or (piece.name, first, rank)

@@ -46,7 +46,7 @@ class ShardSet:
         self._filled: dict[str, int] = {}
         self.contents = self._contents_of(self._rank)
         self.binding: str | None = self.contents["shards"]["binding"]
-        self.clash: str | None = self.contents["shards"]["clash"]
+        self.clashes: dict[str, str] = self.contents["shards"]["clashes"]
         self.drift: tuple[str, int, int] | None = self.contents["shards"]["drift"]
 
     def read_file(self, name: str) -> bytearray:

@@ -6,7 +6,9 @@ starts the same at any number of workers.
 
 import contextlib
 import copy
+import inspect
 from collections.abc import Callable, Iterator
+from typing import Any, TypeGuard
 
 import torch
 from torch import nn
@@ -20,6 +22,10 @@ class Twin:
         """Before `model` is sharded."""
         self._twin = copy.deepcopy(model)
         self._units = units
+        # How often the constructor has written each parameter, as far as torch counts that.
+        self._writes = {name: each._version for name, each in model.named_parameters()}
+        # Parameters that the script has probably meant to start with other values.
+        self.doubtful: list[str] = []
 
     @torch.no_grad()
     def fill(self, model: nn.Module, device: torch.device, seed: Callable[[str], None], is_loaded: bool) -> None:
@@ -39,6 +45,10 @@ class Twin:
                 for name in (name for name in names if name not in loaded):
                     _refuse_unset(name, made[name], versions.get(id(made[name])))
                     dtensors.take_part(live[name], made[name])
+                    if name in self._writes and (
+                        self._writes[name] > made[name]._version or not live[name].requires_grad
+                    ):
+                        self.doubtful.append(name)
 
     def _unit_of(self, name: str) -> str:
         return next((unit for unit in self._units if f"{name}.".startswith(f"{unit}.")), "")
@@ -54,12 +64,18 @@ class Twin:
 
         return list(below(self._twin, ""))
 
-    def _initialize(self, module: nn.Module) -> None:
+    def _initialize(self, module: Any) -> None:
         for name in ("_reset_parameters", "reset_parameters"):
             if callable(reset := getattr(module, name, None)):
                 reset()
-        if callable(initialize := getattr(self._twin, "_init_weights", None)):  # transformers, and nanoGPT
-            initialize(module)
+        if _takes(for_each := getattr(self._twin, "_init_weights", None), module):  # transformers, and nanoGPT
+            for_each(module)
+        else:
+            for own in (getattr(module, name, None) for name in ("_init_weights", "init_weights")):
+                if _takes(own):
+                    own()
+        for adapter in getattr(module, "lora_A", ()) if hasattr(type(module), "reset_lora_parameters") else ():
+            module.reset_lora_parameters(adapter, True)
 
     @contextlib.contextmanager
     def _in_memory(self, names: list[str], device: torch.device) -> Iterator[dict[int, int]]:
@@ -73,6 +89,14 @@ class Twin:
         finally:
             for name in names:
                 _assign(self._twin, name, blank[name])
+
+
+def _takes(method: Any, *arguments: object) -> TypeGuard[Callable[..., None]]:
+    try:
+        inspect.signature(method).bind(*arguments)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _tensors(model: nn.Module) -> dict[str, torch.Tensor]:

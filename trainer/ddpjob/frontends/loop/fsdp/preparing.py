@@ -16,7 +16,7 @@ def shard(model: nn.Module, session: Session, is_loaded: bool) -> dict[torch.Ten
     """Returns each new parameter by the one that it replaces. With `is_loaded`, stored weights follow. Collective."""
     group, old = session.group, dict(model.named_parameters())
     is_blank = any(each.is_meta for each in (*old.values(), *model.buffers()))
-    if units.sharded_in(model) or any(map(dtensors.is_dtensor, old.values())):
+    if dtensors.fsdp_units(model) or any(map(dtensors.is_dtensor, old.values())):
         dtensors.reshard(model)
         units.check_own_sharding(model, group)
         if is_blank:
@@ -32,7 +32,18 @@ def shard(model: nn.Module, session: Session, is_loaded: bool) -> dict[torch.Ten
         key = session.cursor.seed, "first weights", session.registry.count(Kind.MODEL)
         with torch.random.fork_rng([each for each in group.devices if each.type == "cuda"]):
             twin.fill(model, group.device, lambda unit: _seed_torch(group.device, seeds.derive(*key, unit)), is_loaded)
+        if group.is_main and not is_loaded:
+            _say_how_it_starts(twin.doubtful, session)
     return {parameter: model.get_parameter(name) for name, parameter in old.items()}
+
+
+def _say_how_it_starts(doubtful: list[str], session: Session) -> None:
+    how = "a model on the meta device starts from its reset_parameters and init_weights, and not from its constructor"
+    if doubtful:
+        listed = ", ".join(doubtful[:3]) + (f" and {len(doubtful) - 3} more" if doubtful[3:] else "")
+        session.log.warning("%s. So check %s, which the script has frozen or set once more", how, listed)
+    else:
+        session.log.info("%s", how)
 
 
 def _take_rank_0s(tensors: list[torch.Tensor], group: Group) -> None:

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
@@ -11,6 +12,9 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from ddpjob.errors import Error
 from ddpjob.session.group import Group
 from ddpjob.state import dtensors
+
+# A smaller layer that has no parts stays with the root. A model may well read its weight and never call it.
+LEAST_LEAF_VALUES = 2**20
 
 
 def names_in(model: nn.Module) -> list[str]:
@@ -22,7 +26,10 @@ def names_in(model: nn.Module) -> list[str]:
         is_called = type(layer).forward is not nn.Module.forward and not isinstance(
             layer, nn.Sequential | nn.ModuleList
         )
-        return bool(own) and is_called and all(uses[key] == count for key, count in own.items())
+        is_worth_it = (
+            bool(list(layer.children())) or sum(each.numel() for each in layer.parameters()) >= LEAST_LEAF_VALUES
+        )
+        return bool(own) and is_called and is_worth_it and all(uses[key] == count for key, count in own.items())
 
     def search(module: nn.Module, prefix: str) -> Iterator[str]:
         for name, child in module.named_children():
@@ -41,6 +48,7 @@ def shard(model: nn.Module, group: Group) -> None:
             raise Error(f"FSDP cannot shard {name}, which has no dimension. Give it the shape [1].")
     mesh = init_device_mesh(group.device.type, (group.size,))
     for name in (*names_in(model), ""):
+        model.get_submodule(name).register_forward_hook(_unshared)
         fully_shard(model.get_submodule(name), mesh=mesh)
 
 
@@ -57,5 +65,14 @@ def check_own_sharding(model: nn.Module, group: Group) -> None:
         )
 
 
-def sharded_in(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if isinstance(module, FSDPModule)]
+def own_parameters(unit: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Each as its module and its name there, without those of the units inside."""
+    inner = (own_parameters(child) for child in unit.children() if not isinstance(child, FSDPModule))
+    return [(unit, name) for name, _ in unit.named_parameters(recurse=False)] + [
+        each for part in inner for each in part
+    ]
+
+
+def _unshared(_: nn.Module, __: object, output: Any) -> Any:
+    """FSDP loses its hook on an output that is a view, if the model changes that in place."""
+    return output.clone() if isinstance(output, torch.Tensor) and output.requires_grad and output._is_view() else output
