@@ -38,7 +38,7 @@ def test_a_lost_pod_resumes_from_its_peers_copy_and_two_lost_pods_from_the_last_
     assert not list(job.output.glob("checkpoints/step-*"))
     lose(0)
     job.trains(after_attempt=1)
-    assert resumes() == ["another node's copy of rank 0, and the ranks' snapshots"]
+    assert resumes() == ["the sharded snapshot (with another node's copy of rank 0)"]
     committed = job.wait(lambda status: status.get("lastCheckpoint"))["lastCheckpoint"]
     lose(0, 1)
     job.trains(after_attempt=2)

@@ -14,6 +14,7 @@ import ddpjob
 from ddpjob.storage.buckets.client import Bucket
 from support.local import ROOT, write_script
 from support.protected import HARNESS, PROTECTED, results_in, under_torchrun
+from support.sharded import assert_close, in_one_process
 from support.trainee import FULL_STORMS, assert_same_bits
 from support.waiting import wait_for
 
@@ -47,7 +48,7 @@ def test_each_layout_survives_kills_in_steps_snapshots_and_commits(start, unbrok
     )
     status = run.succeeds()
     assert (status["restarts"], status["protection"], status["lastCheckpoint"]["step"]) == (KILLS, "Exact", 80)
-    assert len(set(re.findall(r"resuming at step (\d+) from the ranks' snapshots", run.printed))) >= KILLS // 2
+    assert len(set(re.findall(r"resuming at step (\d+) from the sharded snapshot", run.printed))) >= KILLS // 2
     assert "WARNING" not in run.printed
     assert_same_bits(results_in(run.output, 4), unbroken(layout, 4))
 
@@ -61,7 +62,7 @@ def test_a_lost_node_resumes_from_the_others_copy_and_planned_stops_repeat_no_st
     assert first.repeated_steps() == 0
     os.kill(first.agent(0), signal.SIGKILL)
     first.trains(after_attempt=2)
-    assert "from another node's copy of ranks 0, 1" in first.printed
+    assert "with another node's copy of ranks 0, 1" in first.printed
     first.process.send_signal(signal.SIGINT)
     status = first.ends(128 + signal.SIGINT)
     assert status["lastCheckpoint"]["step"] == first.steps()[-1].step
@@ -163,9 +164,32 @@ def test_an_elastic_job_carries_on_with_its_own_shards_and_the_copies(start):
     run.trains()
     os.kill(run.agent(0), signal.SIGKILL)
     run.trains(after_attempt=1, workers=2)
-    assert "from another node's copy of ranks 0, 1" in run.printed
+    assert "with another node's copy of ranks 0, 1" in run.printed
     run.hurry()
     assert run.succeeds()["protection"] == "Watched"
+
+
+@pytest.mark.soak
+def test_with_a_bucket_a_job_goes_back_and_loads_named_checkpoints_on_every_node(start, s3, tmp_path):
+    script = """
+        import sys
+        import ddpjob
+        from support.sharded import assert_close, set_up, take_step, whole_state
+
+        model, optimizer = set_up("fsdp")
+        guard = ddpjob.protect(model, optimizer)
+        for step in guard(range(int(sys.argv[1]))):
+            take_step(model, optimizer, step)
+            guard.save("last")
+            assert_close(ddpjob.load_weights(guard.output_dir / "checkpoints/last"), whole_state(model))
+    """
+    uri, environment = s3.new_uri(), {"PYTHONPATH": str(ROOT / "tests")}
+    options = {"script": write_script(tmp_path, script), "nodes": 2, "uri": uri, "env": environment}
+    start(args=["5"], checkpoint={"everySteps": 2}, **options).succeeds()
+    back = start(args=["3"], checkpoint={"fromStep": 2}, **options)
+    back.succeeds()
+    assert "resuming at step 2 from the checkpoint s3://" in back.printed  # rank 0's copy is on its node alone
+    assert_close(ddpjob.load_weights(uri), in_one_process(3))
 
 
 def test_with_a_bucket_each_node_sends_its_own_shards_and_reads_only_ranges(start, s3, unbroken):

@@ -57,8 +57,8 @@ class SharesInMemory:
             self._own = {group.rank: slot} if copies.holds(slot, self._set_id, group.rank) else {}
         sizes = {name: size for each in self._sources.values() for name, (_, size) in each.label.files.items()}
         copied = [str(rank) for rank, source in sorted(self._sources.items()) if source.is_copy]
-        origin = f"another node's copy of rank{'s' * (len(copied) > 1)} {', '.join(copied)}, and " if copied else ""
-        return StoredShards(group, self, sizes, f"{origin}the ranks' snapshots", index)
+        more = f" (with another node's copy of rank{'s' * (len(copied) > 1)} {', '.join(copied)})" if copied else ""
+        return StoredShards(group, self, sizes, f"the sharded snapshot{more}", index)
 
     def read_into(self, name: str, offset: int, buffer: memoryview) -> None:
         rank = self._ranks[name]

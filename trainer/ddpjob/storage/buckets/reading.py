@@ -110,7 +110,8 @@ class MirroredStore(Store):
             return super()._newest(warn, damaged)
         if own is not None and theirs is not None and own >= theirs:
             with contextlib.suppress(Error):
-                return super()._newest(warn, damaged)
+                if not isinstance(found := super()._newest(warn, damaged), Sharded):  # other nodes must read that too
+                    return found
         return self._ask(lambda remote: remote.fetch_newest(self.folder, warn, marks=True, damaged=damaged))
 
     def _ask(self, question: Callable[[Checkpoints], T], can_wait: bool = True) -> T:
