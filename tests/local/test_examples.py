@@ -42,7 +42,8 @@ def test_distilgpt2_is_fine_tuned_through_a_kill(start, tmp_path, strategy):
     os.kill(next(pid for pid, process in run.processes().items() if process == "ddpjob-rank1"), signal.SIGKILL)
     status = run.succeeds()
     assert (status["restarts"], status["progress"]["step"]) == (1, 4)
-    assert re.search(r"resuming at step [12] from the (sharded )?snapshot", run.printed)
+    snapshot = "sharded snapshot" if strategy == "fsdp" else "snapshot"
+    assert re.search(rf"resuming at step [12] from the {snapshot}", run.printed)
 
     after = AutoModelForCausalLM.from_pretrained(run.output / "model")
     assert torch.equal(after.lm_head.weight, after.transformer.wte.weight)

@@ -158,8 +158,17 @@ def test_a_script_that_skips_its_finished_folds_gets_each_folds_own_state(tmp_pa
     assert sum(each.attempt == job.count for each in job.steps()) < 12
 
 
-# Step 22 is before the second call's first checkpoint of Trainer's own, which the third call overwrites.
-@pytest.mark.parametrize(("set_up", "step"), [("twice best keeps_all", 22), ("best resumes_itself", 4)])
+OVERWRITTEN = pytest.mark.xfail(IS_4, reason="a later train() overwrites the best checkpoint", strict=True)
+
+
+@pytest.mark.parametrize(
+    ("set_up", "step"),
+    [
+        ("twice best keeps_all", 22),  # before the second call's first checkpoint of Trainer's own
+        pytest.param("twice best keeps_all", 24, marks=OVERWRITTEN),
+        ("best resumes_itself", 4),
+    ],
+)
 def test_a_job_that_goes_back_ends_in_the_same_bits(tmp_path, set_up, step):
     job = Attempts(tmp_path, SCRIPT, *set_up.split())
     job.run(workers=1, EPOCHS=1, DDPJOB_CHECKPOINT_KEEP=99)

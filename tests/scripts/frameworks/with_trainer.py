@@ -173,6 +173,7 @@ print("after")
 
 best = trainer.state.best_model_checkpoint
 is_main = trainer.is_world_process_zero()
+weights_file = "pytorch_model_fsdp_0/__0_0.distcp" if "fsdp" in uses and "gpu" not in uses else "*model.safetensors"
 result = {
     "weights": {key: own_part(tensor) for key, tensor in model.state_dict().items()},
     "average": {key: own_part(tensor) for key, tensor in averaging.average.items()},
@@ -181,9 +182,7 @@ result = {
         for line in history
     ],
     "best": best and Path(best).name,
-    "best file": best
-    and is_main
-    and [hashlib.sha256(each.read_bytes()).digest() for each in Path(best).glob("*model.safetensors")],
+    "best file": best and is_main and hashlib.sha256(next(Path(best).glob(weights_file)).read_bytes()).digest(),
     "checkpoints": is_main and sorted(each.name for each in Path(folder).glob("checkpoint-*")),
     "outputs": [(each.global_step, each.training_loss) for each in outputs],
     "losses": losses,

@@ -3,19 +3,27 @@
 import contextlib
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import torch
 
 from ddpjob.session.schedule import Due, Schedule
 from ddpjob.session.stopwatch import Stopwatch
 from ddpjob.session.writer import Writer
+from ddpjob.snapshots.relay import Place
 from ddpjob.snapshots.slots import Slot, State
 from ddpjob.state import rank_part
 from ddpjob.state.keys import Key
 from ddpjob.wire.messages import Paused
 
 OwnState = Mapping[Key, Any]
+
+
+def lost_step(step: int) -> str:
+    return (
+        f"step {step} has no checkpoint, since not every rank got there. "
+        "All ranks must take the same steps, and leave a loop in the same way"
+    )
 
 
 class Saver:
@@ -28,6 +36,7 @@ class Saver:
         self._writer = writer
         self._keeper = writer.keeper
         self._stopwatch = stopwatch
+        self._loops_ended = 0
         self._provisional: Slot | None = None
         self._next_step_done: torch.Event | torch.cuda.Event | None = None
 
@@ -104,6 +113,13 @@ class Saver:
 
     def close(self, is_clean: bool) -> None:
         self._keeper.close(commits_provisional=is_clean and self._schedule.is_requested)  # `save()`, then `break`
+
+    def _here(self, step: int) -> Place:
+        return Place("step", step, self._loops_ended)
+
+    def _end_loop(self, kind: Literal["end of loop", "break"], step: int) -> Place:
+        self._loops_ended += 1
+        return Place(kind, step, self._loops_ended - 1)
 
     def _parts_at_hand(self) -> list[bytes]:
         return [rank_part.pack(self.own)] if self.own else []

@@ -4,13 +4,13 @@ import math
 import sys
 import threading
 import time
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ddpjob.session.held import HeldCopies
 from ddpjob.session.replicas import Owner, Replicas
-from ddpjob.session.saver import Saver
+from ddpjob.session.saver import Saver, lost_step
 from ddpjob.session.schedule import Due, Schedule
 from ddpjob.session.stopwatch import Stopwatch
 from ddpjob.session.writer import SAVE_SECONDS, Draft, Writer
@@ -45,7 +45,6 @@ class SetSaver(Saver):
         # The snapshot from where the script has left its last loop.
         self._left_behind: Slot | None = None
         self._agreeing_seconds = 0.0
-        self._loops_ended = 0
         self._first_steps_left = 0
         # Every rank stops for the first snapshot unasked. Or it would come a step later, which may be minutes.
         takers = [rank for rank in (0, group.local_size) if rank < group.size]
@@ -68,7 +67,7 @@ class SetSaver(Saver):
             self._replicas.act()
         if self._first_steps_left:
             self._first_steps_left -= 1
-            self._offer(Place("step", step, self._loops_ended))
+            self._offer(self._here(step))
 
     def is_due(self, step: int) -> bool:
         return self._plan_for(step, self._schedule.due(step)) is not None or bool(self._schedule.names)
@@ -79,7 +78,7 @@ class SetSaver(Saver):
         if plan is not None:
             # A part that is sent before the verdict may lack an object, and no later commit makes up for a stop's.
             seconds = math.inf if plan.pauses else _PARTS_SECONDS if plan.waits else 0
-            self._compare(Place("step", step, self._loops_ended), seconds)
+            self._compare(self._here(step), seconds)
         if plan is None and self._schedule.is_requested and self._rank_0_suffices:
             self._save(step, State.WHOLE, commit=True, may_skip=True)
         elif self._schedule.names:
@@ -88,7 +87,7 @@ class SetSaver(Saver):
         if plan is None:
             return
         self._peers.note_done(step)
-        place = Place("step", step, self._loops_ended)
+        place = self._here(step)
         if plan.holders:
             commit = due in (Due.COMMIT, Due.PAUSE) or self._schedule.is_requested
             self._contribute(place, plan.holders, State.WHOLE, commit)
@@ -183,10 +182,6 @@ class SetSaver(Saver):
     def _rank_0_suffices(self) -> bool:
         """DDP is about to replace the other ranks' own state with rank 0's."""
         return all(getattr(item, "follow_rank_0", False) for item in self.own.values())
-
-    def _end_loop(self, kind: Literal["end of loop", "break"], step: int) -> Place:
-        self._loops_ended += 1
-        return Place(kind, step, self._loops_ended - 1)
 
     def _plan_for(self, step: int, due: Due | None, is_first: bool = True) -> Plan | None:
         # A rank that expects rank 0 to commit stops for that, so that the commit is of this very step.
@@ -293,10 +288,7 @@ class SetSaver(Saver):
         waiting.draft.finish(whole.parts if all(whole.parts) else [])
 
     def _say_lost(self, lost: _Open) -> None:
-        self._writer.report_problem(
-            f"step {lost.place.step} has no checkpoint, since not every rank got there. "
-            "All ranks must take the same steps, and leave a loop in the same way"
-        )
+        self._writer.report_problem(lost_step(lost.place.step))
 
     def _wait_for_parts(self, seconds: float) -> bool:
         with self._finished:

@@ -4,7 +4,7 @@ import collections
 import threading
 from collections.abc import Callable, Sequence
 
-from ddpjob.snapshots.slots import Slot, State, any_pinned, any_stuck
+from ddpjob.snapshots.slots import Slot, State, any_pinned, any_stuck, recency
 from ddpjob.storage import pulse
 from ddpjob.storage.volume import Volume
 
@@ -55,7 +55,7 @@ class Committer:
                 share = slot.label.stamp.share
                 sets[share.set_id if share else slot].append(slot)
         # A kill may have left the newest set without some rank's share.
-        latest = max(sets.values(), key=lambda slots: (len(slots), *_age_of(slots[0])), default=[])
+        latest = max(sets.values(), key=lambda slots: (len(slots), *recency(slots[0])), default=[])
         last, written = self.volume.last, self.volume.written_shares
         stamps = {slot: slot.label.stamp for slot in latest}
         return [
@@ -80,8 +80,3 @@ class Committer:
         with pulse.heard_by(slot.note_commit):
             self.volume.write(slot.label.stamp, slot.contents(), name)
         slot.note_commit(moves=False)
-
-
-def _age_of(slot: Slot) -> tuple[int, float]:
-    stamp = slot.label.stamp
-    return stamp.step, stamp.time

@@ -183,5 +183,9 @@ def any_stuck(slots: Sequence[Slot]) -> bool:
 
 
 def newest(slots: Sequence[Slot]) -> Slot | None:
-    stamps = {slot: slot.label.stamp for slot in slots if slot.state is State.WHOLE}
-    return max(stamps, key=lambda slot: (stamps[slot].step, stamps[slot].time), default=None)
+    return max((slot for slot in slots if slot.state is State.WHOLE), key=recency, default=None)
+
+
+def recency(slot: Slot) -> tuple[int, float]:
+    stamp = slot.label.stamp
+    return stamp.step, stamp.time

@@ -118,7 +118,7 @@ def _place_of(key: Key) -> tuple[str, str]:
         return MODEL_FILE if key == FIRST_MODEL else f"model-{key.name}.safetensors", ""
     if key.kind is Kind.OPTIMIZER:
         return OPTIMIZER_FILE, key.name
-    return REGISTERED_FILE, str(key).replace(" ", ".")
+    return REGISTERED_FILE, key.prefix
 
 
 def _weights_show_nan(objects: Mapping[Key, Any], files: Mapping[str, layout.Tensors]) -> bool:

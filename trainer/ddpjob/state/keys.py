@@ -39,6 +39,11 @@ class Key(NamedTuple):
         """As in a checkpoint, such as "model 0"."""
         return f"{self.kind.value} {self.name}"
 
+    @property
+    def prefix(self) -> str:
+        """How the stored names of the object's tensors begin."""
+        return str(self).replace(" ", ".")
+
     @classmethod
     def parse(cls, text: str) -> "Key":
         """Raises ValueError."""

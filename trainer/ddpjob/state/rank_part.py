@@ -15,10 +15,7 @@ _REST = "ddpjob.rest"
 
 def pack(objects: Mapping[Key, Any]) -> bytes:
     tensors: dict[str, torch.Tensor] = {}
-    states = {
-        str(key): trees.split(item.state_dict(), str(key).replace(" ", "."), tensors, str(key))
-        for key, item in objects.items()
-    }
+    states = {str(key): trees.split(item.state_dict(), key.prefix, tensors, str(key)) for key, item in objects.items()}
     on_gpu = [name for name, tensor in tensors.items() if not tensor.is_cpu]
     tensors[_REST] = layout.as_tensor(trees.dump({"states": states, "on_gpu": on_gpu}))
     return b"".join(map(bytes, layout.chunks(tensors)))

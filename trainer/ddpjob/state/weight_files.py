@@ -17,7 +17,6 @@ from ddpjob.state import layout, trees
 from ddpjob.state.keys import FIRST_MODEL, Key, Kind
 from ddpjob.state.leaves import Fetched, each_leaf
 from ddpjob.state.references import references_in
-from ddpjob.state.shards.pieces import prefix_of
 from ddpjob.state.shards.reading import ShardSet
 from ddpjob.storage.manifest import MANIFEST, MODEL_FILE, STATE_FILE, Damaged, Manifest, frozen_files, verify
 from ddpjob.storage.ranges import FolderRanges
@@ -103,7 +102,7 @@ def _join_shards(folder: Path, manifest: Manifest) -> dict[str, Any]:
         if all(outline.keys() <= joined.keys() for outline in outlines):  # a copy, such as a moving average
             continue
         taken = (key for outline in outlines for key in outline if key in joined)
-        if clash := shards.clashes.get(prefix_of(model)) or next(taken, None):
+        if clash := shards.clashes.get(model.prefix) or next(taken, None):
             raise Error(
                 f"the ranks of {folder} hold different tensors under one name, {clash}, so they make no single model. "
                 "Give each pipeline stage's layers the names that they have in the whole model, as with an "

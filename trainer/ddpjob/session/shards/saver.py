@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ddpjob.errors import Error
 from ddpjob.session.replicas import Owner
-from ddpjob.session.saver import Saver
+from ddpjob.session.saver import Saver, lost_step
 from ddpjob.session.schedule import Due, Schedule
 from ddpjob.session.shards import shared_folder
 from ddpjob.session.shards.meetings import Meetings
@@ -47,7 +47,6 @@ class ShardSaver(Saver):
         schedule.takes_names = True
         self._meetings = Meetings(group)
         self._snapshots = Snapshots(session, writer, settings.attempt, kept_slot, rest, self._exchange)
-        self._loops_ended = 0
         self._wants_first = self._keeper.outlives_worker
         # The snapshot from a `break`, and whether the script had asked for a checkpoint before it.
         self._left_behind: Slot | None = None
@@ -171,13 +170,6 @@ class ShardSaver(Saver):
     def _models(self) -> list[torch.nn.Module]:
         return [item for key, item in self._session.registry.objects.items() if key.kind is Kind.MODEL]
 
-    def _here(self, step: int) -> Place:
-        return Place("step", step, self._loops_ended)
-
-    def _end_loop(self, kind: Literal["end of loop", "break"], step: int) -> Place:
-        self._loops_ended += 1
-        return Place(kind, step, self._loops_ended - 1)
-
     def _plan_for(self, step: int, is_first: bool) -> Plan | None:
         due, peers = self._schedule.due(step), self._meetings.peers
         commits = due in (Due.COMMIT, Due.PAUSE) or self._schedule.expects_commit(step)
@@ -194,7 +186,7 @@ class ShardSaver(Saver):
         with self._stall(must_save, may_skip) as can_commit, torch.no_grad():
             if must_save:
                 self._wait_for_copy()
-            is_behind = not can_commit or (commit and self._is_mirrored and self._keeper.volume.store.has_unsent())
+            is_behind = not can_commit or (commit and self._keeper.volume.store.has_unsent())
             own, word = self._snapshots.look(commit, is_behind, self._schedule.has_asked)
             if (words := self._meetings.meet(place, "snapshot", word)) is None:
                 return None
@@ -229,16 +221,13 @@ class ShardSaver(Saver):
 
     def _wait_for_all(self, step: int) -> bool:
         with self._keeper.counters.busy(SAVE_SECONDS):
-            while self._is_mirrored and self._keeper.volume.store.has_unsent():
+            while self._keeper.volume.store.has_unsent():
                 time.sleep(0.05)
             return self._meetings.meet(self._here(step), "stored") is not None
 
     def _say_lost(self, step: int) -> None:
         if not self._meetings.has_lost_a_rank:
-            self._complain(
-                f"step {step} has no checkpoint, since not every rank got there. "
-                "All ranks must take the same steps, and leave a loop in the same way"
-            )
+            self._complain(lost_step(step))
 
     def _complain(self, problem: str) -> None:
         if self._rank == 0:

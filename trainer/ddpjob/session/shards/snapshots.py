@@ -74,7 +74,7 @@ class Snapshots:
             if index != kept:  # or it could count as newer than this attempt's snapshots
                 slot.clear()
         self._room = Room(group, keeper, exchange)
-        self._slots = writer.slots = SlotWriter(keeper.slots, group.device, checks_room=False)
+        writer.slots = SlotWriter(keeper.slots, group.device, checks_room=False)
 
     def look(self, thorough: bool, is_behind: bool = False, wants_commit: bool = False) -> tuple[Pieces, Word]:
         registry, slots = self._session.registry, self._keeper.slots
@@ -189,7 +189,7 @@ class Snapshots:
         if self._writer.slots is None:
             return None
         try:
-            return self._slots.copy(captured, slot)
+            return self._writer.slots.copy(captured, slot)
         except NoRoom as reason:
             self._session.log.warning("%s. This rank writes straight to the volume", reason)
             self._writer.slots = None

@@ -42,7 +42,7 @@ class Division:
     drift: tuple[str, int, int] | None = None
 
     def table(self) -> dict[str, Any]:
-        """As `reading.Table` takes it."""
+        """Each of its places is stored in the order of the fields of `reading.Place`."""
         places = {
             each.name: (
                 str(each.dtype).removeprefix("torch."),

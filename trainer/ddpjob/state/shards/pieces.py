@@ -43,11 +43,6 @@ def is_sharded(items: Collection[Any]) -> bool:
     return any(map(zero.is_zero, items)) or any(map(dtensors.is_dtensor, tensors))
 
 
-def prefix_of(key: Key) -> str:
-    """How the names of an object's pieces begin."""
-    return str(key).replace(" ", ".")
-
-
 class Pieces:
     """It refers to the live tensors."""
 
@@ -76,7 +71,7 @@ class Pieces:
 
     def _add(self, key: Key, item: Any, state: dict[str, Any]) -> None:
         found: dict[str, torch.Tensor] = {}
-        rest = trees.split(state, prefix_of(key), found, str(key))
+        rest = trees.split(state, key.prefix, found, str(key))
         described = {
             "class": type(zero.inner(item)).__name__,
             "file": "",

@@ -235,15 +235,11 @@ class Checkpoints:
             path.with_suffix(".edited").touch()
 
     def _fetch_file(self, key: str, record: FileRecord, path: Path) -> None:
-        name, digest = key.rpartition("/")[2], hashlib.sha256()
+        name = key.rpartition("/")[2]
         if key in self._objects and (size := self._objects[key].size) != record.size:
             raise Damaged(f"{name} has {size} bytes instead of {record.size}")
         with path.open("wb") as file, _as_damage(name):
-            for part in self.bucket.open(key, record.size)[1]:
-                digest.update(part)
-                file.write(part)
-        if digest.hexdigest() != record.sha256:
-            raise Damaged(f"{name} does not match its checksum")
+            download_checked(self.bucket, key, record, file)
 
     def _read(self, key: str) -> bytes:
         with _as_damage(key.rpartition("/")[2]):
@@ -254,6 +250,15 @@ class Checkpoints:
             return self.manifest_of(folder).time
         except Damaged:
             return 0.0
+
+
+def download_checked(bucket: Bucket, key: str, record: FileRecord, file: IO[bytes]) -> None:
+    digest = hashlib.sha256()
+    for part in bucket.open(key, record.size)[1]:
+        digest.update(part)
+        file.write(part)
+    if digest.hexdigest() != record.sha256:
+        raise Damaged(f"{key.rpartition('/')[2]} does not match its checksum")
 
 
 @contextlib.contextmanager

@@ -2,13 +2,12 @@
 
 import contextlib
 import fnmatch
-import hashlib
 import tempfile
 from pathlib import Path
 from typing import IO
 
 from ddpjob.storage import shares
-from ddpjob.storage.buckets.checkpoints import Checkpoints, Folder
+from ddpjob.storage.buckets.checkpoints import Checkpoints, Folder, download_checked
 from ddpjob.storage.buckets.client import PART_BYTES, Bucket
 from ddpjob.storage.buckets.patience import OUTAGE_SECONDS, patiently
 from ddpjob.storage.manifest import MANIFEST, Damaged, FileRecord
@@ -81,11 +80,7 @@ class BucketRanges:
             raise Damaged(f"{name} is missing")
         if entry.size != record.size:
             raise Damaged(f"{name} has {entry.size} bytes instead of {record.size}")
-        file, digest = tempfile.TemporaryFile(dir=self._scratch), hashlib.sha256()  # noqa: SIM115  # it is returned
-        for part in self._bucket.open(name, record.size)[1]:
-            digest.update(part)
-            file.write(part)
+        file = tempfile.TemporaryFile(dir=self._scratch)  # noqa: SIM115  # it is returned
+        download_checked(self._bucket, name, record, file)
         file.flush()
-        if digest.hexdigest() != record.sha256:
-            raise Damaged(f"{name} does not match its checksum")
         return file
