@@ -21,7 +21,7 @@ from ddpjob.wire.last_words import LastWords
 from ddpjob.wire.protocol import AgentConfig
 
 _VARIABLE = "DDPJOB_ACCELERATE_LAUNCH"
-_MODULES = ("accelerate.commands.launch", "accelerate.commands.accelerate_cli")
+MODULES = ("accelerate.commands.launch", "accelerate.commands.accelerate_cli")
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,9 @@ def environment(config: AgentConfig, program: Sequence[str], nodes: int) -> dict
     if config.framework != "pytorch" or nodes * config.workers_per_node == 1:
         return {}
     if config.entry != "command":
-        return {_VARIABLE: f"{nodes} {config.workers_per_node} 1"} if config.target in _MODULES else {}
+        return {_VARIABLE: f"{nodes} {config.workers_per_node} 1"} if config.target in MODULES else {}
     is_direct = any(
-        word in _MODULES or (Path(word).name, following) == ("accelerate", "launch")
+        word in MODULES or (Path(word).name, following) == ("accelerate", "launch")
         for word, following in itertools.pairwise(program)
     )
     path = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]

@@ -5,6 +5,7 @@ import enum
 import os
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -12,14 +13,15 @@ from pathlib import Path
 
 from ddpjob.agent.output import Console, Pipe, say
 from ddpjob.agent.setup import requirements
-from ddpjob.agent.spawn import processes
-from ddpjob.agent.spawn.orders import Exited, Fork, Kill, Killed, Killing, Ready, Started
+from ddpjob.agent.spawn import accelerate_launch, processes
+from ddpjob.agent.spawn.orders import Dropped, Exited, Fork, Kill, Killed, Killing, Note, Ready, Started
 from ddpjob.wire.channel import Channel, Message
 from ddpjob.wire.protocol import AgentConfig
 
 
 @dataclass(eq=False)
 class Child:
+    name: str
     stdout: Pipe
     stderr: Pipe
     pid: int | None = None
@@ -42,6 +44,13 @@ class Phase(enum.Enum):
     DEAD = enum.auto()
 
 
+def _for_standbys(config: AgentConfig) -> list[str]:
+    """The output folder, and the program if it is to have standbys. Its arguments are the agent's own."""
+    # Accelerate's launcher is patched while it is imported, and trains in other processes.
+    has_standbys = config.warm_start and config.uses_torchrun and config.target not in accelerate_launch.MODULES
+    return [config.output_dir, *([config.entry, config.target, *sys.argv[1:]] if has_standbys else [])]
+
+
 class Forker:
     def __init__(
         self,
@@ -60,9 +69,9 @@ class Forker:
         with theirs:
             command = processes.python_command("ddpjob.agent.spawn.warm")
             imports = "torch" if config.uses_torchrun else "bare"
-            installs = [config.requirements, str(requirements.lock_file(config))] if config.requirements else []
+            installs = [config.requirements, str(requirements.lock_file(config))] if config.requirements else ["", ""]
             self._process = subprocess.Popen(
-                [*command, str(theirs.fileno()), str(scratch_dir), imports, *installs],
+                [*command, str(theirs.fileno()), str(scratch_dir), imports, *installs, *_for_standbys(config)],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -76,7 +85,7 @@ class Forker:
         return self.phase not in (Phase.IMPORTING, Phase.DEAD)
 
     def fork(self, request: Fork, speaker: str) -> Child:
-        child = Child(Pipe(self._console, 1, speaker), Pipe(self._console, 2, speaker))
+        child = Child(request.name, Pipe(self._console, 1, speaker), Pipe(self._console, 2, speaker))
         self._children.append(child)
         if self.phase is Phase.CLEAR:
             self.phase = Phase.FORKED
@@ -105,6 +114,9 @@ class Forker:
             child.exit_code, child.killed = -9, True
         self.phase = Phase.DEAD
 
+    def _unstarted(self, name: str) -> Child:
+        return next(child for child in self._children if child.pid is None and child.name == name)
+
     def _send(self, request: Message, files: list[int]) -> None:
         try:
             self._channel.send(request, files)
@@ -128,8 +140,14 @@ class Forker:
             case Ready(problem):
                 self.problem = problem
                 self.phase = Phase.IMPORTING if problem else Phase.CLEAR
-            case Started(pid):
-                next(child for child in self._children if child.pid is None).pid = pid
+            case Started(pid, name):
+                self._unstarted(name).pid = pid
+            case Dropped(name):
+                child = self._unstarted(name)
+                child.exit_code, child.ended_at, child.killed = -9, time.time(), True
+                self._children.remove(child)
+            case Note(text):
+                say(text)
             case Exited(pid, code):
                 for child in [child for child in self._children if child.pid == pid]:
                     child.exit_code, child.ended_at = code, time.time()

@@ -17,8 +17,8 @@ from types import ModuleType
 from ddpjob.trackers.own import patches
 from ddpjob.wire.settings import SEED_FILE, JobSettings
 
-# By the module that has a framework's trainer. The warm process never imports one, since they read RANK at import.
-_FRONT_ENDS = {
+# By the module that has a framework's trainer. The warm process imports none, since some read RANK at import.
+FRONT_ENDS = {
     "transformers.trainer": "ddpjob.frontends.hugging_face",
     "lightning.pytorch.trainer.trainer": "ddpjob.frontends.lightning",
     "pytorch_lightning.trainer.trainer": "ddpjob.frontends.lightning",
@@ -44,7 +44,7 @@ def install() -> None:
     _after_import("numpy.random", lambda numpy: numpy.seed(derive_seed(seed, "numpy") % 2**32))
     _after_import("torch", lambda torch: torch.manual_seed(seed))
     _after_import("torch", lambda _: importlib.import_module("ddpjob.frontends.observer").observe())
-    for module, front_end in _FRONT_ENDS.items():
+    for module, front_end in FRONT_ENDS.items():
         _after_import(module, functools.partial(_adapt, front_end))
 
 

@@ -1,4 +1,4 @@
-"""What an agent asks of its warm process, and what it hears back."""
+"""What an agent asks of its warm process, what that asks of a standby, and what they hear back."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -14,9 +14,9 @@ class Address:
 
 @dataclass(frozen=True)
 class Fork(Message):
-    """Comes with the pipes for the new process's output. Forks are answered in the order of asking."""
+    """Comes with the pipes for the new process's output. `Started` or `Dropped` answers, by its name."""
 
-    becomes: Literal["torchrun", "script", "exec"]
+    becomes: Literal["torchrun", "script", "exec", "standby"]
     name: str
     arguments: list[str]
     environment: dict[str, str]
@@ -37,6 +37,40 @@ class Ready(Message):
 @dataclass(frozen=True)
 class Started(Message):
     pid: int
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Dropped(Message):
+    """The order to kill came while this worker was waiting for its standby."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Note(Message):
+    """For the log."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Prepared(Message):
+    """A standby tells the warm process that it has imported all that it may."""
+
+    is_of_use: bool
+    note: str | None
+    # The next import reads a rank's variables.
+    needs_rank: bool = False
+    # In bytes.
+    size: int = 0
+
+
+@dataclass(frozen=True)
+class Refused(Message):
+    """A worker from this standby would not see what a cold start sees."""
+
+    reason: str
 
 
 @dataclass(frozen=True)

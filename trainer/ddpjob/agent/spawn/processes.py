@@ -64,12 +64,14 @@ def reap() -> Iterator[tuple[int, int]]:
             yield ended[0], os.waitstatus_to_exitcode(ended[1])
 
 
-def kill_descendants(spare: Collection[int] = ()) -> bool:
-    """Kills all below this process but `spare` and theirs, whatever session they moved to. False if none was left."""
+def kill_descendants(spare: Collection[int] = (), spare_groups: Collection[int] = ()) -> bool:
+    """Kills all below this process but the spared and theirs, in whatever session. False if none was left."""
     children = defaultdict(list)
     for entry in Path("/proc").iterdir():
         if entry.name.isdecimal():
-            children[_stat(int(entry.name))[1]].append(int(entry.name))
+            _, parent, group = _stat(pid := int(entry.name))
+            if group not in spare_groups and pid not in spare_groups:  # a new leader may not have its group yet
+                children[parent].append(pid)
     found = [os.getpid()]
     for parent in found:
         found += [child for child in children[parent] if child not in spare]
@@ -89,10 +91,10 @@ def end_descendants(seconds: float) -> bool:
     return True
 
 
-def _stat(pid: int) -> tuple[str, int]:
-    """A process's state and parent."""
+def _stat(pid: int) -> tuple[str, int, int]:
+    """A process's state, parent and group."""
     try:
-        state, parent = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split(maxsplit=2)[:2]
+        state, parent, group = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split(maxsplit=3)[:3]
     except (OSError, ValueError):
-        return "", -1
-    return state.decode(), int(parent)
+        return "", -1, -1
+    return state.decode(), int(parent), int(group)

@@ -2,9 +2,11 @@
 
 import atexit
 import builtins
+import functools
 import runpy
 import sys
 import types
+from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
@@ -17,13 +19,28 @@ def main() -> None:
     run(*sys.argv[1:])
 
 
-def run(entry: str, target: str, *arguments: str) -> None:
-    last_words = LastWords()
+@functools.cache
+def set_scene(entry: str, target: str, *arguments: str) -> None:
+    """What the program's first import finds. A standby does this before its imports, and so for its workers too."""
     atexit.register(gloo_exit.wait_for_threads)  # first, so that it runs after the script's own
+    if entry == "module":
+        _fresh_main(Path.cwd(), ["-m", target, *arguments])
+        sys.argv = ["-m", *arguments]
+        return
+    path = Path(target).absolute()
+    main = _fresh_main(path.resolve().parent, [target, *arguments])
+    vars(main).update(__file__=str(path), __cached__=None, __loader__=SourceFileLoader("__main__", str(path)))
+    sys.argv = [target, *arguments]
+
+
+def run(entry: str, target: str, *arguments: str, replay_imports: Callable[[], None] = lambda: None) -> None:
+    last_words = LastWords()
     try:
         hooks.install()
         accelerate_launch.install()
-        (_run_module if entry == "module" else _run_file)(target, list(arguments))
+        set_scene(entry, target, *arguments)
+        replay_imports()
+        (_run_module if entry == "module" else _run_file)(target)
     except SystemExit as leaving:
         if isinstance(leaving.code, int) and leaving.code % 256:
             last_words.of_exit(leaving.code % 256)
@@ -52,17 +69,12 @@ def _fresh_main(path_entry: Path, command: list[str]) -> types.ModuleType:
     return main
 
 
-def _run_file(target: str, arguments: list[str]) -> None:
+def _run_file(target: str) -> None:
     path = Path(target).absolute()
-    main = _fresh_main(path.resolve().parent, [target, *arguments])
-    vars(main).update(__file__=str(path), __cached__=None, __loader__=SourceFileLoader("__main__", str(path)))
-    sys.argv = [target, *arguments]
-    exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(main))
+    exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(sys.modules["__main__"]))
 
 
-def _run_module(target: str, arguments: list[str]) -> None:
-    _fresh_main(Path.cwd(), ["-m", target, *arguments])
-    sys.argv = ["-m", *arguments]
+def _run_module(target: str) -> None:
     try:
         # What `python -m` itself calls. `run_module` would take `__main__` away again before `atexit` handlers run.
         runpy._run_module_as_main(target)  # type: ignore[attr-defined]

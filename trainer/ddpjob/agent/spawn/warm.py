@@ -1,12 +1,11 @@
 """The warm process: it has imported torch, and forks whatever its agent asks for.
 
 Most of a cold restart is imports, and a fork skips them. To keep a fork as good as a new interpreter, this process
-starts no thread, touches no GPU and runs no user code. It is the parent of all that a job starts, so it also reaps
-and kills, even after its agent was killed.
+starts no thread, touches no GPU and runs no user code: its standbys do that. It is the parent of all that a job
+starts, so it also reaps and kills, even after its agent was killed.
 """
 
 import contextlib
-import gc
 import importlib
 import os
 import select
@@ -20,8 +19,11 @@ from pathlib import Path
 from typing import NoReturn
 
 from ddpjob.agent.setup import requirements
-from ddpjob.agent.spawn import processes, script
-from ddpjob.agent.spawn.orders import Address, Exited, Fork, Kill, Killed, Killing, Ready, Started
+from ddpjob.agent.spawn import imports, processes, script
+from ddpjob.agent.spawn.orders import Address, Exited, Fork, Kill, Killed, Killing, Ready
+from ddpjob.agent.spawn.standby import process as standby
+from ddpjob.agent.spawn.standby.pool import Order, Standbys
+from ddpjob.agent.spawn.standby.record import Record
 from ddpjob.errors import Error
 from ddpjob.linux.names import without_dns
 from ddpjob.wire.channel import Channel
@@ -34,24 +36,30 @@ _FOR_WORKERS = (
     "ddpjob.frontends.guard.api",
     "ddpjob.frontends.observer",
 )
+# A node is ready once its standby is. It waits this long at most, since an import may never end.
+_STANDBY_SECONDS = 30.0
+# How often the standbys' room in memory is checked.
+_LOOK_SECONDS = 1.0
 
 
 def main() -> None:
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))
-    scratch_dir, needs_torch = sys.argv[2], sys.argv[3] == "torch"
+    scratch_dir, needs, requirements_file, lock, output_dir, *program = sys.argv[2:]
     processes.set_name("ddpjob-warm")
     processes.adopt_orphans()
     try:
-        problem = _install(Path(scratch_dir), *sys.argv[4:]) if sys.argv[4:] else None
-        problem = problem or (_import_torch() if needs_torch else None)
-        channel.send(Ready(problem))
-        request = _serve(channel)
+        problem = _install(Path(scratch_dir), requirements_file, lock) if requirements_file else None
+        problem = problem or (_import_torch() if needs == "torch" else None)
+        order = _serve(channel, Standbys(channel, [] if problem else program), Ready(problem))
     except (EOFError, ConnectionError):
         processes.end_descendants(seconds=60)
         shutil.rmtree(scratch_dir, ignore_errors=True)
         os._exit(0)
     # Only a fork gets here. It runs at the bottom of the stack, and ends as any interpreter does.
-    _become(request)
+    if order.request.becomes == "standby":
+        _become(*standby.serve(order.request, order.files[0], output_dir))
+    else:
+        _become(order.request, Record())
 
 
 def _install(scratch_dir: Path, file: str, lock: str) -> str | None:
@@ -70,58 +78,58 @@ def _install(scratch_dir: Path, file: str, lock: str) -> str | None:
 
 
 def _import_torch() -> str | None:
-    # Should an import ask whether there is a GPU, this makes it ask in a way that a fork survives.
-    fork_safe_check = "PYTORCH_NVML_BASED_CUDA_CHECK"
-    users_choice = os.environ.get(fork_safe_check)
-    os.environ[fork_safe_check] = "1"
-    gc.disable()  # imports make next to no garbage, and looking for it slows them
     try:
-        import torch
+        with imports.for_forks():
+            import torch
 
-        if torch.__version__ < "2.6":
-            return f"{sys.executable} has torch {torch.__version__}. Install torch 2.6 or later there."
-        for module in _FOR_WORKERS:
-            importlib.import_module(module)
+            if torch.__version__ < "2.6":
+                return f"{sys.executable} has torch {torch.__version__}. Install torch 2.6 or later there."
+            for module in _FOR_WORKERS:
+                importlib.import_module(module)
     except Exception as error:
         return f"{sys.executable} cannot import torch ({error}). Install torch 2.6 or later there."
-    finally:
-        del os.environ[fork_safe_check]
-        os.environ.update({} if users_choice is None else {fork_safe_check: users_choice})
-    gc.freeze()  # so that a collection in a fork does not copy every page
-    gc.enable()
     return None
 
 
-def _serve(channel: Channel) -> Fork:
-    """Returns only in a fork, with the request that it was made for."""
+def _serve(channel: Channel, standbys: Standbys, ready: Ready | None) -> Order:
+    """Returns only in a fork, with the order that it was made for."""
     woken, wake = socket.socketpair()
     wake.setblocking(False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(wake.fileno(), warn_on_full_buffer=False)
+    ready_at = time.monotonic() + _STANDBY_SECONDS
     while True:
-        readable, _, _ = select.select([channel.socket, woken], [], [])
+        while (order := standbys.next_to_fork()) is not None:
+            if (pid := os.fork()) == 0:
+                signal.set_wakeup_fd(-1)
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                for inherited in (channel, woken, wake):
+                    inherited.close()
+                standbys.close_in_fork()
+                if order.request.becomes != "standby":
+                    os.dup2(order.files[0], 1)
+                    os.dup2(order.files[1], 2)
+                    order.close_files()
+                return order
+            order.close_files()
+            standbys.note_forked(order, pid)
+        if ready is not None and (not standbys.is_importing or time.monotonic() > ready_at):
+            channel.send(ready)
+            ready = None
+        others = standbys.sockets
+        readable, _, _ = select.select([channel.socket, woken, *others], [], [], _LOOK_SECONDS if others else None)
+        standbys.hear(readable)
         if woken in readable:
             woken.recv(4096)
             _report_exits(channel)
         if channel.socket not in readable:
             continue
-        request, outputs = channel.receive()
-        if isinstance(request, Kill):
-            _kill(channel, request.spare)
-            continue
-        assert isinstance(request, Fork)
-        if (pid := os.fork()) == 0:
-            signal.set_wakeup_fd(-1)
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            for inherited in (channel, woken, wake):
-                inherited.close()
-            os.dup2(outputs[0], 1)
-            os.dup2(outputs[1], 2)
-        for output in outputs:
-            os.close(output)
-        if pid == 0:
-            return request
-        channel.send(Started(pid))
+        request, files = channel.receive()
+        if isinstance(request, Fork):
+            standbys.add(Order(request, files))
+        elif isinstance(request, Kill):
+            standbys.drop_waiting()
+            _kill(channel, request.spare, standbys.groups)
 
 
 def _report_exits(channel: Channel) -> None:
@@ -129,18 +137,19 @@ def _report_exits(channel: Channel) -> None:
         channel.send(Exited(pid, code))
 
 
-def _kill(channel: Channel, spare: Collection[int]) -> None:
+def _kill(channel: Channel, spare: Collection[int], standbys: Collection[int]) -> None:
     _report_exits(channel)
     channel.send(Killing())
-    while processes.kill_descendants(spare):
+    while processes.kill_descendants(spare, standbys):
         if select.select([channel.socket], [], [], 0.01)[0] and not channel.socket.recv(1, socket.MSG_PEEK):
             raise EOFError
         _report_exits(channel)
     channel.send(Killed(none_is_left=not spare))
 
 
-def _become(request: Fork) -> None:
-    os.setsid()  # as under torchrun
+def _become(request: Fork, imported: Record) -> None:
+    if os.getsid(0) != os.getpid():
+        os.setsid()  # as under torchrun
     processes.die_with_parent()
     processes.set_name(request.name)
     os.environ.update(request.environment)
@@ -150,7 +159,7 @@ def _become(request: Fork) -> None:
         _execute(request.arguments)
     else:
         _forget_random_state()
-        script.run(*request.arguments)
+        script.run(*request.arguments, replay_imports=imported.replay)
 
 
 def _run_torchrun(arguments: list[str], master: Address | None) -> None:

@@ -1,0 +1,23 @@
+"""Importing in a process whose forks become workers."""
+
+import contextlib
+import gc
+import os
+from collections.abc import Iterator
+
+# Should an import ask whether there is a GPU, this makes it ask in a way that a fork survives.
+_FORK_SAFE_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+
+
+@contextlib.contextmanager
+def for_forks() -> Iterator[None]:
+    users_choice = os.environ.get(_FORK_SAFE_CHECK)
+    os.environ[_FORK_SAFE_CHECK] = "1"
+    gc.disable()  # imports make next to no garbage, and looking for it slows them
+    try:
+        yield
+    finally:
+        os.environ.pop(_FORK_SAFE_CHECK, None)
+        os.environ.update({} if users_choice is None else {_FORK_SAFE_CHECK: users_choice})
+        gc.freeze()  # so that a collection in a fork does not copy every page
+        gc.enable()

@@ -1,0 +1,123 @@
+"""Runs one statement in a fork. If it does no harm, that fork carries on as the standby, and otherwise its parent does.
+
+So an import that cannot be shared costs none of those before it, and leaves nothing behind.
+"""
+
+import ast
+import contextlib
+import os
+import select
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NoReturn
+
+from ddpjob.agent.spawn import imports
+from ddpjob.agent.spawn.standby.leading import Statement
+from ddpjob.agent.spawn.standby.record import Record
+from ddpjob.agent.spawn.standby.residue import Residue
+from ddpjob.agent.spawn.standby.tripwires import Tripwires
+from ddpjob.errors import headline_of
+from ddpjob.linux.memory import memory_file
+from ddpjob.wire.channel import Channel, Message
+
+
+@dataclass(frozen=True)
+class Verdict(Message):
+    # What the statement does that only a worker may do.
+    harm: str | None
+    needs_rank: bool = False
+
+
+@dataclass
+class Trials:
+    record: Record
+    output_dir: str
+    # The warm process sends nothing during a trial, so this turns readable only when that is gone.
+    lifeline: socket.socket
+    has_rank: bool = False
+
+    def run(self, statement: Statement, must_be_quiet: bool = False) -> Verdict:
+        """Returns in the process that carries on. `must_be_quiet` is for an import that the script may never make."""
+        if statement.is_loaded:
+            self._run_harmless(statement)
+            return Verdict(None)
+        ours, theirs = map(Channel, socket.socketpair())
+        if (pid := os.fork()) == 0:
+            ours.close()
+            with contextlib.closing(theirs):
+                self._try(statement, theirs, must_be_quiet)
+            return Verdict(None)
+        theirs.close()
+        with contextlib.closing(ours):
+            return self._await(pid, ours)
+
+    def _run_harmless(self, statement: Statement) -> None:
+        if statement.module is None:
+            strings = [node.value for node in ast.walk(ast.parse(statement.text)) if isinstance(node, ast.Constant)]
+            is_default = statement.text.startswith("os.environ.setdefault")
+            name = str(strings[0 if is_default else 1])  # the walk is breadth first
+            if is_default and name not in {*self.record.set_by_script, *self.record.set_by_imports}:
+                self.record.variables_read.setdefault(name, os.environ.get(name))
+            self.record.set_by_script.add(name)
+        self._execute(statement)
+
+    def _execute(self, statement: Statement) -> None:
+        """In the statement's own file and line, which a warning names."""
+        code = compile("\n" * (statement.line - 1) + statement.text, statement.file, "exec", dont_inherit=True)
+        exec(code, {"__name__": statement.home, "__file__": statement.file, "os": os})
+        module = statement.module or ""
+        held = vars(sys.modules[module]) if statement.names else {}
+        self.record.given |= {(module, name): held[name] for name in statement.names if name in held}
+
+    def _try(self, statement: Statement, parent: Channel, must_be_quiet: bool) -> None:
+        def trip(harm: str, needs_rank: bool = False) -> NoReturn:
+            with contextlib.suppress(OSError):
+                parent.send(Verdict(harm, needs_rank))
+            os._exit(0)
+
+        record = self.record
+        before = dict(record.printed), dict(record.set_by_imports)
+        try:
+            with self._recorded_output(), imports.for_forks():
+                residue = Residue()
+                with Tripwires(record, self.output_dir, self.has_rank, trip).around():
+                    self._execute(statement)
+                harm = residue.harm()
+        except BaseException as error:
+            trip(f"fails with {headline_of(error)}")
+        if harm is not None:
+            trip(harm)
+        if name := record.replaced_name():
+            trip(f"replaces {name}")
+        if must_be_quiet and (residue.draws or before != (record.printed, record.set_by_imports)):
+            trip("has effects that the script could see")
+        record.draws += residue.draws
+        parent.send(Verdict(None))
+
+    def _await(self, pid: int, trial: Channel) -> Verdict:
+        if self.lifeline in select.select([trial.socket, self.lifeline], [], [])[0]:
+            os.killpg(0, signal.SIGKILL)
+        try:
+            verdict = trial.receive()[0]
+        except EOFError:
+            verdict = Verdict("ends the process")
+        assert isinstance(verdict, Verdict)
+        if verdict.harm is None:
+            os._exit(0)
+        os.waitpid(pid, 0)
+        return verdict
+
+    @contextlib.contextmanager
+    def _recorded_output(self) -> Iterator[None]:
+        usual = {descriptor: os.dup(descriptor) for descriptor in self.record.printed}
+        for descriptor in usual:
+            os.dup2(file := memory_file("ddpjob-printed"), descriptor)
+            os.close(file)
+        yield
+        for descriptor, file in usual.items():
+            self.record.printed[descriptor] += os.pread(descriptor, os.fstat(descriptor).st_size, 0)
+            os.dup2(file, descriptor)
+            os.close(file)

@@ -1,0 +1,25 @@
+"""Which of a worker's variables a standby can know beforehand."""
+
+import os
+
+_OF_ATTEMPT = ("MASTER_", "DDPJOB_", "TORCHELASTIC_ERROR_FILE")
+_OF_RANK = ("TORCHELASTIC_", "TORCH_NCCL_", "TORCH_FR_", "ROLE_", "GROUP_")
+_PLACE = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+_get = type(os.environ).__getitem__
+
+
+def is_of_attempt(name: str) -> bool:
+    return name.startswith(_OF_ATTEMPT)
+
+
+def is_of_rank(name: str) -> bool:
+    """Only a worker has it, and it stays the same while the node keeps its place in the job."""
+    return name in _PLACE or name.startswith(_OF_RANK)
+
+
+def peek(name: str) -> str | None:
+    """Without counting as a read."""
+    try:
+        return _get(os.environ, name)
+    except KeyError:
+        return None
