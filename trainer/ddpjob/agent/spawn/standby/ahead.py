@@ -6,8 +6,15 @@ from collections.abc import Iterator
 from ddpjob.agent.spawn.hooks import FRONT_ENDS
 from ddpjob.agent.spawn.standby.leading import Statement
 
+# By the module that leads to them.
+_LATER = {
+    **FRONT_ENDS,
+    "peft.tuners.tuners_utils": "peft.utils.transformers_weight_conversion",
+    "accelerate.accelerator": "torch.distributed.algorithms.ddp_comm_hooks",
+}
+
 
 def statements() -> Iterator[Statement]:
-    for module, front_end in FRONT_ENDS.items():
+    for module, later in _LATER.items():
         if module in sys.modules:
-            yield Statement(f"import {front_end}", __file__, 1, __name__, front_end)
+            yield Statement(f"import {later}", __file__, 1, __name__, later)

@@ -4,6 +4,7 @@ The job's own modules are read and never run. So each worker runs them anew, wit
 """
 
 import ast
+import functools
 import importlib.util
 import sys
 import sysconfig
@@ -27,9 +28,10 @@ class Statement:
     line: int
     # The `__name__` of the module that has it.
     home: str
-    # None for a variable.
     module: str | None = None
     names: tuple[str, ...] = ()
+    # In place of a module.
+    variable: str | None = None
 
     def __str__(self) -> str:
         return f"`{self.text}` ({Path(self.file).name}, line {self.line})"
@@ -88,7 +90,7 @@ class _Reader:
 
     def read(self, file: str, name: str, package: str) -> None:
         try:
-            body = ast.parse(Path(file).read_bytes(), file).body
+            body = _parse(Path(file).read_bytes()).body
         except (OSError, SyntaxError, ValueError):  # a worker will report it, unless it is a compiled module
             self._stop(Statement(name, file, 1, name))
             return
@@ -96,8 +98,8 @@ class _Reader:
             if isinstance(node, ast.Import | ast.ImportFrom):
                 for statement in _imports(node, file, name, package):
                     self._follow(statement)
-            elif _sets_a_variable(node):
-                self._add(Statement(ast.unparse(node), file, node.lineno, name))
+            elif variable := _variable_set_by(node):
+                self._add(Statement(ast.unparse(node), file, node.lineno, name, variable=variable))
             elif not _is_inert(node, is_main=name == "__main__"):
                 self._stop(Statement(ast.unparse(node).partition("\n")[0][:60], file, node.lineno, name))
 
@@ -105,6 +107,8 @@ class _Reader:
         assert statement.module is not None
         if not self._is_own(statement.module):
             self._add(statement)
+        elif self.plan.obstacle is not None:  # the job's own code may be large
+            return
         elif (spec := self._find(statement.module)) is None:
             self._stop(statement)
         elif spec.submodule_search_locations is not None:
@@ -146,6 +150,12 @@ class _Reader:
         self.plan.obstacle = self.plan.obstacle or statement
 
 
+@functools.cache
+def _parse(source: bytes) -> ast.Module:
+    """A standby reads the program again for each worker."""
+    return ast.parse(source)
+
+
 def _imports(node: ast.Import | ast.ImportFrom, file: str, home: str, package: str) -> Iterator[Statement]:
     if isinstance(node, ast.Import):
         for alias in node.names:
@@ -160,13 +170,13 @@ def _imports(node: ast.Import | ast.ImportFrom, file: str, home: str, package: s
         yield Statement(f"from {module} import {', '.join(names)}", file, node.lineno, home, module, names)
 
 
-def _sets_a_variable(node: ast.stmt) -> bool:
+def _variable_set_by(node: ast.stmt) -> str | None:
     match node:
-        case ast.Assign([ast.Subscript(owner, ast.Constant(str()))], ast.Constant(str())):
-            return ast.unparse(owner) == "os.environ"
-        case ast.Expr(ast.Call(function, [ast.Constant(str()), ast.Constant(str())], [])):
-            return ast.unparse(function) == "os.environ.setdefault"
-    return False
+        case ast.Assign([ast.Subscript(owner, ast.Constant(str(name)))], ast.Constant(str())):
+            return name if ast.unparse(owner) == "os.environ" else None
+        case ast.Expr(ast.Call(function, [ast.Constant(str(name)), ast.Constant(str())], [])):
+            return name if ast.unparse(function) == "os.environ.setdefault" else None
+    return None
 
 
 def _is_inert(node: ast.stmt, is_main: bool) -> bool:

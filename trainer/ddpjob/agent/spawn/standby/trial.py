@@ -3,7 +3,6 @@
 So an import that cannot be shared costs none of those before it, and leaves nothing behind.
 """
 
-import ast
 import contextlib
 import os
 import select
@@ -15,6 +14,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from ddpjob.agent.spawn import imports
+from ddpjob.agent.spawn.standby import variables
 from ddpjob.agent.spawn.standby.leading import Statement
 from ddpjob.agent.spawn.standby.record import Record
 from ddpjob.agent.spawn.standby.residue import Residue
@@ -41,8 +41,11 @@ class Trials:
 
     def run(self, statement: Statement, must_be_quiet: bool = False) -> Verdict:
         """Returns in the process that carries on. `must_be_quiet` is for an import that the script may never make."""
+        if statement.variable is not None:
+            self._set_variable(statement, statement.variable)
+            return Verdict(None)
         if statement.is_loaded:
-            self._run_harmless(statement)
+            self._execute(statement)
             return Verdict(None)
         ours, theirs = map(Channel, socket.socketpair())
         if (pid := os.fork()) == 0:
@@ -54,14 +57,14 @@ class Trials:
         with contextlib.closing(ours):
             return self._await(pid, ours)
 
-    def _run_harmless(self, statement: Statement) -> None:
-        if statement.module is None:
-            strings = [node.value for node in ast.walk(ast.parse(statement.text)) if isinstance(node, ast.Constant)]
-            is_default = statement.text.startswith("os.environ.setdefault")
-            name = str(strings[0 if is_default else 1])  # the walk is breadth first
-            if is_default and name not in {*self.record.set_by_script, *self.record.set_by_imports}:
-                self.record.variables_read.setdefault(name, os.environ.get(name))
-            self.record.set_by_script.add(name)
+    def _set_variable(self, statement: Statement, name: str) -> None:
+        record = self.record
+        if statement.text.startswith("os.environ.setdefault"):
+            if name in variables.FROM_TORCHRUN:  # a worker has it already
+                return
+            if name not in record.set_by_script and name not in record.set_by_imports:
+                record.variables_read.setdefault(name, os.environ.get(name))
+        record.set_by_script.add(name)
         self._execute(statement)
 
     def _execute(self, statement: Statement) -> None:
@@ -79,7 +82,7 @@ class Trials:
             os._exit(0)
 
         record = self.record
-        before = dict(record.printed), dict(record.set_by_imports)
+        before = dict(record.printed), dict(record.set_by_imports), dict(record.variables_read)
         try:
             with self._recorded_output(), imports.for_forks():
                 residue = Residue()
@@ -92,8 +95,8 @@ class Trials:
             trip(harm)
         if name := record.replaced_name():
             trip(f"replaces {name}")
-        if must_be_quiet and (residue.draws or before != (record.printed, record.set_by_imports)):
-            trip("has effects that the script could see")
+        if must_be_quiet and (residue.draws or before != (record.printed, record.set_by_imports, record.variables_read)):
+            trip("depends on when it runs")
         record.draws += residue.draws
         parent.send(Verdict(None))
 

@@ -6,10 +6,12 @@ import os
 import shutil
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ddpjob.agent.spawn.imports import FORK_SAFE_CHECK
 from ddpjob.agent.spawn.standby import variables
 from ddpjob.agent.spawn.standby.leading import is_installed
 from ddpjob.agent.spawn.standby.record import Record
@@ -46,6 +48,7 @@ class Tripwires:
             _audited(self._hear),
             _preceded(environ, "__getitem__", lambda _, name: self._read_variable(os.fsdecode(name))),
             _preceded(environ, "__iter__", lambda _: self._refuse("reads the whole environment")),
+            _preceded(threading.Thread, "start", lambda _: self._stop("starts a thread")),  # 3.11 has no event
             _preceded(os, "stat", lambda path, **_: self._hear("os.stat", (path,))),
         ):
             yield
@@ -59,6 +62,8 @@ class Tripwires:
             self._write_variable(*map(os.fsdecode, details))
         elif event in ("tempfile.mkstemp", "tempfile.mkdtemp"):
             self._temporary.append(Path(os.fsdecode(details[0])).absolute())
+        elif event == "exec" and getattr(details[0], "co_filename", "").startswith("/"):
+            self._hear("os.stat", (details[0].co_filename,))  # an installed module may import one of the job's own
         elif event in _CHANGES or event in ("open", "os.listdir", "os.scandir", "os.stat"):
             if isinstance(details[0], str | bytes | os.PathLike) and not self._is_looking:
                 self._is_looking = True  # looking at a path raises events too
@@ -85,7 +90,7 @@ class Tripwires:
 
     def _read_variable(self, name: str) -> None:
         record = self._record
-        if name in record.set_by_imports or name in record.set_by_script or _is_called_from(*_TRUSTED):
+        if name in (FORK_SAFE_CHECK, *record.set_by_imports, *record.set_by_script) or _is_called_from(*_TRUSTED):
             return
         if variables.is_of_attempt(name):
             self._stop(f"reads {name}, which differs from one attempt to the next")
