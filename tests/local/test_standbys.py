@@ -150,6 +150,26 @@ def test_a_standby_that_does_not_fit_the_memory_limit_is_left_out(start, tmp_pat
     run.succeeds()
 
 
+@pytest.mark.soak
+def test_the_usual_libraries_are_all_imported_by_standbys(start, tmp_path, installed):
+    script = """
+        import os
+        import accelerate, datasets, pandas, peft, wandb
+        from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
+        from trl import SFTTrainer
+        from torch.utils.tensorboard import SummaryWriter
+        import lightning, pytorch_lightning
+        import library
+        from wandb.sdk.data_types._private import MEDIA_TMP
+        assert library.importer != os.getpid() and os.path.isdir(MEDIA_TMP.name)
+        assert lightning.pytorch.utilities.rank_zero_only.rank == int(os.environ["RANK"])
+        print("folder:", MEDIA_TMP.name)
+    """
+    run = start(script=write_script(tmp_path, script), workersPerNode=2, env={**installed, "WANDB_MODE": "offline"})
+    assert run.succeeds()["restarts"] == 0
+    assert len({line for line in run.printed.splitlines() if "folder:" in line}) == 2
+
+
 def test_a_job_stops_while_its_worker_waits_for_an_import_that_never_ends(start, tmp_path, installed):
     write_script(tmp_path, RANKED + "    import time; time.sleep(1000)", "site-packages/ranked.py")
     run = start(script=write_script(tmp_path, "import ranked"), env=installed)

@@ -50,7 +50,9 @@ class _Standby:
         """`environment` is a worker's, or empty for the standby that all ranks share."""
         record, before = self.record, residue.private_bytes()
         taken = {*record.set_by_script, *record.set_by_imports}
-        os.environ.update({name: environment[name] for name in environment.keys() - taken if variables.is_of_rank(name)})
+        os.environ.update(
+            {name: environment[name] for name in environment.keys() - taken if variables.is_of_rank(name)}
+        )
         plan = self._plan()
         left, note, verdict = plan.statements[len(record.statements) :], None, Verdict(None)
         if plan.obstacle and any(each.is_worth_a_standby for each in plan.later):

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ddpjob.agent.spawn.standby.leading import Statement
 
@@ -32,6 +33,8 @@ class Record:
     printed: dict[int, bytes] = field(default_factory=lambda: {1: b"", 2: b""})
     # Of 32 bits each, from `random`.
     draws: int = 0
+    # Each `TemporaryDirectory` that a worker makes anew, with its suffix.
+    folders: list[tuple[Any, str]] = field(default_factory=list)
     # What each `from module import name` has given.
     given: dict[tuple[str, str], object] = field(default_factory=dict)
 
@@ -59,6 +62,8 @@ class Record:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+        for folder, suffix in self.folders:
+            folder.__init__(suffix)
         for _ in range(self.draws):
             random.getrandbits(32)
         for descriptor, data in self.printed.items():

@@ -95,7 +95,9 @@ class Trials:
             trip(harm)
         if name := record.replaced_name():
             trip(f"replaces {name}")
-        if must_be_quiet and (residue.draws or before != (record.printed, record.set_by_imports, record.variables_read)):
+        if must_be_quiet and (
+            residue.draws or before != (record.printed, record.set_by_imports, record.variables_read)
+        ):
             trip("depends on when it runs")
         record.draws += residue.draws
         parent.send(Verdict(None))

@@ -27,6 +27,8 @@ _CHANGES = {"os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink", "os.
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 # They ask about the machine or pick out settings of their own, and keep nothing of a worker's.
 _TRUSTED = ("/ctypes/util.py", "/platform.py", "/fsspec/config.py")
+# wandb makes these as it is imported, and asks for their names only when it uses them. So a worker can get new ones.
+_WANDB_FOLDERS = ("wandb-media", "wandb-artifacts")
 _SYSTEM = ("/proc/", "/sys/", "/dev/")
 _OURS = str(Path(__file__).parents[3])
 
@@ -49,9 +51,12 @@ class Tripwires:
             _preceded(environ, "__getitem__", lambda _, name: self._read_variable(os.fsdecode(name))),
             _preceded(environ, "__iter__", lambda _: self._refuse("reads the whole environment")),
             _preceded(threading.Thread, "start", lambda _: self._stop("starts a thread")),  # 3.11 has no event
-            _preceded(os, "stat", lambda path, **_: self._hear("os.stat", (path,))),
+            _preceded(tempfile.TemporaryDirectory, "__init__", self._note_folder),
+            _preceded(os, "stat", lambda path, **_: self._look_at("os.stat", (path,))),
         ):
             yield
+        for folder, _ in self._record.folders:
+            folder.cleanup()
         if any(path.exists() for path in self._temporary):  # the first worker to exit would remove it
             self._stop("keeps a temporary file")
 
@@ -63,14 +68,18 @@ class Tripwires:
         elif event in ("tempfile.mkstemp", "tempfile.mkdtemp"):
             self._temporary.append(Path(os.fsdecode(details[0])).absolute())
         elif event == "exec" and getattr(details[0], "co_filename", "").startswith("/"):
-            self._hear("os.stat", (details[0].co_filename,))  # an installed module may import one of the job's own
+            self._look_at("os.stat", (details[0].co_filename,))  # an installed module may import one of the job's own
         elif event in _CHANGES or event in ("open", "os.listdir", "os.scandir", "os.stat"):
-            if isinstance(details[0], str | bytes | os.PathLike) and not self._is_looking:
-                self._is_looking = True  # looking at a path raises events too
-                try:
-                    self._use_path(event, os.fsdecode(details[0]), event == "open" and details[2] & _WRITING)
-                finally:
-                    self._is_looking = False
+            self._look_at(event, details)
+
+    def _look_at(self, event: str, details: tuple[Any, ...]) -> None:
+        if self._is_looking or not isinstance(details[0], str | bytes | os.PathLike):
+            return
+        self._is_looking = True  # looking at a path raises events too
+        try:
+            self._use_path(event, os.fsdecode(details[0]), event == "open" and bool(details[2] & _WRITING))
+        finally:
+            self._is_looking = False
 
     def _use_path(self, event: str, name: str, opens_to_write: bool) -> None:
         changes = opens_to_write or event in _CHANGES
@@ -87,6 +96,10 @@ class Tripwires:
             self._refuse(f"writes {path}")
         if not changes and event in ("open", "os.stat") and not path.is_dir() and not path.is_relative_to(_OURS):
             self._record.files_read[str(path)] = None  # stamped once the imports have ended
+
+    def _note_folder(self, folder: Any, suffix: str | None = None, *_: object, **__: object) -> None:
+        if suffix in _WANDB_FOLDERS:
+            self._record.folders.append((folder, suffix))
 
     def _read_variable(self, name: str) -> None:
         record = self._record
