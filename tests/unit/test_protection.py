@@ -2,6 +2,7 @@
 
 import pytest
 
+from ddpjob.agent.watch.stall import REASON
 from ddpjob.wire.protocol import Failure, Progress, Protection
 from ddpjob_operator.errors import InvalidJob
 from ddpjob_operator.spec.manifest import read_manifest
@@ -95,6 +96,18 @@ def test_a_stall_of_every_node_is_told_once_and_restarts_nothing():
 def test_restart_on_stall_makes_a_stall_a_hang():
     status = stall(watched(failurePolicy={"restartOnStall": True}), 0, 1)
     assert (status.attempt, status.restarts, status.last_failure.reason) == (2, 1, "Hung")
+
+
+def test_ranks_that_are_stuck_in_a_step_count_only_once_every_node_says_so():
+    world = World(failurePolicy={"restartOnStall": True})
+    world.settle()
+    world.train()
+    stuck = Failure(REASON, "rank 0 is stuck", "", time=0, rank=0)
+    world.pod(0).set(looks_stalled=True, stall=stuck)
+    assert (world.settle(seconds=5).attempt, messages(world, "Stalled")) == (1, [])
+    world.pod(1).set(looks_stalled=True, stall=stuck)
+    status = world.settle(seconds=5)
+    assert (status.attempt, status.last_failure.reason) == (2, "Hung")
 
 
 def test_a_watched_script_that_starts_over_is_in_no_crash_loop():

@@ -1,4 +1,4 @@
-"""Says what a fault would cost the job, and reports a stall of a script that is only watched."""
+"""Says what a fault would cost the job, and reports a stall."""
 
 from ddpjob.wire import protocol
 from ddpjob_operator.lifecycle import reporting
@@ -6,6 +6,8 @@ from ddpjob_operator.lifecycle.situation import Event, Situation
 from ddpjob_operator.spec.job import JobSpec
 
 _STALLED = "Stalled"
+# The reason of a node's stall whose ranks are all inside a step.
+_STUCK_IN_STEP = "StuckInStep"
 
 
 def note_level(situation: Situation) -> None:
@@ -33,6 +35,8 @@ def note_level(situation: Situation) -> None:
 def looks_stalled(situation: Situation) -> bool:
     reports = situation.reports()
     verdicts = {report.looks_stalled for report in reports}
+    if None in verdicts and any(report.stall and report.stall.reason == _STUCK_IN_STEP for report in reports):
+        return False  # those ranks may be waiting for a node that evaluates
     return True in verdicts and False not in verdicts and len(reports) == len(situation.members)
 
 

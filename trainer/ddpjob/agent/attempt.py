@@ -12,7 +12,7 @@ from pathlib import Path
 from ddpjob.agent.spawn import accelerate_launch, launch, processes
 from ddpjob.agent.spawn.forker import Child, Forker, Phase
 from ddpjob.agent.spawn.orders import Address, Fork
-from ddpjob.agent.watch import blame, hang, nccl_traces
+from ddpjob.agent.watch import blame, hang, nccl_traces, stall
 from ddpjob.agent.watch.worker import JoinedWorker, progress_of, protection_of
 from ddpjob.linux import cgroup
 from ddpjob.wire.messages import Failing
@@ -63,6 +63,8 @@ class Attempt:
         self._explanations: list[Failure] = []
         self._oom_kills = cgroup.oom_kills()
         self._watch = hang.HangWatch()
+        # Set while all workers are stuck inside a step.
+        self._stuck_seconds: int | None = None
         self._judged: set[Child] = set()
         self._killing_since = 0.0
         self._spared: tuple[Child, float] | None = None
@@ -178,15 +180,21 @@ class Attempt:
         return self._watch.stalled(self._live_pids().values(), resuming, timeout)
 
     def looks_stalled(self, timeout: int) -> bool | None:
-        """For workers that are only watched. The first time that they do, this stores their stacks and sets `stall`."""
-        is_idle = None if self.resumes or self.outcome else hang.are_idle(self._connected().values(), timeout)
+        """Workers are stuck in a step, or are only watched and make none. Stores their stacks, and sets `stall`."""
+        workers = self._connected().values()
+        is_idle = None if self.resumes or self.outcome else hang.are_idle(workers, timeout)
         if self._has_just_finished(timeout, resumes=False):
             is_idle = False
-        if not is_idle:
+        was_stuck = self._stuck_seconds is not None
+        is_open = not is_idle and self.outcome is None
+        self._stuck_seconds = stall.seconds_stuck(workers, self._config.workers_per_node, timeout) if is_open else None
+        is_stuck = self._stuck_seconds is not None
+        if is_stuck != was_stuck or not (is_idle or is_stuck):
             self.stall = None
-        elif self.stall is None and self._stage is _Stage.RUNNING:
-            self.stall = self._diagnose(timeout, lives_on=True)
-        return is_idle
+        if (is_idle or is_stuck) and self.stall is None and self._stage is _Stage.RUNNING:
+            found = self._diagnose(timeout, lives_on=True)
+            self.stall = dataclasses.replace(found, reason=stall.REASON) if found and is_stuck else found
+        return is_stuck or is_idle
 
     def stop(self, save: bool) -> None:
         """The planned stop. One rank that pauses between two steps holds all others back."""
@@ -244,7 +252,8 @@ class Attempt:
             self._release()
 
     def _diagnose(self, timeout: int, lives_on: bool) -> Failure | None:
-        return hang.diagnose(self._live_pids(), self._connected(), timeout, self._stacks, self._scratch_dir, lives_on)
+        seconds = self._stuck_seconds or timeout
+        return hang.diagnose(self._live_pids(), self._connected(), seconds, self._stacks, self._scratch_dir, lives_on)
 
     def _collect_exits(self) -> None:
         if self._forker.phase is Phase.DEAD and self._stage is _Stage.RUNNING:

@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ddpjob.session import going_back
 from ddpjob.session.agent_link import EXIT_SECONDS, AgentLink
+from ddpjob.session.step_probe import StepProbe
 from ddpjob.session.stopwatch import OwnTime
 from ddpjob.wire.counters import Counters
 from ddpjob.wire.messages import Capabilities, Hello, Inexact
@@ -71,6 +72,7 @@ class _Observer:
             for file in link.slot_files:
                 os.close(file)
             link.counters.step, link.counters.began_at = _steps_before(optimizer), time.monotonic_ns()
+            StepProbe.follow(link.counters)
         return self._link
 
     def _at_exit(self, link: AgentLink) -> None:

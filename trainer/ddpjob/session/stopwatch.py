@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from ddpjob.session.agent_link import has_agent
+from ddpjob.session.step_probe import StepProbe
 from ddpjob.wire.counters import Counters, Part
 
 # A script with a loop of its own never ends a step.
@@ -79,6 +81,9 @@ class Stopwatch:
         if not self._since:
             self._counters.first_step = step
             self._since = self._counters.began_at = time.monotonic_ns()
+        self._counters.steps_before_loop = self._counters.steps_done
+        if has_agent():
+            StepProbe.follow(self._counters)
         self.work()
         self.own_time.start_over()
 

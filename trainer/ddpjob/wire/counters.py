@@ -50,6 +50,17 @@ class Counters(ctypes.Structure):
     last_stall: int
     gpu_memory: int
     _own_times_added: int
+    # The cells of `Part`.
+    _useful: int
+    _data: int
+    _snapshot: int
+    _repeated: int
+    # `steps_done` at the start of the current loop.
+    steps_before_loop: int
+    # The step probe's: how long a step's current call has lasted, the longest before it, and when it last looked.
+    in_step_call: int
+    longest_step_call: int
+    probed_at: int
 
     def __new__(cls, file: int = -1) -> "Counters":
         """Maps `file`, or private memory where no agent is reading."""
