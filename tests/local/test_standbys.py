@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from support.local import write_script
+from support.local import parent_of, write_script
 from support.waiting import wait_for
 
 # It notes the process that has imported it, which is a worker only if no standby has.
@@ -168,6 +168,21 @@ def test_the_usual_libraries_are_all_imported_by_standbys(start, tmp_path, insta
     run = start(script=write_script(tmp_path, script), workersPerNode=2, env={**installed, "WANDB_MODE": "offline"})
     assert run.succeeds()["restarts"] == 0
     assert len({line for line in run.printed.splitlines() if "folder:" in line}) == 2
+
+
+@pytest.mark.soak
+def test_no_standby_outlives_its_warm_process_or_its_agent(start, tmp_path, installed):
+    script = write_script(tmp_path, WAITING.replace("import library", "import library, ranked"))
+    run = start(script=script, env=installed, failurePolicy={"maxRestarts": 5})
+    for attempt, find_victim in enumerate((parent_of, lambda worker: parent_of(parent_of(worker))), start=1):
+        worker, _, _ = worker_of(run, attempt)
+        old = set(standbys_of(run))
+        assert len(old) == 2
+        os.kill(find_victim(worker), signal.SIGKILL)
+        wait_for(lambda old=old: not old & run.processes().keys(), run.describe)
+    worker_of(run, 3)
+    (tmp_path / "finish").touch()
+    run.succeeds()
 
 
 def test_a_job_stops_while_its_worker_waits_for_an_import_that_never_ends(start, tmp_path, installed):
