@@ -34,7 +34,7 @@ soak: install
 	DDPJOB_TEST_FULL_STORMS=1 $(BIN)/pytest tests/local/test_recovery.py tests/local/test_protected_scripts.py \
 		tests/local/test_trainer.py tests/local/test_lightning.py tests/local/test_composed_scripts.py tests/local/test_buckets.py \
 		tests/local/test_thawing.py tests/local/test_framework_jobs.py tests/local/test_examples.py \
-		tests/local/test_sharded_jobs.py tests/local/test_sharded_frameworks.py \
+		tests/local/test_sharded_jobs.py tests/local/test_sharded_frameworks.py tests/local/test_standbys.py tests/local/test_stalls.py \
 		tests/cluster/test_recovery_on_kind.py tests/cluster/test_frameworks_on_kind.py tests/cluster/test_own_scripts.py \
 		tests/cluster/test_buckets_on_kind.py tests/cluster/test_converted.py
 
@@ -93,6 +93,7 @@ bench: install
 	$(BIN)/python benchmarks/hogwild.py
 	$(BIN)/python benchmarks/peers.py
 	$(BIN)/python benchmarks/goodput.py
+	$(BIN)/python benchmarks/restart.py
 	$(BIN)/python benchmarks/cluster_start.py
 	$(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/many_agents.py
