@@ -34,7 +34,8 @@ soak: install
 	DDPJOB_TEST_FULL_STORMS=1 $(BIN)/pytest tests/local/test_recovery.py tests/local/test_protected_scripts.py \
 		tests/local/test_trainer.py tests/local/test_lightning.py tests/local/test_composed_scripts.py tests/local/test_buckets.py \
 		tests/local/test_thawing.py tests/local/test_framework_jobs.py tests/local/test_examples.py \
-		tests/local/test_sharded_jobs.py tests/local/test_sharded_frameworks.py tests/local/test_standbys.py tests/local/test_stalls.py \
+		tests/local/test_sharded_jobs.py tests/local/test_sharded_frameworks.py tests/local/test_losing_one_step.py \
+		tests/local/test_standbys.py tests/local/test_stalls.py \
 		tests/cluster/test_recovery_on_kind.py tests/cluster/test_frameworks_on_kind.py tests/cluster/test_own_scripts.py \
 		tests/cluster/test_buckets_on_kind.py tests/cluster/test_converted.py
 
@@ -82,19 +83,8 @@ test-cluster: images
 cluster-down:
 	dev/cluster down
 
+# For a part: make bench ONLY="goodput restart". A word after a colon picks within one, as in ONLY=goodput:trainer.
+ONLY ?= command_start snapshots shards buckets observing step_cost replica_check hogwild peers goodput restart \
+	cluster_start recovery many_agents many_jobs
 bench: install
-	$(BIN)/python benchmarks/command_start.py
-	$(BIN)/python benchmarks/snapshots.py
-	$(BIN)/python benchmarks/shards.py
-	$(BIN)/python benchmarks/buckets.py
-	$(BIN)/python benchmarks/observing.py
-	$(BIN)/python benchmarks/step_cost.py
-	$(BIN)/python benchmarks/replica_check.py
-	$(BIN)/python benchmarks/hogwild.py
-	$(BIN)/python benchmarks/peers.py
-	$(BIN)/python benchmarks/goodput.py
-	$(BIN)/python benchmarks/restart.py
-	$(BIN)/python benchmarks/cluster_start.py
-	$(BIN)/python benchmarks/recovery.py
-	$(BIN)/python benchmarks/many_agents.py
-	$(BIN)/python benchmarks/many_jobs.py
+	$(foreach part,$(ONLY),$(BIN)/python benchmarks/$(subst :,.py --only ,$(part))$(if $(findstring :,$(part)),,.py) &&) true

@@ -16,13 +16,14 @@ from typing import NamedTuple
 
 from ddpjob.agent.spawn import processes
 from ddpjob_operator.local.machine import visible_gpus
-from ray_environment import ray_python, ray_variables
+from environments import python_with
+from ray_environment import ray_variables
 
 TRAINEES = Path(__file__).resolve().with_name("trainees")
 BIN = Path(sys.executable).parent
 # Works without an install too, with trainer/ and operator/ on PYTHONPATH.
 DDPJOB = [sys.executable, "-m", "ddpjob_operator"]
-DEFAULTS = {"epochs": 10**6, "shuffle": True, "checkpoints": False, "restarts": 0, "workers": 2, "on_gpu": False}
+DEFAULTS = {"epochs": 10**6, "shuffle": True, "save_steps": 0, "restarts": 0, "workers": 2, "on_gpu": False}
 PATIENCE_SECONDS = 300
 # With no DNS either: c10d looks up its peers' names, and a slow name server would count against torchrun's start.
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "RES_OPTIONS": "attempts:0"}
@@ -111,7 +112,9 @@ def _command(system: str, folder: Path, settings: dict, trainee: str | None) -> 
     if system == "fit":
         return [sys.executable, TRAINEES / "with_fit.py", config]
     if system == "Ray Train":
-        return [ray_python(), TRAINEES / "with_ray.py", config]
+        return [python_with("ray"), TRAINEES / "with_ray.py", config]
+    if system == "torchft":
+        return [python_with("torchft"), TRAINEES / "with_torchft.py", config]
     with socket.create_server(("127.0.0.1", 0)) as free:
         master = ("--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}")
     if restarts:  # only the c10d rendezvous can give each attempt a new store

@@ -1,27 +1,6 @@
-"""An environment with Ray, made on first use. It sees this one's packages, so both sides run the very same torch."""
+"""The variables without which Ray must not be started."""
 
-import functools
-import subprocess
-import sys
-import sysconfig
-import venv
 from pathlib import Path
-
-REQUIREMENT = "ray[train]==2.61.0"
-FOLDER = Path(__file__).resolve().parents[1] / ".venv/environments/ray"
-
-
-@functools.cache
-def ray_python() -> Path:
-    python, installed = FOLDER / "bin/python", FOLDER / "installed"
-    if not installed.exists() or installed.read_text() != REQUIREMENT:
-        print(f"Installing {REQUIREMENT} in {FOLDER}", file=sys.stderr)
-        venv.create(FOLDER, clear=True, symlinks=True)
-        packages = Path(sysconfig.get_path("purelib", vars={"base": FOLDER}))
-        (packages / "main.pth").write_text(sysconfig.get_path("purelib") + "\n")
-        subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", REQUIREMENT], check=True)
-        installed.write_text(REQUIREMENT)
-    return python
 
 
 def ray_variables(home: Path) -> dict[str, str]:

@@ -12,13 +12,12 @@ import ray
 import ray.train
 import ray.train.torch
 import torch
-import torch.distributed as dist
 import workloads
 from torch.utils.data import DataLoader
 
 
 def train(config: dict) -> None:
-    rank, request = ray.train.get_context().get_world_rank(), Path(config["folder"], "checkpoint-now")
+    rank, every = ray.train.get_context().get_world_rank(), config["save_steps"]
     model, optimizer, dataset, batch_size, loss_of = workloads.build(config)
     step = 0
     if checkpoint := ray.train.get_checkpoint():
@@ -40,17 +39,15 @@ def train(config: dict) -> None:
             optimizer.step()
             optimizer.zero_grad()
             step += 1
-            # Every worker must report in the same step, so rank 0 decides.
-            if saves := config["checkpoints"]:
-                dist.broadcast(saves := torch.tensor(int(request.exists())), src=0)
             log.end(step)
-            if saves and rank == 0:
-                request.unlink()
-                with tempfile.TemporaryDirectory() as folder:
+            if every and step % every == 0:
+                checkpoint = None
+                if rank == 0:
+                    folder = tempfile.mkdtemp()
                     torch.save((model.state_dict(), optimizer.state_dict(), step), Path(folder, "state.pt"))
-                    ray.train.report({"loss": loss.item()}, ray.train.Checkpoint.from_directory(folder))
-            elif saves:
-                ray.train.report({"loss": loss.item()})
+                    checkpoint = ray.train.Checkpoint.from_directory(folder)
+                in_background = ray.train.CheckpointUploadMode.ASYNC
+                ray.train.report({"loss": loss.item()}, checkpoint, checkpoint_upload_mode=in_background)
     if rank == 0:
         torch.save(model.state_dict(), Path(config["folder"], "model.pt"))
 

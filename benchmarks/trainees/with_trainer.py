@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from pathlib import Path
 
 import torch
 import workloads
@@ -38,9 +39,15 @@ arguments = TrainingArguments(
     use_cpu=True,
     per_device_train_batch_size=work.batch_size,
     logging_steps=10,
-    save_strategy="no",
+    max_steps=10**6,
+    save_strategy="steps" if config["save_steps"] else "no",
+    save_steps=config["save_steps"] or 500,
+    save_total_limit=2,
     report_to="none",
     disable_tqdm=True,
     ddp_find_unused_parameters=False,
 )
-Trainer(WithLoss(), arguments, collate, work.dataset, callbacks=[Timing()]).train()
+# This file is written last. `get_last_checkpoint` would take a folder that a kill has cut short.
+whole = [file.parent for file in Path("trainer").glob("*/trainer_state.json") if file.read_text().endswith("}\n")]
+last = max(whole, key=lambda folder: int(folder.name.partition("-")[2]), default=None)
+Trainer(WithLoss(), arguments, collate, work.dataset, callbacks=[Timing()]).train(last and str(last))
