@@ -13,6 +13,7 @@ from ddpjob.agent.spawn import accelerate_launch, launch, processes
 from ddpjob.agent.spawn.forker import Child, Forker, Phase
 from ddpjob.agent.spawn.orders import Address, Fork
 from ddpjob.agent.watch import blame, hang, nccl_traces, stall
+from ddpjob.agent.watch.rescue import Rescue
 from ddpjob.agent.watch.worker import JoinedWorker, progress_of, protection_of
 from ddpjob.linux import cgroup
 from ddpjob.wire.messages import Failing
@@ -47,6 +48,7 @@ class Attempt:
         # Of a command's earlier programs.
         self.formerly_joined: list[JoinedWorker] = []
         self.stall: Failure | None = None
+        self.rescue = Rescue()
         self._stacks = Path(config.output_dir, "stacks", f"attempt-{number}")
         self._stage = _Stage.UNSTARTED
         self._stop: _Stop | None = None
@@ -120,6 +122,7 @@ class Attempt:
             self._explanations = [blame.first_of([*self._explanations, failure]) or failure]
         elif rank in self.workers:
             self._record(failure)
+            self.rescue.is_under_way()  # now, since this worker may be the one to ask
 
     @property
     def busy(self) -> bool:
@@ -219,7 +222,7 @@ class Attempt:
             self._failures[found.rank] = found
 
     def kill(self) -> None:
-        if self._stage is not _Stage.RUNNING:
+        if self._stage is not _Stage.RUNNING or (self._stop is None and self.rescue.is_under_way()):
             return
         self._stage, self._killing_since = _Stage.KILLING, time.monotonic()
         cause = self.failure
@@ -304,6 +307,7 @@ class Attempt:
 
     def _release(self) -> None:
         self._stage = _Stage.OVER
+        self.rescue.close()
         for worker in self.workers.values():
             worker.stdout.drain(0.5)
             worker.stderr.drain(0.5)

@@ -43,6 +43,8 @@ class WorkerService:
         self.recorder = Recorder(say)
         self.volume = Volume(self._store_in(Path(config.output_dir)), say)
         self._node_slots = [Slot.create(), Slot.create()]
+        self._board_and_marks = memory_file("ddpjob-board"), memory_file("ddpjob-marks")
+        self._wake = on_commit
         self.committer = Committer(self._node_slots, self.volume, on_commit)
         self.shards = ShardService(address, self.committer)
 
@@ -118,6 +120,9 @@ class WorkerService:
                 self.shards.wake()
             case messages.OpenShards(local_rank) if worker:
                 _answer(caller, *self.shards.open(local_rank))
+            case messages.OpenRescue() if worker:
+                with attempt.rescue.open_line(worker.rank, worker.pid, self._node_slots[0], self._wake) as line:
+                    _answer(caller, messages.Done(), [*self._board_and_marks, line.fileno()])
             case messages.SendCopies(door) if worker:
                 self.shards.send_to(door)
                 _answer(caller, messages.Done())

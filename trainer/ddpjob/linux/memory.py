@@ -5,6 +5,9 @@ import os
 import tempfile
 
 _CLOSE_ON_EXEC = 1
+_POPULATE_WRITE = 23
+# The kernel holds a lock for each call, which the training thread needs to allocate anything large.
+PIECE_BYTES = 2**21
 
 
 def memory_file(name: str) -> int:
@@ -14,3 +17,11 @@ def memory_file(name: str) -> int:
         return file
     with tempfile.TemporaryFile() as temporary:  # not on Linux
         return os.dup(temporary.fileno())
+
+
+def populate(mapping: memoryview) -> None:
+    """Takes a mapping's page faults now, and lets other threads run meanwhile. Before Linux 5.14 it does nothing."""
+    advise, address = ctypes.CDLL(None).madvise, ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+    for start in range(0, len(mapping), PIECE_BYTES):
+        length = min(PIECE_BYTES, len(mapping) - start)
+        advise(ctypes.c_void_p(address + start), ctypes.c_size_t(length), _POPULATE_WRITE)

@@ -14,6 +14,11 @@ _BACKUP_PART = 2 / 9
 _CHEAP_SECONDS = 0.01
 # Of the usual pause, after a snapshot that had to be left out.
 _RETRY_PART = 0.25
+# Of training time for marks: in a calm job, where the snapshots give up as much, and while faults are frequent.
+CALM_FOR_MARKS, MOST_FOR_MARKS = 0.005, 0.025
+_FREQUENT_FAULTS_PER_SECOND = 1 / 600
+# Of the faults, those that go back to a snapshot in spite of marks: they hit an optimizer's step, or a whole node.
+_UNRESCUED_PART = 0.4
 
 
 def part_of(group: Group) -> float:
@@ -25,6 +30,8 @@ def part_of(group: Group) -> float:
 class Cadence:
     def __init__(self, part: float, settings: JobSettings, now: float) -> None:
         self.due_at = now if part else math.inf
+        # Of training time. It is 0 unless every step leaves a mark.
+        self.marks_share = 0.0
         self._part = part
         self._faults = settings.recent_faults
         self._faults_since = now - settings.recent_seconds
@@ -39,6 +46,14 @@ class Cadence:
         is_known = len(self._costs) > 1 or cost > _CHEAP_SECONDS
         self.due_at = now + is_known * cost / (self._share(cost, now) * self._part)
 
+    def note_wait(self, seconds: float, now: float) -> None:
+        """The next step has waited for the last snapshot's copy, which is part of its cost."""
+        if self._costs:
+            self.note_snapshot(self._costs.pop() + seconds, now)
+
+    def most_for_marks(self, now: float) -> float:
+        return MOST_FOR_MARKS if self._faults_per_second(now) > _FREQUENT_FAULTS_PER_SECOND else CALM_FOR_MARKS
+
     def note_skip(self, now: float) -> None:
         """After `note_snapshot`, for one that has copied nothing. Its cost says nothing of the next one's."""
         if self._costs:
@@ -50,5 +65,9 @@ class Cadence:
 
     def _share(self, cost: float, now: float) -> float:
         """Young's rule: the least time is lost when snapshots take as much of it as repeated steps do."""
-        faults_per_second = self._faults / max(1.0, now - self._faults_since)
-        return min(_MOST_SHARE, max(_CALM_SHARE, math.sqrt(cost * faults_per_second / 2)))
+        faults_per_second = self._faults_per_second(now) * (_UNRESCUED_PART if self.marks_share else 1)
+        calm = _CALM_SHARE - min(self.marks_share, CALM_FOR_MARKS)
+        return min(_MOST_SHARE, max(calm, math.sqrt(cost * faults_per_second / 2)))
+
+    def _faults_per_second(self, now: float) -> float:
+        return self._faults / max(1.0, now - self._faults_since)

@@ -4,18 +4,21 @@ import abc
 import contextlib
 import os
 import select
+import socket
 import sys
 import threading
 import time
 from collections.abc import Sequence
 
 from ddpjob.session.agent_link import AgentLink, has_agent
+from ddpjob.snapshots.board import Board
 from ddpjob.snapshots.committer import Committer
+from ddpjob.snapshots.marks import MarkFile
 from ddpjob.snapshots.slots import Slot, State, any_pinned, any_stuck
 from ddpjob.storage.volume import Volume, silence_at
 from ddpjob.trackers.followers import FINISH_SECONDS
 from ddpjob.trackers.recorder import Recorder
-from ddpjob.wire.channel import Message
+from ddpjob.wire.channel import Expected, Message
 from ddpjob.wire.counters import Counters
 from ddpjob.wire.messages import (
     Capabilities,
@@ -25,6 +28,7 @@ from ddpjob.wire.messages import (
     HeldShare,
     Hello,
     NodeDoor,
+    OpenRescue,
     OpenShards,
     Recording,
     SendCopies,
@@ -43,6 +47,10 @@ class Keeper(abc.ABC):
     door: NodeDoor | None = None
     # What the node has allocated for another node's copies.
     copy_bytes = 0
+    # Only an agent has these: where a node's ranks divide a copy and leave their marks, and where it asks for a rescue.
+    board: Board | None = None
+    marks: MarkFile | None = None
+    bell: socket.socket | None = None
 
     def __init__(self, volume: Volume, counters: Counters, slots: list[Slot]) -> None:
         self.volume = volume
@@ -141,12 +149,13 @@ class AgentKeeper(Keeper):
         super().__init__(volume, self._link.counters, [Slot(file) for file in self._link.slot_files])
         self.held, self.door = self._link.held, self._link.door
         self._rank_slots: list[Slot] = []
+        board, marks, bell = self._ask_for_files(OpenRescue(), Done)[1]
+        self.board, self.marks, self.bell = Board(board), MarkFile(marks), socket.socket(fileno=bell)
+        self.bell.settimeout(None)  # whatever default the script has set
 
     def rank_slots(self, local_rank: int) -> list[Slot]:
         if not self._rank_slots:
-            opened, files = self._link.channel.ask(OpenShards(local_rank), ShardsOpened)
-            for file in files:
-                os.set_inheritable(file, False)
+            opened, files = self._ask_for_files(OpenShards(local_rank), ShardsOpened)
             self._rank_slots, self.door, self.copy_bytes = list(map(Slot, files)), opened.door, opened.copy_bytes
         return self._rank_slots
 
@@ -160,8 +169,7 @@ class AgentKeeper(Keeper):
         self._link.tell(message)
 
     def record(self, recording: Recording) -> int:
-        (pipe,) = self._link.channel.ask(recording, Done)[1]
-        os.set_inheritable(pipe, False)
+        (pipe,) = self._ask_for_files(recording, Done)[1]
         return pipe
 
     def wait_for_lines(self) -> bool:
@@ -180,7 +188,17 @@ class AgentKeeper(Keeper):
 
     def let_go(self) -> None:
         super().let_go()
+        assert self.board and self.marks and self.bell
+        os.close(self.board.file)
+        os.close(self.marks.file)
+        self.bell.close()
         self._link.channel.close()
+
+    def _ask_for_files(self, question: Message, kind: type[Expected]) -> tuple[Expected, list[int]]:
+        answer, files = self._link.channel.ask(question, kind)
+        for file in files:
+            os.set_inheritable(file, False)
+        return answer, files
 
     def _say_stuck(self) -> None:
         """The agent does that."""

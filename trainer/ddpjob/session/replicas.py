@@ -7,10 +7,11 @@ per rank: local SGD differs on purpose, and so does a best score that only rank 
 import collections
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from ddpjob.errors import Error
+from ddpjob.session.extras import Extras
 from ddpjob.session.group import Group
 from ddpjob.session.registry import Registry
 from ddpjob.session.shards.course import Course
@@ -19,6 +20,7 @@ from ddpjob.state import replica_digests
 from ddpjob.state.apart import apart_key
 from ddpjob.state.capture import FIRST_CALL
 from ddpjob.state.cursor import Cursor
+from ddpjob.state.frozen import FrozenPart
 from ddpjob.state.keys import Key, Kind
 
 # Of one object, for all ranks together. Rank 0 holds the parts in memory several times over.
@@ -33,9 +35,15 @@ class Owner(Protocol):
     call: str
     course: Course
     cursor: Cursor
+    extras: Extras
     group: Group
     registry: Registry
     log: logging.Logger
+    # It has resumed from a snapshot that was taken after the fault.
+    was_rescued: bool
+
+    @property
+    def frozen_parts(self) -> Mapping[Key, FrozenPart]: ...
 
     def admit(self, reason: str, is_news: bool = True) -> None: ...
 

@@ -37,8 +37,8 @@ class Saver:
         self._keeper = writer.keeper
         self._stopwatch = stopwatch
         self._loops_ended = 0
-        self._provisional: Slot | None = None
-        self._next_step_done: torch.Event | torch.cuda.Event | None = None
+        schedule.is_busy = writer.is_busy
+        writer.copier.on_wait = self._note_wait
 
     def is_due(self, step: int) -> bool:
         return self._schedule.due(step) is not None or bool(self._schedule.names)
@@ -56,16 +56,11 @@ class Saver:
 
     def at_safe_point(self, step: int, is_first: bool) -> None:
         """Only a request brings a second safe point in one step, or one before a loop's first step."""
-        if self._provisional is not None:
-            if self._next_step_done is None and self._writer.device.type == "cuda":  # so far it is only queued
-                self._next_step_done = torch.cuda.current_stream(self._writer.device).record_event()
-            if self._next_step_done is None or self._next_step_done.query():
-                self._confirm()
         due = self._schedule.due(step)
         if due in (Due.COMMIT, Due.PAUSE) or self._schedule.names:
             self._save(step, State.WHOLE, commit=due in (Due.COMMIT, Due.PAUSE), may_skip=True)
         elif due is Due.SNAPSHOT:
-            self._provisional = self._save(step, State.PROVISIONAL if self._rank else State.WHOLE, commit=False)
+            self._snapshot(step)
         if due is Due.PAUSE:
             self._pause(step)
 
@@ -112,6 +107,8 @@ class Saver:
         """After `close`, in a worker that lives on."""
 
     def close(self, is_clean: bool) -> None:
+        if is_clean:  # otherwise a copy may be stuck behind a collective
+            self._writer.copier.close()
         self._keeper.close(commits_provisional=is_clean and self._schedule.is_requested)  # `save()`, then `break`
 
     def _here(self, step: int) -> Place:
@@ -130,11 +127,14 @@ class Saver:
         with self._stopwatch.snapshot(counts_as_stall=False):
             self._keeper.wait_for_commits()
 
-    def _confirm(self) -> None:
-        """One more step is done, so rank 0 has run all its code of the step that the snapshot holds."""
-        if self._provisional is not None:
-            self._provisional.confirm()
-        self._provisional = self._next_step_done = None
+    def _snapshot(self, step: int) -> None:
+        with self._stall(waits_for_commits=False, may_skip=True):
+            if (draft := self._writer.begin(step, State.WHOLE, commit=False, is_routine=True)) is not None:
+                draft.finish(self._parts_at_hand())
+
+    def _note_wait(self, seconds: float) -> None:
+        self._keeper.counters.last_stall += int(seconds * 1e9)
+        self._schedule.cadence.note_wait(seconds, time.monotonic())
 
     def _pause(self, step: int, says_so: bool = True) -> NoReturn:
         self._keeper.counters.passed_step = step
@@ -162,13 +162,12 @@ class Saver:
         """
         if self._writer.device.type == "cuda":
             torch.cuda.synchronize(self._writer.device)  # finishing the queued steps is training, and no stall
-            if self._next_step_done is not None:
-                self._confirm()
         with self._stopwatch.snapshot():
             can_commit = not waits_for_commits or self._keeper.wait_for_commits(gives_up=may_skip)
             started = time.perf_counter() - seconds_before
             yield can_commit
         if (slots := self._writer.slots) is None:
             self._schedule.cadence.stop()
-        else:
-            self._schedule.cadence.note_snapshot(time.perf_counter() - started - slots.set_up_seconds, time.monotonic())
+        elif not slots.has_put_off:  # or it stays due
+            seconds = time.perf_counter() - started - slots.take_set_up_seconds()
+            self._schedule.cadence.note_snapshot(seconds, time.monotonic())

@@ -3,6 +3,7 @@
 import enum
 import math
 import time
+from collections.abc import Callable
 
 from ddpjob.errors import Error
 from ddpjob.session.cadence import Cadence, part_of
@@ -24,6 +25,8 @@ class Due(enum.Enum):
 class Schedule:
     def __init__(self, group: Group, keeper: Keeper, settings: JobSettings, step: int) -> None:
         self.cadence = Cadence(part_of(group) if keeper.outlives_worker else 0, settings, time.monotonic())
+        # Work for the last snapshot still runs beside the training, and the next one would have to wait for it.
+        self.is_busy: Callable[[], bool] = lambda: False
         self.committed_step = step
         # The script has asked for a checkpoint, or for named ones.
         self.is_requested = False
@@ -59,7 +62,7 @@ class Schedule:
         now = time.monotonic()
         if (self._is_main and self.expects_commit(step)) or (now >= self._commit_at and not self._keeper.committing):
             return Due.COMMIT
-        return Due.SNAPSHOT if now >= self.cadence.due_at else None
+        return Due.SNAPSHOT if now >= self.cadence.due_at and not self.is_busy() else None
 
     def expects_commit(self, step: int) -> bool:
         """As far as any rank can tell by itself, without rank 0's clock."""

@@ -18,9 +18,10 @@ from typing import Any, ClassVar
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpjob.errors import Error
-from ddpjob.session import going_back, mirrored, output, resume, runs
+from ddpjob.session import going_back, mirrored, output, rescue, resume, runs
 from ddpjob.session.agent_link import EXIT_SECONDS
 from ddpjob.session.call_states import CallStates
+from ddpjob.session.copier import Copier
 from ddpjob.session.extras import Extras
 from ddpjob.session.freezer import Freezer
 from ddpjob.session.group import Group
@@ -37,10 +38,11 @@ from ddpjob.session.shards.stored import StoredShards
 from ddpjob.session.stopwatch import Stopwatch
 from ddpjob.session.stored import Stored
 from ddpjob.session.writer import SAVE_SECONDS, Writer
-from ddpjob.state import buckets, randomness
+from ddpjob.state import buckets, randomness, replica_digests
 from ddpjob.state.capture import FIRST_CALL, Capture, capture
 from ddpjob.state.cursor import Cursor
-from ddpjob.state.keys import Kind
+from ddpjob.state.frozen import FrozenPart
+from ddpjob.state.keys import Key, Kind
 from ddpjob.storage.store import check_name
 from ddpjob.storage.volume import Volume
 from ddpjob.wire.counters import Part
@@ -119,6 +121,7 @@ class Session:
             group.decide(0, lambda: going_back.go_back_once(self.output_dir, settings, self.log))
         volume = Volume(mirrored.store_for(self.output_dir, settings), self.log.warning)
         keeper = keeper_for(call, group.rank, volume, earlier.steps)
+        self.was_rescued = rescue.complete(group, keeper, self.log)
         stored = resume.find(group, keeper, self.log)
         self.cursor = stored.cursor if stored else start
         # How many ranks had a part in the stored state, or 0.
@@ -144,7 +147,8 @@ class Session:
             recording = Recording(folder, self.cursor.step, lines, list(trackers), sys.executable, dict(os.environ))
             self._reports.pipe = keeper.record(recording)
         self._schedule = Schedule(group, keeper, settings, self.cursor.step)
-        self._writer = Writer(keeper, group.device, settings.attempt, self._capture, self.log)
+        copier = Copier(group, keeper.board, lambda: replica_digests.steady_tensors(self.registry.objects), self.log)
+        self._writer = Writer(keeper, group.device, settings.attempt, self._capture, copier, self.log)
         self._freezer = Freezer(volume.store.frozen, self._writer.report_problem, self.admit)
         self._settings = settings
         self._kept_slot = stored.slot_index if isinstance(stored, StoredShards) else None
@@ -184,6 +188,11 @@ class Session:
     @property
     def is_sharded(self) -> bool:
         return isinstance(self._saver, ShardSaver)
+
+    @property
+    def frozen_parts(self) -> Mapping[Key, FrozenPart]:
+        """Those that snapshots leave out. People read the files of a `Run`, so there it is none."""
+        return {} if self.call == FIRST_CALL else self.registry.frozen
 
     def use_shards(self) -> None:
         """From here on each rank saves its own part of the state. Before the first sharded object. Collective."""
@@ -426,7 +435,7 @@ class Session:
     def _capture(self, commit: bool, thorough: bool) -> Capture:
         # Rank 0's snapshots last only as long as its agent, which has the lines.
         lines = self._reports.before_snapshot(carries_lines=commit or not self.group.is_main)
-        frozen = {} if self.call == FIRST_CALL else self.registry.frozen  # people read the files of a `Run`
+        frozen = self.frozen_parts
         seconds = self._freezer.before_capture(frozen.values(), thorough)
         return capture(self.cursor, self.registry.objects, lines, self.call, frozen, seconds, self.extras.state_dict())
 

@@ -1,5 +1,6 @@
 """Saving with several ranks. A snapshot counts only once the replicas were found equal, and it has each rank's part."""
 
+import hashlib
 import math
 import sys
 import threading
@@ -9,12 +10,16 @@ from typing import NamedTuple
 import torch
 
 from ddpjob.session.held import HeldCopies
+from ddpjob.session.marking import Marking
 from ddpjob.session.replicas import Owner, Replicas
+from ddpjob.session.rescue import Rescuer
 from ddpjob.session.saver import Saver, lost_step
 from ddpjob.session.schedule import Due, Schedule
 from ddpjob.session.stopwatch import Stopwatch
 from ddpjob.session.writer import SAVE_SECONDS, Draft, Writer
+from ddpjob.snapshots.board import TICKET_BYTES
 from ddpjob.snapshots.comparisons import Outcome, Verdict
+from ddpjob.snapshots.marks import SESSION_BYTES
 from ddpjob.snapshots.peers import News, Peers
 from ddpjob.snapshots.relay import CompleteSet, LostSet, Part, Place, Plan, Relay
 from ddpjob.snapshots.slots import Slot, State
@@ -53,6 +58,14 @@ class SetSaver(Saver):
         self._held = HeldCopies(is_checked=self._replicas.must_be_equal)
         door = group.decide(0, lambda: Relay(group.size, is_one_node=group.size == group.local_size).door)
         self._peers = Peers(door, group.rank, self._hear)
+        self._first_on_node = group.rank - group.local_rank
+        self._name = hashlib.blake2b(door.token, digest_size=SESSION_BYTES).digest()
+        self._marking: Marking | None = None
+        self._rescuer: Rescuer | None = None
+        if self._keeper.marks is not None and group.device.type == "cpu":
+            self._marking = Marking(session, self._keeper.marks, self._name, schedule.cadence, stopwatch)
+            if self._first_on_node in takers:  # other nodes have no slots
+                self._rescuer = Rescuer(session, self._name, self._marking, writer, lambda: self.failure is None)
 
     @property
     def failure(self) -> str | None:
@@ -70,9 +83,15 @@ class SetSaver(Saver):
             self._offer(self._here(step))
 
     def is_due(self, step: int) -> bool:
-        return self._plan_for(step, self._schedule.due(step)) is not None or bool(self._schedule.names)
+        has_plan = self._plan_for(step, self._schedule.due(step)) is not None
+        return has_plan or bool(self._schedule.names) or (self._marking is not None and self._marking.is_due())
 
     def at_safe_point(self, step: int, is_first: bool) -> None:
+        self._follow_schedule(step, is_first)
+        if is_first and self._marking is not None and self._marking.is_due() and not self._owes_checkpoint:
+            self._marking.take(step)
+
+    def _follow_schedule(self, step: int, is_first: bool) -> None:
         due = self._schedule.due(step)
         plan, self._first_holders = self._plan_for(step, due, is_first), []
         if plan is not None:
@@ -90,7 +109,7 @@ class SetSaver(Saver):
         place = self._here(step)
         if plan.holders:
             commit = due in (Due.COMMIT, Due.PAUSE) or self._schedule.is_requested
-            self._contribute(place, plan.holders, State.WHOLE, commit)
+            self._contribute(place, plan.holders, State.WHOLE, commit, is_routine=not plan.waits)
         if self._rank != 0 and self._schedule.expects_commit(step):
             self._schedule.note_commit(step)
         if plan.pauses:
@@ -163,10 +182,12 @@ class SetSaver(Saver):
             self.settle()
         else:
             self._take_open_set()
+        self._end_marks()
         self._peers.flush(_PARTS_SECONDS if is_clean else 1.0)
         super().close(is_clean and self.failure is None)
 
     def hang_up(self) -> None:
+        self._end_marks()
         self._peers.hang_up()
 
     def settle(self) -> None:
@@ -182,6 +203,24 @@ class SetSaver(Saver):
     def _rank_0_suffices(self) -> bool:
         """DDP is about to replace the other ranks' own state with rank 0's."""
         return all(getattr(item, "follow_rank_0", False) for item in self.own.values())
+
+    @property
+    def _owes_checkpoint(self) -> bool:
+        """A resume from this step would never write it."""
+        is_open = (waiting := self._open) is not None and waiting.commits
+        return is_open or bool(self._held) or self._schedule.has_requests or self._writer.rescued is not None
+
+    def _end_marks(self) -> None:
+        if self._rescuer is not None:
+            self._rescuer.close()
+        if self._marking is not None:
+            self._marking.stop()
+
+    def _ticket_for(self, place: Place) -> bytes | None:
+        """The ranks of a node share a copy only where they are equal, and all at one safe point."""
+        if place.kind != "step" or self._replicas.apart:
+            return None
+        return hashlib.blake2b(repr(place).encode(), key=self._name, digest_size=TICKET_BYTES).digest()
 
     def _plan_for(self, step: int, due: Due | None, is_first: bool = True) -> Plan | None:
         # A rank that expects rank 0 to commit stops for that, so that the commit is of this very step.
@@ -223,18 +262,27 @@ class SetSaver(Saver):
     def _own_part(self, place: Place, holders: frozenset[int]) -> Part:
         return Part(place, holders, rank_part.pack(self.own) if self.own else b"", self._replicas.apart)
 
-    def _contribute(self, place: Place, holders: frozenset[int], state: State | None, commit: bool) -> Slot | None:
+    def _contribute(
+        self, place: Place, holders: frozenset[int], state: State | None, commit: bool, is_routine: bool = False
+    ) -> Slot | None:
         """Sends this rank's part. A holder first copies the replicated state, unless `state` is None."""
         agreeing, self._agreeing_seconds, step = self._agreeing_seconds, 0.0, place.step
+        ticket = self._ticket_for(place)
         if self._rank not in holders or state is None:
             self._peers.send(self._own_part(place, holders))
+            if ticket and self._first_on_node in holders:
+                with self._stopwatch.snapshot(counts_as_stall=False):
+                    self._writer.help(ticket)
             return None
         commit |= self._settle_open_set(_PARTS_SECONDS) and state is State.WHOLE
         if commit:
             self._schedule.note_commit(step)
+        is_routine &= not commit
         with self._stall(commit, place.kind == "step", agreeing) as can_commit:
             commit &= can_commit
-            draft = self._writer.begin(step, state, commit)
+            draft = self._writer.begin(step, state, commit, is_routine=is_routine, ticket=ticket)
+            if ticket:
+                self._writer.copier.end_order(ticket)
             self._open = draft and _Open(place, draft, commit)
             self._peers.send(self._own_part(place, holders))
             verdict = self._replicas.verdict_at(place.moment)

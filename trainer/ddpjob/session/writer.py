@@ -4,14 +4,17 @@ import dataclasses
 import functools
 import logging
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
+from ddpjob.session.copier import Copier
 from ddpjob.session.keeper import Keeper
-from ddpjob.snapshots.slots import HEADER_BYTES, Label, Slot, State
+from ddpjob.snapshots.board import TICKET_BYTES
+from ddpjob.snapshots.slots import HEADER_BYTES, Label, Slot, State, newest
 from ddpjob.state.capture import Capture
 from ddpjob.state.slot_writer import NoRoom, SlotWriter
 from ddpjob.storage.manifest import rank_file
@@ -38,6 +41,13 @@ class Held(NamedTuple):
     is_last: bool = False
 
 
+class _Copy(NamedTuple):
+    slot: Slot
+    label: Label
+    # Runs an action once the slot is filled and known to be right.
+    when_right: Callable[[Callable[[], None]], None]
+
+
 def _files_of(parts: Sequence[bytes]) -> dict[str, bytes]:
     return {rank_file(rank): data for rank, data in enumerate(parts)}
 
@@ -49,6 +59,7 @@ class Writer:
         device: torch.device,
         attempt: int,
         capture: Callable[[bool, bool], Capture],
+        copier: Copier,
         log: logging.Logger,
     ) -> None:
         """`capture` is told whether the state is for a commit, and whether it goes to the volume at all."""
@@ -57,24 +68,45 @@ class Writer:
         self.log = log
         # None once it is known that the state does not fit.
         self.slots: SlotWriter | None = SlotWriter(keeper.slots, device)
+        self.copier = copier
+        # For the slots, between the training thread, the relay's listener and a rescue.
+        self.turn = threading.RLock()
+        # A rescue has taken this slot. The worker is about to be killed, and writes no other.
+        self.rescued: Slot | None = None
         self._attempt = attempt
         self._capture = capture
         self.is_refusing = False
 
     @property
     def has_spare_slot(self) -> bool:
+        self.copier.settle()
         return self.slots is not None and self.slots.free_slot(evict_newest=False) is not None
 
-    def begin(self, step: int, state: State, commit: bool, names: tuple[str, ...] = ()) -> Draft | None:
-        """Copies the replicated state. None if it cannot be saved now."""
+    def is_busy(self) -> bool:
+        """With work beside the training."""
+        return self.copier.is_busy or (self.slots is not None and self.slots.memory.is_growing)
+
+    def begin(
+        self,
+        step: int,
+        state: State,
+        commit: bool,
+        names: tuple[str, ...] = (),
+        is_routine: bool = False,
+        ticket: bytes | None = None,
+    ) -> Draft | None:
+        """Copies the replicated state. None if it cannot be saved now.
+
+        A routine snapshot is one that only the cadence has asked for. With a `ticket`, the node's other ranks help.
+        """
         stamp = Stamp(step, self._attempt, time.time())
         with torch.no_grad(), self.keeper.counters.busy(SAVE_SECONDS):
             thorough = commit or bool(names)
             captured = self._capture(commit, thorough)
             if not self._is_finite(captured, step, thorough):
                 return None
-            if (copy := self._copy(captured, stamp, names)) is not None:
-                return Draft(copy[0], functools.partial(self._publish, *copy, state, commit))
+            if (copy := self._copy(captured, stamp, names, is_routine, ticket)) is not None:
+                return Draft(copy.slot, functools.partial(self._publish, copy, state, commit))
             if self.slots is not None:
                 return None
         return Draft(None, functools.partial(self._write_through, captured, stamp, [None] * commit + list(names)))
@@ -89,13 +121,43 @@ class Writer:
             slots = self.slots
             if slots is None or slots.reserved is not None or (copy := self._copy(captured, stamp, names)) is None:
                 return self._spool(captured, stamp, commit, names) if thorough else None
-        slots.reserved = copy[0]
+        slots.reserved = copy.slot
 
         def store(only_names: bool) -> None:
-            self._publish(*copy, State.EMPTY if only_names else state, commit and not only_names, [])
+            self._publish(copy, State.EMPTY if only_names else state, commit and not only_names, [])
             slots.reserved = None
 
         return Held(commit, store, is_last=state is State.PROVISIONAL)
+
+    def help(self, ticket: bytes) -> None:
+        """With the snapshot of this node's first rank."""
+        with self.turn, torch.no_grad():
+            if self.slots is not None and self.rescued is None:
+                self.copier.help(self.slots, ticket)
+
+    def rescue(
+        self,
+        captured: Capture,
+        step: int,
+        more: Mapping[str, bytes],
+        is_right: Callable[[Iterable[tuple[torch.Tensor, torch.Tensor]]], bool],
+    ) -> None:
+        """Call it with `turn` held. It keeps the newest snapshot, and takes no memory that the slots do not have."""
+        slots, last = self.slots, newest(self.keeper.slots)
+        if slots is None or self.copier.is_busy or (last is not None and last.label.stamp.step >= step):
+            return
+        needed = sum(each.nbytes for tensors in captured.tensors.values() for each in tensors.values())
+        held = slots.reserved  # as from an exception that has ended the loop. The fault would lose it anyway
+        slot = held if held and held.state is State.EMPTY and not held.pinned else slots.free_slot(evict_newest=False)
+        if slot is None or slot.size < needed or captured.first_non_finite(thorough=False):
+            return
+        self.rescued = slot
+        self.copier.end_order(bytes(TICKET_BYTES))  # a rank may still be helping a dead one
+        files, targets = slots.open(captured, slot)
+        slots.memory.transfer((each.view, each.tensor) for each in targets)
+        if is_right((each.tensor, each.view) for each in targets):
+            label = Label(Stamp(step, self._attempt, time.time()), slot.append(files, more))
+            slot.publish(label, State.RESCUED, commit_step=False)
 
     def write_named(self, step: int, names: Sequence[str]) -> None:
         """Past the slots, which keep what they hold."""
@@ -126,15 +188,27 @@ class Writer:
     def report_volume(self) -> None:
         self.keeper.tell(VolumeReport(self.keeper.volume.problem, self.keeper.volume.last))
 
-    def _copy(self, captured: Capture, stamp: Stamp, names: tuple[str, ...]) -> tuple[Slot, Label] | None:
-        if self.slots is None or (slot := self.slots.free_slot()) is None:
-            return None
-        try:
-            return slot, Label(stamp, self.slots.copy(captured, slot), names)
-        except NoRoom as reason:
-            self.log.warning("%s. Checkpoints go straight to the volume, and a crash goes back to the last", reason)
-            self.slots = None
-            return None
+    def _copy(
+        self,
+        captured: Capture,
+        stamp: Stamp,
+        names: tuple[str, ...],
+        is_routine: bool = False,
+        ticket: bytes | None = None,
+    ) -> _Copy | None:
+        self.copier.settle()
+        with self.turn:
+            if (slots := self.slots) is None or self.rescued is not None or (slot := slots.free_slot()) is None:
+                return None
+            try:
+                if is_routine and slots.puts_off(captured):
+                    return None
+                files, targets = slots.open(captured, slot)
+            except NoRoom as reason:
+                self.log.warning("%s. Checkpoints go straight to the volume, and a crash goes back to the last", reason)
+                self.slots = None
+                return None
+            return _Copy(slot, Label(stamp, files, names), self.copier.fill(slots, slot, targets, ticket, is_routine))
 
     def _spool(self, captured: Capture, stamp: Stamp, commit: bool, names: tuple[str, ...]) -> Held | None:
         """To a file with no name on the volume, which goes away with this process."""
@@ -161,11 +235,19 @@ class Writer:
 
         return Held(commit, store)
 
-    def _publish(self, slot: Slot, label: Label, state: State, commit: bool, parts: Sequence[bytes]) -> None:
-        files = slot.append(label.files, _files_of(parts))
-        slot.publish(dataclasses.replace(label, files=files), state, commit)
-        if commit or label.names:
-            self.keeper.start_commit()
+    def _publish(self, copy: _Copy, state: State, commit: bool, parts: Sequence[bytes]) -> None:
+        slot, label, when_right = copy
+
+        def publish() -> None:
+            with self.turn:
+                if slot is self.rescued:
+                    return
+                files = slot.append(label.files, _files_of(parts))
+                slot.publish(dataclasses.replace(label, files=files), state, commit)
+            if commit or label.names:
+                self.keeper.start_commit()
+
+        when_right(publish)
 
     def _write_through(
         self, captured: Capture, stamp: Stamp, names: Sequence[str | None], parts: Sequence[bytes]

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from ddpjob.linux.memory import memory_file
+from ddpjob.linux.memory import PIECE_BYTES, memory_file
 from ddpjob.storage import pulse
 from ddpjob.storage.manifest import CHUNK_BYTES
 from ddpjob.storage.stamps import Contents
@@ -34,6 +34,8 @@ class State(enum.IntEnum):
     # Fully copied, but not yet known to lie between two steps on rank 0. No run resumes from it.
     PROVISIONAL = 1
     WHOLE = 2
+    # Copied after a fault. It becomes whole if the next attempt finds every rank's mark of that step.
+    RESCUED = 3
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,8 @@ class Slot:
     def reserve(self, size: int) -> None:
         """Allocates now: shared memory is lazy, and answers a later shortage with SIGBUS."""
         if hasattr(os, "posix_fallocate"):
-            os.posix_fallocate(self.file, 0, size)
+            for start in range(0, size, PIECE_BYTES):  # each call keeps others from writing the slot's header
+                os.posix_fallocate(self.file, start, min(PIECE_BYTES, size - start))
         else:
             os.ftruncate(self.file, max(size, self.size))
 

@@ -85,13 +85,17 @@ def capture(
     frozen: Mapping[Key, FrozenPart] = MappingProxyType({}),
     set_up_seconds: float = 0.0,
     extras: Mapping[str, Any] = MappingProxyType({}),
+    states: Mapping[Key, Any] | None = None,
 ) -> Capture:
-    """`lines` are those of metrics.jsonl that may not be on the volume yet. `call` is the script's way in."""
+    """`lines` are those of metrics.jsonl that may not be on the volume yet. `call` is the script's way in.
+
+    `states` are what the objects had at an earlier moment, to be taken in place of what they have now.
+    """
     files: dict[str, dict[str, torch.Tensor]] = {MODEL_FILE: {}, OPTIMIZER_FILE: {}}
     stored = {}
     for key, item in objects.items():
         file, path = _place_of(key)
-        state = weights.own_state(item) if key.kind is Kind.MODEL else item.state_dict()
+        state = state_of(key, item) if states is None else states[key]
         if key in frozen:
             state |= {name: each.as_stored() for name, each in frozen[key].references.items()}
         rest = trees.split(state, path, files.setdefault(file, {}), str(key))
@@ -110,6 +114,10 @@ def capture(
     return Capture(
         files, rest, _weights_show_nan(objects, files), frozen_list(shared) if shared else b"", set_up_seconds
     )
+
+
+def state_of(key: Key, item: Any) -> Any:
+    return weights.own_state(item) if key.kind is Kind.MODEL else item.state_dict()
 
 
 def _place_of(key: Key) -> tuple[str, str]:

@@ -28,8 +28,15 @@ class Glance(NamedTuple):
 
 
 def glance(tensor: torch.Tensor) -> Glance:
-    version = 0 if tensor.is_inference() else tensor._version
-    return Glance(tensor.data_ptr(), version, tuple(tensor.shape), checksum(_sample(tensor.detach())))
+    return Glance(tensor.data_ptr(), version_of(tensor), tuple(tensor.shape), checksum(sample(tensor.detach())))
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def is_large(tensor: torch.Tensor) -> bool:
+    return tensor.numel() > _SMALL
 
 
 def checksum(tensor: torch.Tensor) -> str:
@@ -45,13 +52,18 @@ def checksum(tensor: torch.Tensor) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    """Values along diagonals, so that there is one from each row and each column."""
-    if tensor.numel() <= _SMALL:
+def sample(tensor: torch.Tensor, ordered_like: torch.Tensor | None = None) -> torch.Tensor:
+    """Values along diagonals, so that there is one from each row and each column.
+
+    A copy gives the same values as its original, if that is given as `ordered_like`.
+    """
+    if not is_large(tensor):
         return tensor
     # In the order of memory, so that flattening copies nothing.
-    tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True))
-    rows, columns = len(tensor), tensor.numel() // len(tensor)
+    strides = (tensor if ordered_like is None else ordered_like).stride()
+    tensor = tensor.permute(sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
+    rows = tensor.shape[0]
+    columns = tensor.numel() // rows
     stride = _VECTOR_STRIDE if 1 in (rows, columns) else min(rows, columns)
     while math.gcd(stride, columns) != 1:
         stride -= 1

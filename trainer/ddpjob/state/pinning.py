@@ -29,10 +29,10 @@ class PinnedCopier:
             torch.cuda.cudart().cudaHostUnregister(self._pinned[-1].data_ptr())
             self._pinned.pop()
 
-    def copy(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
-        """Queues all of them, and waits once."""
-        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+    def copy(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]], after: torch.cuda.Event | None = None) -> None:
+        """Queues all of them behind `after`, or else behind all work so far, and waits once."""
+        self._stream.wait_event(after or torch.cuda.current_stream(self._device).record_event())
         with torch.cuda.stream(self._stream):
             for view, tensor in pairs:
                 view.copy_(tensor, non_blocking=tensor.device == self._device)
-        self._stream.synchronize()
+        self._stream.record_event(torch.cuda.Event(blocking=True)).synchronize()  # the stream's own wait would spin

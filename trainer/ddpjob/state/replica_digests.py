@@ -20,7 +20,7 @@ from ddpjob.state.keys import Key, Kind
 _COLUMNS = 128
 _ROW_BYTES = 8 * _COLUMNS
 # In the order in which a difference is named. A loader's state and the order of DDP's buckets are ours.
-_COMPARED = (Kind.MODEL, Kind.SCHEDULER, Kind.OPTIMIZER, Kind.SCALER, Kind.REGISTERED)
+COMPARED = (Kind.MODEL, Kind.SCHEDULER, Kind.OPTIMIZER, Kind.SCALER, Kind.REGISTERED)
 
 Values = Iterator[tuple[str, Any]]
 
@@ -29,7 +29,7 @@ def digests_of(objects: Mapping[Key, Any], left_out: Collection[Key] = ()) -> di
     """By the object's key, as text, and the name of the value in it."""
     digests: dict[tuple[str, str], int] = {}
     folded: dict[torch.device, dict[tuple[str, str], torch.Tensor]] = collections.defaultdict(dict)
-    for key in (key for kind in _COMPARED for key in objects if key.kind is kind and key not in left_out):
+    for key in (key for kind in COMPARED for key in objects if key.kind is kind and key not in left_out):
         for name, value in _values_of(key, objects):
             if isinstance(value, torch.Tensor):
                 digests[str(key), name], folded[value.device][str(key), name] = 0, _fold(value)
@@ -41,6 +41,12 @@ def digests_of(objects: Mapping[Key, Any], left_out: Collection[Key] = ()) -> di
             digests[place] = zlib.crc32(data[start : start + tensor.numel()])
             start += tensor.numel()
     return digests
+
+
+def steady_tensors(objects: Mapping[Key, Any]) -> list[torch.Tensor]:
+    """The trained weights and the optimizers' state. All of them are compared, and all ranks list them alike."""
+    keys = (key for key in objects if key.kind in (Kind.MODEL, Kind.OPTIMIZER))
+    return [value for key in keys for _, value in _values_of(key, objects) if isinstance(value, torch.Tensor)]
 
 
 def settings_of(objects: Mapping[Key, Any]) -> dict[tuple[str, str], int]:

@@ -127,6 +127,11 @@ class FlushLines(Message):
 
 
 @dataclass(frozen=True)
+class OpenRescue(Message):
+    """Answered with the node's board, its marks, and the line on which the agent asks for a rescue."""
+
+
+@dataclass(frozen=True)
 class StartCommit(Message):
     """The worker has pinned a slot."""
 

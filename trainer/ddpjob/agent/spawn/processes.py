@@ -53,6 +53,10 @@ def group_exists(group: int) -> bool:
     return True
 
 
+def is_alive(pid: int) -> bool:
+    return _stat(pid)[0] not in ("", "Z", "X")
+
+
 def is_stopped(pid: int) -> bool:
     return _stat(pid)[0] == "T"
 

@@ -196,6 +196,9 @@ class ShardSaver(Saver):
             index = self._snapshots.free_index(words)
             if state is None or index is None or (captured := self._snapshots.capture(own, words, step)) is None:
                 return False
+            if not must_save and any(each.lacks_slots for each in words):
+                self._snapshots.allocate_beside(captured)
+                return False
             commit &= not (may_skip and any(each.is_behind for each in words))
             if self._writer.slots is None and state is State.PROVISIONAL:
                 commit = self._is_last_requested

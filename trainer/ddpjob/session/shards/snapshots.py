@@ -4,10 +4,11 @@ All ranks use the same one of their two slots, and never that of the last comple
 kill in the middle of a snapshot always leaves an earlier one whole on every rank.
 """
 
+import contextlib
 import secrets
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ddpjob.errors import Error
@@ -23,6 +24,7 @@ from ddpjob.state.capture import FIRST_CALL, Capture
 from ddpjob.state.keys import Kind
 from ddpjob.state.shards import division
 from ddpjob.state.shards.pieces import Pieces
+from ddpjob.state.slot_memory import LARGE_BYTES
 from ddpjob.state.slot_writer import NoRoom, SlotWriter
 from ddpjob.storage.manifest import rank_file, shard_file, state_file
 from ddpjob.storage.stamps import Share, Stamp
@@ -46,6 +48,8 @@ class Word(NamedTuple):
     # Storage has not taken its last commit yet.
     is_behind: bool
     wants_commit: bool
+    # Its slots are large, and have yet to be allocated.
+    lacks_slots: bool
     # Rank 0's is that of the whole set.
     time: float
 
@@ -93,6 +97,7 @@ class Snapshots:
             is_copying=any(slot.pinned_for_copy for slot in slots),
             is_behind=is_behind,
             wants_commit=wants_commit,
+            lacks_slots=self._lacks_slots(own),
             time=time.time(),
         )
 
@@ -123,6 +128,11 @@ class Snapshots:
         # The last set may go only if the one that is being committed is complete too.
         free = [index for index in (0, 1) if index not in pinned and (index != self._kept or pinned <= self._written)]
         return min(free, key=lambda index: index == self._kept, default=None)
+
+    def allocate_beside(self, captured: Capture) -> None:
+        with self._giving_up_slots():
+            if self._writer.slots is not None:
+                self._writer.slots.puts_off(captured)
 
     def store(self, captured: Capture, step: int, index: int, state: State, commit: bool) -> Slot | None:
         """Returns the slot, or None where none fits."""
@@ -186,14 +196,26 @@ class Snapshots:
         return agreed
 
     def _copy(self, captured: Capture, slot: Slot) -> dict[str, tuple[int, int]] | None:
-        if self._writer.slots is None:
-            return None
+        with self._giving_up_slots():
+            if self._writer.slots is not None:
+                return self._writer.slots.copy(captured, slot)
+        return None
+
+    @contextlib.contextmanager
+    def _giving_up_slots(self) -> Iterator[None]:
         try:
-            return self._writer.slots.copy(captured, slot)
+            yield
         except NoRoom as reason:
             self._session.log.warning("%s. This rank writes straight to the volume", reason)
             self._writer.slots = None
-            return None
+
+    def _lacks_slots(self, own: Pieces) -> bool:
+        if (slots := self._writer.slots) is None:
+            return False
+        is_first = not slots.memory.size
+        return slots.memory.is_growing or (
+            is_first and sum(each.nbytes for each in own.tensors.values()) >= LARGE_BYTES
+        )
 
     def _write(self, stamp: Stamp, contents: Any, name: str | None) -> None:
         self._keeper.volume.write(stamp, contents, name)

@@ -1,0 +1,68 @@
+"""Work that runs beside the training, and the moment at which an optimizer is about to change the weights."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+
+class Task:
+    def __init__(self, name: str, work: Callable[[], None], device: torch.device) -> None:
+        self._error: Exception | None = None
+        # None once the work is done.
+        self._afterwards: list[Callable[[], None]] | None = []
+        self._lock = threading.Lock()
+        self._thread = threading.Thread(target=self._run, args=(work, device), name=name, daemon=True)
+        self._thread.start()
+
+    @property
+    def is_running(self) -> bool:
+        return self._thread.is_alive()
+
+    def then(self, action: Callable[[], None]) -> None:
+        """Runs `action` once the work is done, and waits for nothing."""
+        with self._lock:
+            if self._afterwards is not None:
+                self._afterwards.append(action)
+                return
+        action()
+
+    def wait(self) -> None:
+        """Raises what the work has raised."""
+        self._thread.join()
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+
+    def _run(self, work: Callable[[], None], device: torch.device) -> None:
+        try:
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            with torch.no_grad():
+                work()
+            with self._lock:
+                actions, self._afterwards = self._afterwards or [], None
+            for action in actions:
+                action()
+        except Exception as error:
+            self._error = error
+
+
+def before_optimizer_steps(action: Callable[[], None]) -> RemovableHandle:
+    """Of any optimizer, in this process and not in its forks."""
+    pid = os.getpid()
+
+    def act() -> None:
+        if os.getpid() == pid:
+            action()
+
+    outside_graph = torch.compiler.disable(act)
+
+    def hook(*_: Any) -> None:
+        (outside_graph if torch.compiler.is_compiling() else act)()  # `disable` costs microseconds
+
+    return register_optimizer_step_pre_hook(hook)
