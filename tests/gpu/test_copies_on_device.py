@@ -11,16 +11,17 @@ from support.trainee import SCRIPTS, assert_same_bits
 SCRIPT = PROTECTED / "on_device.py"
 
 
-@pytest.fixture
-def check(tmp_path, on_two_ranks):
+@pytest.fixture(params=["fused", "foreach"])  # the second keeps Adam's count of steps in host memory
+def check(request, tmp_path, on_two_ranks):
     """Starts a job that is killed twice, and compares it with plain PyTorch."""
+    arguments = ["cuda", request.param, "channels_last"]
 
     def train():
-        sys.argv = [SCRIPT.name, "cuda", "fused", "channels_last"]
+        sys.argv = [SCRIPT.name, *arguments]
         exec(without_protect(SCRIPT), train.__dict__)
 
     def run(start):
-        words = ["--kill=1,15", "--kill=0,12", "--snapshots", SCRIPT, "cuda", "fused", "channels_last"]
+        words = ["--kill=1,15", "--kill=0,12", "--snapshots", SCRIPT, *arguments]
         job = start(script=SCRIPTS / "mid_step.py", args=words)
         on_two_ranks("cuda", train, RESULTS=tmp_path)
         assert (job.succeeds()["restarts"], job.status["protection"]) == (2, "Exact"), job.describe()

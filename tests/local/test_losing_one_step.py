@@ -107,10 +107,11 @@ def test_a_rescue_never_skips_a_checkpoint_that_rank_0_alone_has_asked_for(start
 
 
 def test_a_script_whose_edits_a_sample_misses_gets_no_rescue(start, tmp_path):
-    run = killed(start, [(1, 8)], EDITS, "always:hidden")
+    edits = "always:hidden", "often:shown"  # the second must not make the first pass for harmless
+    run = killed(start, [(1, 7)], EDITS, *edits)
     assert steps_after("resuming at", run) == [1]
     assert "edits single values of a large tensor through .data" in run.printed
-    assert_same_bits(results_in(run.output), plain(tmp_path, EDITS, "always:hidden"))
+    assert_same_bits(results_in(run.output), plain(tmp_path, EDITS, *edits))
 
 
 @pytest.mark.parametrize("beside", [False, True])

@@ -109,6 +109,21 @@ def test_each_attempt_sees_what_a_cold_start_sees_though_the_imports_run_once(st
     assert (len(set(shared)), len(set(of_rank)), of_rank[:2]) == (1, 2, of_rank[2:])
 
 
+def test_generators_that_a_package_makes_with_no_seed_differ_between_workers(start, tmp_path, installed):
+    plain = "import os, random; importer, free, fixed = os.getpid(), random.Random(), random.Random(1)"
+    write_script(tmp_path, plain, "site-packages/plain.py")
+    write_script(tmp_path, "import numpy.random; free = numpy.random.default_rng()", "site-packages/arrays.py")
+    script = """
+        import os, plain, arrays
+        drawn = plain.importer, plain.fixed.random(), plain.free.random(), arrays.free.random()
+        with open(f"drawn-{os.environ['RANK']}", "w") as file:
+            print(*drawn, file=file)
+    """
+    start(script=write_script(tmp_path, script), workersPerNode=2, env=installed).succeeds()
+    by_rank = [(tmp_path / f"drawn-{rank}").read_text().split() for rank in (0, 1)]
+    assert [first == second for first, second in zip(*by_rank, strict=True)] == [True, True, False, False]
+
+
 def test_a_standby_is_replaced_when_the_script_changes_or_it_dies(start, tmp_path, installed):
     run = start(script=write_script(tmp_path, WAITING), env=installed, failurePolicy={"maxRestarts": 5})
     worker, first, _ = worker_of(run, 1)

@@ -26,6 +26,8 @@ for step in guard(range(40)):
     if f"{step}:value" in sys.argv:
         with torch.no_grad():
             weight[0, 1] += 0.1
+    if "often:shown" in sys.argv and step % 3 != 1:
+        weight.data.mul_(0.999)
     if "always:hidden" in sys.argv:
         weight.data[0, 1] += 0.01
     x = torch.randn(8, 16)

@@ -41,6 +41,8 @@ class Marking:
         self._lock = threading.Lock()
         self._hook: RemovableHandle | None = None
         self._marks_until_audit = 0
+        # It doubles with each audit that decides nothing.
+        self._audit_gap = 1
         # Of all bytes of the mark's large tensors, while an audit is under way.
         self._audit_digest: int | None = None
         self._has_passed_audit = False
@@ -53,7 +55,7 @@ class Marking:
             session, group, started = self._session, self._session.group, time.monotonic()
             registry = session.registry
             mark = Mark(session.cursor, registry.objects, session.extras.state_dict(), registry.differing)
-            part = rank_part.pack(registry.own) if registry.own else b""
+            part = rank_part.sketch(registry.own) if registry.own else b""
             self._file.write(group.local_rank, Heading(self._name, step, group.rank, group.size, mark.digest), part)
             if self._plan_next(step, started):
                 self._keep(mark)
@@ -89,6 +91,8 @@ class Marking:
         self._hook = self._hook or before_optimizer_steps(self._before_step)
         is_audited = self._marks_until_audit <= 0
         self._marks_until_audit -= 1
+        if is_audited:
+            self._marks_until_audit, self._audit_gap = self._audit_gap - 1, min(2 * self._audit_gap, _MARKS_PER_AUDIT)
         with self._lock:
             self._mark = mark
             self._audit_digest = replica_digests.digest_of(mark.large_tensors) if is_audited else None
@@ -108,10 +112,12 @@ class Marking:
 
     def _audit(self, mark: Mark, digest: int) -> None:
         """A sample misses a small edit. A script that makes those gets no rescue."""
-        self._marks_until_audit = _MARKS_PER_AUDIT
         with torch.no_grad():
-            self._has_passed_audit = replica_digests.digest_of(mark.large_tensors) == digest or not mark.holds()
+            if not mark.holds():  # an edit that shows may hide one that does not
+                return
+            self._has_passed_audit = replica_digests.digest_of(mark.large_tensors) == digest
         if self._has_passed_audit:
+            self._marks_until_audit, self._audit_gap = _MARKS_PER_AUDIT - 1, 1
             return
         self._due_at, self._cadence.marks_share = math.inf, 0.0
         if self._session.was_rescued:

@@ -22,6 +22,7 @@ from ddpjob.session.replicas import Owner
 from ddpjob.session.writer import Writer
 from ddpjob.snapshots import marks
 from ddpjob.snapshots.slots import Slot, State
+from ddpjob.state import rank_part
 from ddpjob.state.capture import capture
 from ddpjob.state.mark import Mark
 from ddpjob.state.slot_writer import NoRoom
@@ -102,5 +103,7 @@ def _add_parts(slot: Slot, parts: dict[int, bytes]) -> None:
     label = slot.label
     slot.clear()
     files = {name: span for name, span in label.files.items() if name != _SESSION_FILE}
-    more = {rank_file(rank): parts[rank] for rank in sorted(parts)} if all(parts.values()) else {}
+    more = (
+        {rank_file(rank): rank_part.pack_sketch(parts[rank]) for rank in sorted(parts)} if all(parts.values()) else {}
+    )
     slot.publish(dataclasses.replace(label, files=slot.append(files, more)), State.WHOLE, commit_step=False)

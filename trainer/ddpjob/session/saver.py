@@ -162,6 +162,8 @@ class Saver:
         """
         if self._writer.device.type == "cuda":
             torch.cuda.synchronize(self._writer.device)  # finishing the queued steps is training, and no stall
+        if self._writer.slots is not None:
+            self._writer.slots.begin_timing()
         with self._stopwatch.snapshot():
             can_commit = not waits_for_commits or self._keeper.wait_for_commits(gives_up=may_skip)
             started = time.perf_counter() - seconds_before
@@ -169,5 +171,5 @@ class Saver:
         if (slots := self._writer.slots) is None:
             self._schedule.cadence.stop()
         elif not slots.has_put_off:  # or it stays due
-            seconds = time.perf_counter() - started - slots.take_set_up_seconds()
+            seconds = time.perf_counter() - started - slots.set_up_seconds
             self._schedule.cadence.note_snapshot(seconds, time.monotonic())

@@ -1,5 +1,6 @@
 """A rank's part: the state that is its own, as one safetensors file in memory."""
 
+import pickle
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,11 +15,33 @@ _REST = "ddpjob.rest"
 
 
 def pack(objects: Mapping[Key, Any]) -> bytes:
+    return _file_of(*_gather(objects))
+
+
+def sketch(objects: Mapping[Key, Any]) -> bytes:
+    """Several times as quick as `pack`, for a mark. It is a pickle, and so must never leave the job's memory."""
+    rest, tensors = _gather(objects)
+    raw = {name: (layout.Entry(each.dtype, tuple(each.shape), 0), _bytes_of(each)) for name, each in tensors.items()}
+    return pickle.dumps((rest, raw))
+
+
+def pack_sketch(data: bytes) -> bytes:
+    rest, raw = pickle.loads(data)
+    return _file_of(rest, {name: entry.view(memoryview(bytearray(values))) for name, (entry, values) in raw.items()})
+
+
+def _bytes_of(tensor: torch.Tensor) -> bytes:
+    return layout.as_bytes(tensor.detach().contiguous().view(-1).view(torch.uint8)) if tensor.numel() else b""
+
+
+def _gather(objects: Mapping[Key, Any]) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     tensors: dict[str, torch.Tensor] = {}
     states = {str(key): trees.split(item.state_dict(), key.prefix, tensors, str(key)) for key, item in objects.items()}
-    on_gpu = [name for name, tensor in tensors.items() if not tensor.is_cpu]
-    tensors[_REST] = layout.as_tensor(trees.dump({"states": states, "on_gpu": on_gpu}))
-    return b"".join(map(bytes, layout.chunks(tensors)))
+    return {"states": states, "on_gpu": [name for name, tensor in tensors.items() if not tensor.is_cpu]}, tensors
+
+
+def _file_of(rest: dict[str, Any], tensors: dict[str, torch.Tensor]) -> bytes:
+    return b"".join(map(bytes, layout.chunks(tensors | {_REST: layout.as_tensor(trees.dump(rest))})))
 
 
 class RankPart:

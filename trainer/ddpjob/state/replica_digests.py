@@ -28,19 +28,14 @@ Values = Iterator[tuple[str, Any]]
 def digests_of(objects: Mapping[Key, Any], left_out: Collection[Key] = ()) -> dict[tuple[str, str], int]:
     """By the object's key, as text, and the name of the value in it."""
     digests: dict[tuple[str, str], int] = {}
-    folded: dict[torch.device, dict[tuple[str, str], torch.Tensor]] = collections.defaultdict(dict)
+    tensors: dict[tuple[str, str], torch.Tensor] = {}
     for key in (key for kind in COMPARED for key in objects if key.kind is kind and key not in left_out):
         for name, value in _values_of(key, objects):
             if isinstance(value, torch.Tensor):
-                digests[str(key), name], folded[value.device][str(key), name] = 0, _fold(value)
+                digests[str(key), name], tensors[str(key), name] = 0, value
             else:
                 digests[str(key), name] = zlib.crc32(repr(value).encode())
-    for tensors in folded.values():
-        data, start = memoryview(layout.as_bytes(torch.cat(list(tensors.values())))), 0  # one wait for each GPU
-        for place, tensor in tensors.items():
-            digests[place] = zlib.crc32(data[start : start + tensor.numel()])
-            start += tensor.numel()
-    return digests
+    return digests | dict(zip(tensors, _digest_each(list(tensors.values())), strict=True))
 
 
 def steady_tensors(objects: Mapping[Key, Any]) -> list[torch.Tensor]:
@@ -60,14 +55,25 @@ def settings_of(objects: Mapping[Key, Any]) -> dict[tuple[str, str], int]:
 
 
 def digest_of(tensors: Sequence[torch.Tensor]) -> int:
-    folded: dict[torch.device, list[torch.Tensor]] = collections.defaultdict(list)
-    for tensor in (each for each in tensors if each.numel()):
-        folded[tensor.device].append(_fold(tensor))
-    return zlib.crc32(b"".join(layout.as_bytes(torch.cat(each)) for each in folded.values()))
+    """The same for a copy on other devices."""
+    return zlib.crc32(repr(_digest_each([each for each in tensors if each.numel()])).encode())
 
 
 def bytes_in(state: Any) -> int:
     return sum(value.nbytes for _, value in _leaves(state, "") if isinstance(value, torch.Tensor))
+
+
+def _digest_each(tensors: Sequence[torch.Tensor]) -> list[int]:
+    folded: dict[torch.device, dict[int, torch.Tensor]] = collections.defaultdict(dict)
+    for index, tensor in enumerate(tensors):
+        folded[tensor.device][index] = _fold(tensor)
+    digests = [0] * len(tensors)
+    for rows in folded.values():
+        data, start = memoryview(layout.as_bytes(torch.cat(list(rows.values())))), 0  # one wait for each GPU
+        for index, row in rows.items():
+            digests[index] = zlib.crc32(data[start : start + row.numel()])
+            start += row.numel()
+    return digests
 
 
 def _settings_in(item: Any) -> Any:

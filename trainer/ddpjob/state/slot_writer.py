@@ -40,9 +40,8 @@ class SlotWriter:
         self._checks_room = checks_room
         # Its copy has no label yet, and must not be overwritten.
         self.reserved: Slot | None = None
-        # Spent on mapping memory, which later copies do not repeat.
+        # Since `begin_timing`: the time for work that later copies do not repeat, and whether `puts_off` has said so.
         self.set_up_seconds = 0.0
-        # The last snapshot was left out, since the slots were still being allocated.
         self.has_put_off = False
         self._shape: object = None
         self._layouts: dict[str, layout.Layout] = {}
@@ -80,7 +79,6 @@ class SlotWriter:
         slot.clear()
         if slot not in self._places or self._places[slot][0] is not memory:
             self._places[slot] = memory, self._lay_out(state, memory)
-        self.has_put_off = False
         self.set_up_seconds += time.perf_counter() - started + state.set_up_seconds
         spans, offset = dict(self._spans), self._rest_offset
         for name, data in state.small_files.items():
@@ -89,9 +87,8 @@ class SlotWriter:
         sources = (tensor for file in state.tensors.values() for tensor in file.values())
         return spans, [Target(tensor, *place) for tensor, place in zip(sources, self._places[slot][1], strict=True)]
 
-    def take_set_up_seconds(self) -> float:
-        seconds, self.set_up_seconds = self.set_up_seconds, 0.0
-        return seconds
+    def begin_timing(self) -> None:
+        self.set_up_seconds, self.has_put_off = 0.0, False
 
     def unmap(self) -> None:
         self._places.clear()

@@ -37,7 +37,8 @@ class EpochNotes(Notes):
         self._generators: generators.Generators | None = None
         # Generators that no snapshot holds, with their state at the start of the first pass.
         self._unkept: dict[str, tuple[Any, str]] | None = None
-        self._objects: dict[str, Any] = {}
+        # As text, which every mark and snapshot of the epoch takes as it is.
+        self._objects = ""
         # The loaders' notes of the epoch's top, and of the loop's end: one for all ranks, or one for each.
         self._top: list[torch.Tensor] = []
         self._end: list[torch.Tensor] | None = None
@@ -59,7 +60,7 @@ class EpochNotes(Notes):
     def state_dict(self) -> dict[str, Any]:
         place = self._stored_pass or (None if self._reader is None else self._reader.memory.place())
         return {
-            "objects": data_state.as_text(self._objects) if self._objects else "",
+            "objects": self._objects,
             "top": self._top,
             "end": self._end,
             "is_rank_0s": self._is_rank_0s,
@@ -95,7 +96,7 @@ class EpochNotes(Notes):
             self._restore()
         stored = self._stored or {"has_begun": session.cursor.position > 0}  # from before there were notes
         self._top, self._end, self._looks = stored.get("top", []), stored.get("end"), list(stored.get("looks", []))
-        self._objects = data_state.from_text(stored["objects"]) if stored.get("objects") else {}
+        self._objects = stored.get("objects", "")
         if stored["has_begun"]:
             self._stored_pass = {} if stored.get("pass") is None else _load(stored["pass"])
         self.is_on_way_back = session.is_resuming and stored["has_begun"]
@@ -131,7 +132,7 @@ class EpochNotes(Notes):
         self.arrive()
         if has_next_epoch:
             self._note_top(asks_all=False)
-        self._objects = {}  # a test at the top of the loop must see the state that made it break
+        self._objects = ""  # a test at the top of the loop must see the state that made it break
 
     def is_only_a_look(self) -> bool:
         return self.is_on_way_back and script_frames.current_line() in self._looks
@@ -206,7 +207,7 @@ class EpochNotes(Notes):
             self._admit_unkept_generators()
         if not any(isinstance(loader, TrainingLoader) for loader in self._loaders):
             return  # each epoch is a step
-        self._objects = dict(self._small_objects())
+        self._objects = data_state.as_text(objects) if (objects := dict(self._small_objects())) else ""
         self._top = self._note_loaders(asks_all)
         self._is_rank_0s = not asks_all and any(loader.may_differ_by_rank for loader in self._loaders)
 
@@ -225,12 +226,13 @@ class EpochNotes(Notes):
                 yield str(key), copy
 
     def _put_objects(self) -> None:
+        objects = data_state.from_text(self._objects) if self._objects else {}
         for key, item in self._session.registry.objects.items():
-            if str(key) in self._objects and key.kind is Kind.OPTIMIZER:
-                for group, settings in zip(item.param_groups, values.rebuild(self._objects[str(key)]), strict=False):
+            if str(key) in objects and key.kind is Kind.OPTIMIZER:
+                for group, settings in zip(item.param_groups, values.rebuild(objects[str(key)]), strict=False):
                     group.update(settings)
-            elif str(key) in self._objects:
-                item.load_state_dict(values.rebuild(self._objects[str(key)]))
+            elif str(key) in objects:
+                item.load_state_dict(values.rebuild(objects[str(key)]))
 
     def _note_loaders(self, asks_all: bool) -> list[torch.Tensor]:
         """Collective with `asks_all`, unless all loaders are plain."""

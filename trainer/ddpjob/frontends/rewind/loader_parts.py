@@ -1,7 +1,7 @@
 """Finds the state inside a loader: the generators and epoch counters of its samplers, its dataset and their parts."""
 
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ddpjob.state import randomness
@@ -11,31 +11,33 @@ _DEPTH = 5
 _MOST_ITEMS = 32
 # Accelerate's loaders count their passes, and so do many samplers.
 _COUNTERS = ("epoch", "_epoch", "iteration")
+_NO_PARTS = (type, types.ModuleType, types.FunctionType, str, int, float, types.NoneType)
 
 
 def generators_in(root: object) -> dict[str, Any]:
-    return {path: part for path, part in _parts(root, "", set()) if randomness.is_generator(part)}
+    return _generators(_parts(root, "", set()))
 
 
 def read(root: object) -> dict[str, Any]:
-    counters = {f"{path}.{name}": vars(part)[name] for path, part, name in _counters(root)}
-    return {"generators": randomness.read(generators_in(root)), "counters": counters}
+    parts = list(_parts(root, "", set()))
+    counters = {f"{path}.{name}": vars(part)[name] for path, part, name in _counters(parts)}
+    return {"generators": randomness.read(_generators(parts)), "counters": counters}
 
 
 def write(root: object, state: Mapping[str, Any], with_generators: bool) -> None:
     if with_generators:
         randomness.write(state["generators"], generators_in(root))
-    for path, part, name in _counters(root):
+    for path, part, name in _counters(_parts(root, "", set())):
         vars(part)[name] = state["counters"].get(f"{path}.{name}", vars(part)[name])
 
 
-def _counters(root: object) -> list[tuple[str, object, str]]:
-    return [
-        (path, part, name)
-        for path, part in _parts(root, "", set())
-        for name in _COUNTERS
-        if type(_attributes(part).get(name)) is int
-    ]
+def _generators(parts: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    return {path: part for path, part in parts if randomness.is_generator(part)}
+
+
+def _counters(parts: Iterable[tuple[str, Any]]) -> list[tuple[str, object, str]]:
+    found = ((path, part, _attributes(part)) for path, part in parts)
+    return [(path, part, name) for path, part, held in found for name in _COUNTERS if type(held.get(name)) is int]
 
 
 def _attributes(item: object) -> Mapping[str, Any]:
@@ -46,7 +48,7 @@ def _attributes(item: object) -> Mapping[str, Any]:
 
 
 def _parts(item: object, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    if id(item) in seen or isinstance(item, type | types.ModuleType | types.FunctionType | str | int | float | None):
+    if id(item) in seen or isinstance(item, _NO_PARTS):
         return
     seen.add(id(item))
     yield path, item

@@ -33,6 +33,8 @@ class Record:
     printed: dict[int, bytes] = field(default_factory=lambda: {1: b"", 2: b""})
     # Of 32 bits each, from `random`.
     draws: int = 0
+    # Made with no seed, so each worker must get its own.
+    unseeded: list[random.Random] = field(default_factory=list)
     # Each `TemporaryDirectory` that a worker makes anew, with its suffix.
     folders: list[tuple[Any, str]] = field(default_factory=list)
     # What each `from module import name` has given.
@@ -64,6 +66,8 @@ class Record:
                 os.environ[name] = value
         for folder, suffix in self.folders:
             folder.__init__(suffix)
+        for generator in self.unseeded:
+            generator.seed()
         for _ in range(self.draws):
             random.getrandbits(32)
         for descriptor, data in self.printed.items():

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import random
 import shutil
 import sys
 import tempfile
@@ -52,6 +53,9 @@ class Tripwires:
             _preceded(environ, "__iter__", lambda _: self._refuse("reads the whole environment")),
             _preceded(threading.Thread, "start", lambda _: self._stop("starts a thread")),  # 3.11 has no event
             _preceded(tempfile.TemporaryDirectory, "__init__", self._note_folder),
+            _preceded(random.Random, "seed", self._note_seed),
+            # Where NumPy gets a seed that it was not given. Its generators cannot be found again, to seed them anew.
+            _preceded(random, "_urandom", lambda _: self._refuse_entropy()),
             _preceded(os, "stat", lambda path, **_: self._look_at("os.stat", (path,))),
         ):
             yield
@@ -100,6 +104,14 @@ class Tripwires:
     def _note_folder(self, folder: Any, suffix: str | None = None, *_: object, **__: object) -> None:
         if suffix in _WANDB_FOLDERS:
             self._record.folders.append((folder, suffix))
+
+    def _note_seed(self, generator: random.Random, a: object = None, *_: object, **__: object) -> None:
+        unseeded = self._record.unseeded
+        unseeded[:] = [each for each in unseeded if each is not generator] + [generator] * (a is None)
+
+    def _refuse_entropy(self) -> None:
+        if hasattr(sys.modules.get("numpy.random"), "default_rng"):  # or it is the global one, which a worker seeds
+            self._stop("takes random numbers from the system, which all workers would then share")
 
     def _read_variable(self, name: str) -> None:
         record = self._record
