@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
@@ -62,7 +63,18 @@ def before_optimizer_steps(action: Callable[[], None]) -> RemovableHandle:
 
     outside_graph = torch.compiler.disable(act)
 
-    def hook(*_: Any) -> None:
-        (outside_graph if torch.compiler.is_compiling() else act)()  # `disable` costs microseconds
+    def hook(optimizer: Optimizer, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if torch.compiler.is_compiling():  # only then, since `disable` costs microseconds
+            return outside_graph()
+        # Lightning runs the whole forward and backward pass as the closure. torch's own optimizers call that first.
+        if (closure := options.get("closure")) is None or not type(optimizer).__module__.startswith("torch.optim."):
+            return act()
+
+        def closure_then_act() -> Any:
+            loss = closure()
+            act()
+            return loss
+
+        return arguments, options | {"closure": closure_then_act}
 
     return register_optimizer_step_pre_hook(hook)
