@@ -43,6 +43,15 @@ class World:
     def pod(self, index):
         return self.pods[self.status.pods[index].name]
 
+    def spare(self):
+        return self.pods[self.status.spares[0].pod]
+
+    def members(self):
+        return [member.pod for member in self.status.current_attempt.members]
+
+    def said(self, reason):
+        return [event.message for event in self.events if event.reason == reason]
+
     def edit(self, **fields):
         self.job = dataclasses.replace(self.job, spec=self.job.spec.model_copy(update=fields))
 

@@ -37,6 +37,7 @@ def fault(world, pod, chance):
             world.restart_operator()
         case 6:
             world.edit(nodes=chance.randint(world.job.spec.min_nodes or 1, 4))
+            world.edit(spares=chance.choice([world.job.spec.spares] * 3 + [1]))
         case 7:
             world.edit(suspend=chance.random() < 0.3)
         case 8:
@@ -61,6 +62,7 @@ class Invariants:
         if status.current_attempt:
             members = [member.pod for member in status.current_attempt.members]
             assert self.members.setdefault(status.attempt, members) == members
+        assert len({record.index for record in status.pods}) == len(status.pods)
         # Only a pod that was given up for lost, and is being deleted, can still be at an old attempt.
         live = {pod.state.attempt for pod in world.pods.values() if pod.works and not pod.node.deleted}
         assert live <= {status.attempt}
@@ -77,6 +79,7 @@ def test_one_live_attempt_rising_numbers_final_phases_and_an_end_once_faults_sto
             if chance.random() < 0.5
             else {"scheduling": {"queue": chance.choice(["", "q"])}}
         )
+        elastic |= {"spares": chance.choice([0, 0, 1, 2])}
         policy = {"maxRestarts": chance.choice([1, 100])}
         world = World(library=chance.random() < 0.7, nodes=chance.randint(2, 3), failurePolicy=policy, **elastic)
         invariants = Invariants(world)

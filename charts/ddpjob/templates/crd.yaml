@@ -178,6 +178,13 @@ spec:
                 description: 'The job carries on with this many nodes while others are away. Default: nodes.'
                 minimum: 1
                 maximum: 1024
+              spares:
+                type: integer
+                description: More pods, which wait with torch imported and take a lost node's place at once. Each holds a
+                  node's resources, and counts in quotas and gangs.
+                default: 0
+                minimum: 0
+                maximum: 64
               gpusPerNode:
                 type: integer
                 description: GPUs for each pod. With 0 the job trains on CPUs.
@@ -362,7 +369,8 @@ spec:
                     maxLength: 63
                   gang:
                     type: string
-                    description: 'A gang scheduler, which places minNodes pods together or none: volcano or coscheduling.'
+                    description: 'A gang scheduler, which places minNodes pods and the spares together or none: volcano or
+                      coscheduling.'
                     default: ''
                     enum:
                     - ''
@@ -420,90 +428,90 @@ spec:
               message: 'must stay on the volume: give a relative path without ''..'''
               fieldPath: .checkpoint.initFrom
             - rule: 'has(self.image) ? has(oldSelf.image) && self.image == oldSelf.image : !has(oldSelf.image)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
-                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
+                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .image
               reason: FieldValueForbidden
             - rule: 'has(self.script) ? has(oldSelf.script) && self.script == oldSelf.script : !has(oldSelf.script)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
-                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
+                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .script
               reason: FieldValueForbidden
             - rule: 'has(self.module) ? has(oldSelf.module) && self.module == oldSelf.module : !has(oldSelf.module)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
-                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
+                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .module
               reason: FieldValueForbidden
             - rule: 'has(self.command) ? has(oldSelf.command) && self.command == oldSelf.command : !has(oldSelf.command)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
-                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
+                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .command
               reason: FieldValueForbidden
             - rule: 'has(self.framework) ? has(oldSelf.framework) && self.framework == oldSelf.framework : !has(oldSelf.framework)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
-                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
+                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .framework
               reason: FieldValueForbidden
             - rule: 'has(self.args) ? has(oldSelf.args) && self.args == oldSelf.args : !has(oldSelf.args)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
-                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
+                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .args
               reason: FieldValueForbidden
             - rule: 'has(self.env) ? has(oldSelf.env) && self.env == oldSelf.env : !has(oldSelf.env)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
-                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
+                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .env
               reason: FieldValueForbidden
             - rule: 'has(self.code) ? has(oldSelf.code) && self.code == oldSelf.code : !has(oldSelf.code)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
-                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
+                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .code
               reason: FieldValueForbidden
             - rule: 'has(self.gpusPerNode) ? has(oldSelf.gpusPerNode) && self.gpusPerNode == oldSelf.gpusPerNode : !has(oldSelf.gpusPerNode)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
-                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
+                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .gpusPerNode
               reason: FieldValueForbidden
             - rule: 'has(self.gpuResourceName) ? has(oldSelf.gpuResourceName) && self.gpuResourceName == oldSelf.gpuResourceName
                 : !has(oldSelf.gpuResourceName)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
-                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
+                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .gpuResourceName
               reason: FieldValueForbidden
             - rule: 'has(self.workersPerNode) ? has(oldSelf.workersPerNode) && self.workersPerNode == oldSelf.workersPerNode
                 : !has(oldSelf.workersPerNode)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
-                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
+                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .workersPerNode
               reason: FieldValueForbidden
             - rule: 'has(self.resources) ? has(oldSelf.resources) && self.resources == oldSelf.resources : !has(oldSelf.resources)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
-                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
+                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .resources
               reason: FieldValueForbidden
             - rule: 'has(self.warmStart) ? has(oldSelf.warmStart) && self.warmStart == oldSelf.warmStart : !has(oldSelf.warmStart)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
-                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
+                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .warmStart
               reason: FieldValueForbidden
             - rule: 'has(self.protect) ? has(oldSelf.protect) && self.protect == oldSelf.protect : !has(oldSelf.protect)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
-                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
+                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .protect
               reason: FieldValueForbidden
             - rule: 'has(self.checkpoint) ? has(oldSelf.checkpoint) && self.checkpoint == oldSelf.checkpoint : !has(oldSelf.checkpoint)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
-                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
+                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .checkpoint
               reason: FieldValueForbidden
             - rule: 'has(self.scheduling) ? has(oldSelf.scheduling) && self.scheduling == oldSelf.scheduling : !has(oldSelf.scheduling)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
-                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
+                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .scheduling
               reason: FieldValueForbidden
             - rule: 'has(self.podTemplate) ? has(oldSelf.podTemplate) && self.podTemplate == oldSelf.podTemplate : !has(oldSelf.podTemplate)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, suspend, failurePolicy,
-                activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
+                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .podTemplate
               reason: FieldValueForbidden
           status:
@@ -572,6 +580,27 @@ spec:
               nodes:
                 type: integer
                 description: Nodes in the current attempt.
+              spares:
+                type: array
+                description: The spare pods, and whether each is ready.
+                items:
+                  type: object
+                  required:
+                  - pod
+                  - ready
+                  properties:
+                    pod:
+                      type: string
+                      description: Its pod.
+                    node:
+                      type: string
+                      description: The cluster node of that pod.
+                    ready:
+                      type: boolean
+                      description: It could take a node's place at once.
+                    message:
+                      type: string
+                      description: Why it could not.
               outputPath:
                 type: string
                 description: The job's output folder on the volume.
@@ -787,7 +816,7 @@ spec:
                       has it.
               pods:
                 type: array
-                description: 'The operator''s own: the pod for each index.'
+                description: 'The operator''s own: the pod for each node in rank order, and then the spares.'
                 items:
                   type: object
                   required:
@@ -811,6 +840,16 @@ spec:
                     failedStarts:
                       type: integer
                       description: How many of its predecessors in a row ended before they trained.
+                    spare:
+                      type: boolean
+                      description: It waits to take a node's place.
+                    index:
+                      type: integer
+                      description: 'The number in its name and its label, which it keeps when it changes places. Default:
+                        its place in the list.'
+                    dropped:
+                      type: string
+                      description: Why it is being deleted. Kueue takes a successor only once it has ended.
               podsNamed:
                 type: integer
                 description: 'The operator''s own: how many pod names the job has used.'

@@ -21,6 +21,7 @@ class JobOptions(TypedDict, total=False):
     name: str | None
     nodes: int | None
     min_nodes: int | None
+    spares: int | None
     workers_per_node: int | None
     gpus_per_node: int | None
     image: str | None
@@ -44,6 +45,7 @@ class JobOptions(TypedDict, total=False):
 _FIELDS = {
     "nodes": ("nodes",),
     "min_nodes": ("minNodes",),
+    "spares": ("spares",),
     "workers_per_node": ("workersPerNode",),
     "gpus_per_node": ("gpusPerNode",),
     "image": ("image",),

@@ -23,6 +23,7 @@ class RetryOptions(TypedDict, total=False):
 
     nodes: int | None
     min_nodes: int | None
+    spares: int | None
     workers_per_node: int | None
     gpus_per_node: int | None
     image: str | None

@@ -29,7 +29,8 @@ def pod_fields(job: Job, status: JobStatus) -> Object:
 def pod_group(job: Job, namespace: str, metadata: Object) -> tuple[str, Object]:
     """The folder of the gang scheduler's PodGroups, and this job's."""
     version = _POD_GROUP_VERSIONS[job.spec.scheduling.gang]
-    body = {"metadata": {"name": _pod_group_name(job), **metadata}, "spec": {"minMember": job.spec.fewest_nodes}}
+    fewest = job.spec.fewest_nodes + job.spec.spares
+    body = {"metadata": {"name": _pod_group_name(job), **metadata}, "spec": {"minMember": fewest}}
     return f"/apis/{version}/namespaces/{namespace}/podgroups", {"apiVersion": version, "kind": "PodGroup", **body}
 
 

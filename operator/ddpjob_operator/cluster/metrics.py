@@ -21,6 +21,8 @@ _REASONS = (*FAULTS, "Resizing", "Suspending", "PodLeaving")
 _JOB_SERIES: dict[str, tuple[str, ...]] = {
     "ddpjob_job_phase": ("1 for the job's phase, and 0 for the others.", "phase"),
     "ddpjob_job_queued": ("1 while the job waits in a queue.",),
+    "ddpjob_spares": ("The job's spare pods, ready or not.",),
+    "ddpjob_spares_ready": ("Those that could take a node's place at once.",),
     "ddpjob_restarts_total": ("Attempts that followed another, by why that one ended.", "reason"),
     "ddpjob_recovery_seconds": ("How long the last recovery took.",),
     "ddpjob_goodput_ratio": ("The share of the job's time that went into useful steps.",),
@@ -73,6 +75,9 @@ def _samples_of(job: Object) -> Iterator[_Sample]:
     for phase in _PHASES:
         yield "ddpjob_job_phase", status.get("phase", "Pending") == phase, [phase]
     yield "ddpjob_job_queued", status.get("reason") == "Queued", []
+    if spares := status.get("spares"):
+        yield "ddpjob_spares", len(spares), []
+        yield "ddpjob_spares_ready", sum(spare["ready"] for spare in spares), []
     for reason, count in (dict.fromkeys(_REASONS, 0) | status.get("restartsByReason", {})).items():
         yield "ddpjob_restarts_total", count, [reason]
     if "lastRecoverySeconds" in status:

@@ -35,8 +35,9 @@ class Provisioner:
                 or await self._form_gang(namespace, job)
             ):
                 return obstacle
-            # One first: if that is refused, so would all the others be.
-            for wave in (wanted[:1], wanted[1:]):
+            # One first: if that is refused, so would all the others be. Spares last, so that they get what is left.
+            nodes = max(1, sum(not (record.spare or record.seen) for record in decision.status.pods))
+            for wave in (wanted[:1], wanted[1:nodes], wanted[nodes:]):
                 await asyncio.gather(*(self._create_pod(namespace, pod) for pod in wave))
         except BadTemplate as error:
             return Cause("InvalidPod", f"{error}. Delete the job, and apply it again with that mended")
@@ -67,9 +68,10 @@ class Provisioner:
         if claim is None:
             return Cause("ClaimNotFound", f"the claim {name!r} under checkpoint.claimName does not exist")
         modes = claim["spec"]["accessModes"]
-        if job.spec.nodes > 1 and "ReadWriteMany" not in modes:
-            problem = f"the claim {name!r} is {', '.join(modes)}, and {job.spec.nodes} nodes must write to it"
-            return Cause("VolumeNotShareable", f"{problem}. Use a ReadWriteMany claim, or one node")
+        if job.spec.pods > 1 and "ReadWriteMany" not in modes:
+            problem = f"the claim {name!r} is {', '.join(modes)}, and {job.spec.pods} nodes must write to it"
+            fewer = "one node and no spares" if job.spec.spares else "one node"
+            return Cause("VolumeNotShareable", f"{problem}. Use a ReadWriteMany claim, or {fewer}")
         return None
 
     async def _copy_code(self, namespace: str, job: Job) -> Cause | None:

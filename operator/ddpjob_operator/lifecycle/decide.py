@@ -14,6 +14,7 @@ from ddpjob_operator.lifecycle import (
     protection,
     reporting,
     roster,
+    spares,
     storage_waits,
     stragglers,
     timers,
@@ -47,6 +48,7 @@ def decide(
     situation = Situation(job, JobStatus.model_validate(status.model_dump()), nodes, time)
     if not status.is_final:
         _advance(situation, obstacle)
+        spares.note(situation)
         timers.keep(situation)
         reporting.note_conditions(situation)
     situation.status.observed_generation = job.generation
@@ -66,6 +68,7 @@ def _advance(situation: Situation, obstacle: Cause | None) -> None:
     given = situation.spec.checkpoint.output_uri or situation.spec.checkpoint.path
     status.output_path = status.output_path or given or f"{situation.job.name}-{situation.job.uid[:8]}"
     roster.note_arrivals(situation)
+    spares.promote(situation)
     protection.note_level(situation)
     protection.note_stall(situation)
     reporting.note_progress(situation)
@@ -115,7 +118,8 @@ def _between_attempts(situation: Situation) -> None:
         return
     if status.phase == "Suspended":
         situation.enter("Pending", "Resuming", "the job is no longer suspended")
-    for node in (situation.nodes.get(record.name) for record in status.pods):
+    spares.promote(situation)  # for a pod that was replaced as its attempt closed
+    for node in (situation.nodes.get(record.name) for record in situation.seats):
         if node is not None and node.agent is not None and (problem := node.agent.setup_problem):
             status.last_failure = FailureRecord(
                 reason="SetupFailed",

@@ -148,7 +148,7 @@ def _is_settled(situation: Situation, member: Member) -> bool:
 
 
 def _stays(situation: Situation, member: Member) -> bool:
-    listed = any(record.name == member.pod for record in situation.status.pods[: situation.spec.nodes])
+    listed = any(record.name == member.pod for record in situation.seats)
     all_go = situation.spec.suspend or timers.is_past_deadline(situation) or roster.needs_new_group(situation)
     return listed and member.loss is None and not member.gone and not all_go
 

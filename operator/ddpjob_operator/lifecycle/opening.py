@@ -38,7 +38,7 @@ def try_open(situation: Situation) -> None:
 
 
 def should_resize(situation: Situation) -> bool:
-    listed = {record.name for record in situation.status.pods[: situation.spec.nodes]}
+    listed = {record.name for record in situation.seats}
     if any(member.finished for member in situation.members):  # the job is as good as done
         return False
     if roster.needs_new_group(situation) or any(member.pod not in listed for member in situation.members):
@@ -48,11 +48,7 @@ def should_resize(situation: Situation) -> bool:
 
 
 def _ready_pods(situation: Situation) -> list[PodRecord]:
-    return [
-        record
-        for record in situation.status.pods[: situation.spec.nodes]
-        if roster.is_ready(situation.nodes.get(record.name))
-    ]
+    return [record for record in situation.seats if roster.can_train(situation, record)]
 
 
 def _is_enough(situation: Situation, ready: list[PodRecord], waits_for_more: bool) -> bool:

@@ -84,7 +84,7 @@ def attempt_in_words(situation: Situation) -> str:
 
 def explain_wait(situation: Situation, obstacle: Cause | None) -> None:
     status = situation.status
-    nodes = [situation.nodes.get(record.name) for record in status.pods]
+    nodes = [situation.nodes.get(record.name) for record in situation.seats]
     ready = sum(map(roster.is_ready, nodes))
     stuck = [
         Cause(node.cause.reason, f"{node.name}: {node.cause.message}")
@@ -102,7 +102,7 @@ def explain_wait(situation: Situation, obstacle: Cause | None) -> None:
         situation.enter(phase, cause.reason, cause.message)
     elif ready >= situation.spec.fewest_nodes and status.last_failure and status.recovery.not_before:
         situation.enter(phase, "BackOff", f"waiting a moment, after faults in a row: {status.last_failure.summary}")
-    elif not any(record.failed_starts and not record.ready_since for record in status.pods):
+    elif not any(record.failed_starts and not record.ready_since for record in situation.seats):
         # Otherwise the reason for the failed start stays up, while the next pod tries.
         file = situation.spec.code and situation.spec.code.requirements
         installing = f", and pip installs {file}" if file and any(node and node.agent for node in nodes) else ""

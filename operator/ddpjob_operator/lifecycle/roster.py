@@ -1,6 +1,7 @@
 """Which pods a job should have. A pod that is lost gets a successor under a new name."""
 
 import hashlib
+import itertools
 from datetime import timedelta
 
 from ddpjob_operator.lifecycle.restarts import back_off, blame_machine
@@ -29,6 +30,10 @@ def is_ready(node: Node | None) -> bool:
     return agent is not None and agent.ready and not agent.leaving and loss_of(node, True) is None
 
 
+def can_train(situation: Situation, record: PodRecord) -> bool:
+    return is_ready(situation.nodes.get(record.name)) and record.dropped is None
+
+
 def note_arrivals(situation: Situation) -> None:
     for record in situation.status.pods:
         node = situation.nodes.get(record.name)
@@ -37,13 +42,18 @@ def note_arrivals(situation: Situation) -> None:
             record.ready_since = situation.time
 
 
+def index_of(situation: Situation, record: PodRecord) -> int:
+    return situation.status.pods.index(record) if record.index is None else record.index
+
+
 def needs_new_group(situation: Situation) -> bool:
     """Kueue fixes a group's size, and takes no replacement for a pod that seems to be running still."""
-    if not situation.spec.scheduling.queue or not situation.status.pods:
+    pods, spec = situation.status.pods, situation.spec
+    if not spec.scheduling.queue or not pods:
         return False
-    nodes = [(record, situation.nodes.get(record.name)) for record in situation.status.pods]
+    nodes = [(record, situation.nodes.get(record.name)) for record in pods if not record.spare]
     silent = any(node and not node.ended and record.ready_since and is_silent(node) for record, node in nodes)
-    return silent or len(situation.status.pods) != situation.spec.nodes
+    return silent or (len(nodes), len(pods)) != (spec.nodes, spec.pods)
 
 
 def disband(situation: Situation) -> None:
@@ -54,54 +64,54 @@ def fill(situation: Situation) -> None:
     status, queue = situation.status, situation.spec.scheduling.queue
     if situation.spec.suspend or needs_new_group(situation):
         return
-    del status.pods[situation.spec.nodes :]
-    for index, record in enumerate(status.pods):
+    _resize(situation)
+    for record in list(status.pods):
         node = situation.nodes.get(record.name)
         was_heard = record.ready_since is not None or (node is not None and node.agent is not None)
         loss = loss_of(node, was_heard) if record.seen else None
-        if loss is None or (queue and node is not None and node.machine is not None and not node.ended):
+        if loss is None:
+            continue
+        if queue and node is not None and node.machine is not None and not node.ended:
+            if record.spare:  # the job goes on in its group, and can wait for this pod's end
+                record.dropped = record.dropped or loss.message
             continue
         failed_start = record.ready_since is None and node is not None and node.ended and not node.deleted
         if failed_start and situation.time < record.since + timedelta(seconds=back_off(record.failed_starts + 2)):
             continue
         if loss.reason == "NodeLost" and node is not None:
             blame_machine(status.recovery, node.machine, faults=2)
-        status.pods[index] = _new_record(situation, index, record.failed_starts + 1 if failed_start else 0)
-        situation.events.append(Event("ReplacingPod", f"replacing {record.name}: {loss.message}", warning=True))
-    status.pods += [_new_record(situation, index, 0) for index in range(len(status.pods), situation.spec.nodes)]
+        successor = _replace(situation, record, record.dropped or loss.message)
+        successor.failed_starts = record.failed_starts + 1 if failed_start else 0
     if queue and status.pod_group is None:
         status.pod_group = status.pods[0].name
 
 
 def move_away(situation: Situation, failure: FailureRecord) -> None:
     """From faulty hardware, where a restart in place would fail again. Kueue replaces only a pod that has ended."""
-    for index, record in enumerate(situation.status.pods):
+    for record in list(situation.status.pods):
         if record.name == failure.pod and not situation.spec.scheduling.queue:
             blame_machine(situation.status.recovery, failure.node, faults=2)
-            situation.status.pods[index] = _new_record(situation, index, 0)
-            situation.events.append(Event("ReplacingPod", f"replacing {record.name}: its GPU is faulty", warning=True))
+            _replace(situation, record, "its GPU is faulty")
 
 
 def replace_stuck(situation: Situation, pod: str, why: str) -> None:
     """A pod that still answers, but is of no more use. Under Kueue that takes a new group."""
-    for index, record in enumerate(situation.status.pods):
+    for record in list(situation.status.pods):
         if record.name == pod:
             blame_machine(situation.status.recovery, situation.nodes[pod].machine, faults=2)
-            situation.events.append(Event("ReplacingPod", f"replacing {pod}: {why}", warning=True))
+            _replace(situation, record, why)
             if situation.spec.scheduling.queue:
                 disband(situation)
-            else:
-                situation.status.pods[index] = _new_record(situation, index, 0)
 
 
 def to_create(situation: Situation) -> dict[int, str]:
     if situation.status.is_final or situation.spec.suspend:
         return {}
-    return {index: record.name for index, record in enumerate(situation.status.pods) if not record.seen}
+    return {index_of(situation, record): record.name for record in situation.status.pods if not record.seen}
 
 
 def to_delete(situation: Situation) -> list[str]:
-    wanted = {record.name for record in situation.status.pods} | {
+    wanted = {record.name for record in situation.status.pods if record.dropped is None} | {
         member.pod for member in situation.members if not member.gone
     }
 
@@ -115,9 +125,30 @@ def to_delete(situation: Situation) -> list[str]:
     return [node.name for node in situation.nodes.values() if not node.deleted and not stays(node)]
 
 
-def _new_record(situation: Situation, index: int, failed_starts: int) -> PodRecord:
+def _resize(situation: Situation) -> None:
+    """A node that is no longer needed goes, and does not become a spare: it would bring back stale snapshots."""
+    seats, spares = situation.seats, situation.spares
+    if len(seats) + len(spares) == len(situation.status.pods) == situation.spec.pods:
+        return
+    for record in seats + spares:
+        record.index = index_of(situation, record)
+    taken = {record.index for record in seats + spares}
+    free = (index for index in itertools.count() if index not in taken)
+    seats += [_new_record(situation, next(free), None) for _ in range(len(seats), situation.spec.nodes)]
+    spares += [_new_record(situation, next(free), True) for _ in range(len(spares), situation.spec.spares)]
+    situation.status.pods = seats + spares
+
+
+def _replace(situation: Situation, record: PodRecord, why: str) -> PodRecord:
+    pods, successor = situation.status.pods, _new_record(situation, index_of(situation, record), record.spare)
+    pods[pods.index(record)] = successor
+    situation.events.append(Event("ReplacingPod", f"replacing {record.name}: {why}", warning=True))
+    return successor
+
+
+def _new_record(situation: Situation, index: int, spare: bool | None) -> PodRecord:
     situation.status.pods_named += 1
     # The count keeps names apart within a job, and the uid between two jobs of one name.
     suffix = f"{hashlib.sha256(situation.job.uid.encode()).hexdigest()[:5]}{situation.status.pods_named:x}"
     stem = situation.job.name.replace(".", "-")[:44].rstrip("-")
-    return PodRecord(name=f"{stem}-{index}-{suffix}", since=situation.time, failed_starts=failed_starts)
+    return PodRecord(name=f"{stem}-{index}-{suffix}", since=situation.time, spare=spare, index=index)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ddpjob.wire.protocol import AgentState
 from ddpjob_operator.spec.job import JobSpec
-from ddpjob_operator.spec.status import JobStatus, Member, Phase
+from ddpjob_operator.spec.status import JobStatus, Member, Phase, PodRecord
 
 # Several missed heartbeats, and well before Kubernetes marks a node NotReady.
 SILENCE_SECONDS = 15.0
@@ -68,6 +68,15 @@ class Situation:
     def members(self) -> list[Member]:
         return self.status.current_attempt.members if self.status.current_attempt else []
 
+    @property
+    def seats(self) -> list[PodRecord]:
+        """The pods that are meant to train, in rank order."""
+        return [record for record in self.status.pods if not record.spare][: self.spec.nodes]
+
+    @property
+    def spares(self) -> list[PodRecord]:
+        return [record for record in self.status.pods if record.spare][: self.spec.spares]
+
     def seconds_since(self, moment: datetime) -> float:
         return (self.time - moment).total_seconds()
 
@@ -81,10 +90,10 @@ class Situation:
         return [report for member in self.members if (report := self.report_of(member))]
 
     def agents_at_work(self) -> list[AgentState]:
-        """Of the attempt's members that have not finished. Between attempts, of the job's pods."""
+        """Of the attempt's members that have not finished. Between attempts, of its pods but the spares."""
         names = [member.pod for member in self.members if not (member.gone or member.finished)]
         if self.status.current_attempt is None:
-            names = [record.name for record in self.status.pods]
+            names = [record.name for record in self.status.pods if not record.spare]
         nodes = [node for name in names if (node := self.nodes.get(name))]
         heard = [node for node in nodes if not node.ended and node.silent_seconds <= SILENCE_SECONDS]
         return [node.agent for node in heard if node.agent]

@@ -4,7 +4,7 @@ from ddpjob_operator.lifecycle.situation import Situation
 
 
 def is_queued(situation: Situation) -> bool:
-    nodes = [node for record in situation.status.pods if (node := situation.nodes.get(record.name))]
+    nodes = [node for record in situation.seats if (node := situation.nodes.get(record.name))]
     # Once a gang is partly placed, its pods hold resources, and the wait is the job's own again.
     awaits_gang = bool(situation.spec.scheduling.gang and nodes) and all(node.machine is None for node in nodes)
     return situation.status.current_attempt is None and (awaits_gang or any(node.gated for node in nodes))

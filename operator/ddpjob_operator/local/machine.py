@@ -49,8 +49,9 @@ def check(spec: JobSpec, folder: Path) -> None:
     for program in (spec.command or [])[:1]:
         if shutil.which(folder / program if "/" in program else program, path=search_path) is None:
             raise Error(f"the command {program!r} was not found, or is not executable. Check its name and PATH")
-    wanted = spec.nodes * spec.gpus_per_node
+    wanted = spec.pods * spec.gpus_per_node
     if wanted and wanted > (found := len(visible_gpus())):
-        raise Error(f"the job needs {wanted} GPU(s), and this machine has {found}. Lower --gpus-per-node or --nodes")
+        sizes = "--gpus-per-node, --nodes or --spares" if spec.spares else "--gpus-per-node or --nodes"
+        raise Error(f"the job needs {wanted} GPU(s), and this machine has {found}. Lower {sizes}")
     if (source := spec.checkpoint.init_from) is not None and not (is_uri(source) or (folder / source).exists()):
         raise Error(f"checkpoint.initFrom is {source!r}, which is not in {folder}. Check the path")

@@ -23,6 +23,7 @@ TRAINER = "trainer"
 
 MAX_WORKERS = 256
 MAX_NODES = 1024
+MAX_SPARES = 64
 MAX_NAME_LENGTH = 63
 # The status keeps the time of each.
 MAX_RESTARTS_IN_WINDOW = 100
@@ -144,7 +145,7 @@ class Scheduling(Section):
     queue: Annotated[str, Field(max_length=63, pattern=r"^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$")] = ""
     """A Kueue LocalQueue, which admits all the job's pods together. The job cannot be elastic."""
     gang: Literal["", "volcano", "coscheduling"] = ""
-    """A gang scheduler, which places minNodes pods together or none: volcano or coscheduling."""
+    """A gang scheduler, which places minNodes pods and the spares together or none: volcano or coscheduling."""
 
 
 class JobSpec(Section):
@@ -171,6 +172,9 @@ class JobSpec(Section):
     """How many pods train together. kubectl scale changes it."""
     min_nodes: NodeCount | None = None
     """The job carries on with this many nodes while others are away. Default: nodes."""
+    spares: Annotated[int, Field(ge=0, le=MAX_SPARES)] = 0
+    """More pods, which wait with torch imported and take a lost node's place at once. Each holds a node's resources,
+    and counts in quotas and gangs."""
     gpus_per_node: Annotated[int, Field(ge=0, le=MAX_WORKERS)] = 0
     """GPUs for each pod. With 0 the job trains on CPUs."""
     gpu_resource_name: Text = "nvidia.com/gpu"
@@ -220,9 +224,21 @@ class JobSpec(Section):
     def fewest_nodes(self) -> int:
         return self.min_nodes or self.nodes
 
+    @property
+    def pods(self) -> int:
+        return self.nodes + self.spares
+
 
 # All other fields are fixed once the job exists, so that a replaced pod runs what its peers run.
-MUTABLE_FIELDS = ("nodes", "minNodes", "suspend", "failurePolicy", "activeDeadlineSeconds", "ttlSecondsAfterFinished")
+MUTABLE_FIELDS = (
+    "nodes",
+    "minNodes",
+    "spares",
+    "suspend",
+    "failurePolicy",
+    "activeDeadlineSeconds",
+    "ttlSecondsAfterFinished",
+)
 
 
 @dataclass(frozen=True)

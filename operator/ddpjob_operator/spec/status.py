@@ -113,6 +113,17 @@ class Straggler(Record):
     """Its own time for a step, over that of the median rank."""
 
 
+class Spare(Record):
+    pod: str
+    """Its pod."""
+    node: str | None = None
+    """The cluster node of that pod."""
+    ready: bool
+    """It could take a node's place at once."""
+    message: str | None = None
+    """Why it could not."""
+
+
 class AttemptSummary(Record):
     attempt: int
     """Its number."""
@@ -144,6 +155,12 @@ class PodRecord(Record):
     """When its agent could first have started workers."""
     failed_starts: int = 0
     """How many of its predecessors in a row ended before they trained."""
+    spare: bool | None = None
+    """It waits to take a node's place."""
+    index: int | None = None
+    """The number in its name and its label, which it keeps when it changes places. Default: its place in the list."""
+    dropped: str | None = None
+    """Why it is being deleted. Kueue takes a successor only once it has ended."""
 
 
 class Member(Record):
@@ -262,6 +279,8 @@ class JobStatus(Record):
     """Restarts that count toward maxRestarts, also those that have left restartWindowSeconds."""
     nodes: int = 0
     """Nodes in the current attempt."""
+    spares: list[Spare] | None = None
+    """The spare pods, and whether each is ready."""
     output_path: str = ""
     """The job's output folder on the volume."""
     start_time: datetime | None = None
@@ -296,7 +315,7 @@ class JobStatus(Record):
     images: Images | None = None
     """The images that the job started with."""
     pods: list[PodRecord] = []
-    """The operator's own: the pod for each index."""
+    """The operator's own: the pod for each node in rank order, and then the spares."""
     pods_named: int = 0
     """The operator's own: how many pod names the job has used."""
     pod_group: str | None = None

@@ -86,6 +86,9 @@ def _facts(job: Job) -> Iterator[tuple[str, str]]:
     yield "Runs", textwrap.shorten(shlex.join(["-m"] * (spec.entry == "module") + spec.program), 200)
     elastic = f", or down to {spec.fewest_nodes} node(s)" if spec.fewest_nodes < spec.nodes else ""
     yield "Size", f"{summary.size(spec)}{elastic}"
+    for spare in status.spares or ():
+        where = f"{spare.pod} on {spare.node}" if spare.node else spare.pod
+        yield "Spare", f"{where} is ready" if spare.ready else f"{where} is not ready: {spare.message}"
     if status.protection is not None:
         yield "Protection", f"{status.protection}: {status.protection_reason}"
     if (progress := status.progress) is not None:

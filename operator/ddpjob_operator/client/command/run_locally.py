@@ -49,7 +49,7 @@ def run(request: Request) -> int:
         name, spec = _job_of(request)
         machine.check(spec, Path.cwd())
         first_port = METRICS_PORT if request.metrics_port is None else request.metrics_port
-        ports = claims.metrics_ports(request.metrics_host, first_port, spec.nodes, request.metrics_port is not None)
+        ports = claims.metrics_ports(request.metrics_host, first_port, spec.pods, request.metrics_port is not None)
         chosen = request.output_dir or spec.checkpoint.output_uri or spec.checkpoint.path
         output = claims.Output.at(chosen or claims.new_output(Path("ddpjob-runs"), name))
         with claims.claim_output(output):
@@ -87,10 +87,10 @@ def _job_of(request: Request) -> tuple[str, JobSpec]:
     )
     spec = parse_spec(raw)
     if "gpusPerNode" not in raw and (gpus := len(machine.visible_gpus())):
-        if gpus >= spec.nodes * spec.workers:
+        if gpus >= spec.pods * spec.workers:
             spec = parse_spec({**raw, "gpusPerNode": spec.workers})
         else:
-            say(f"training on CPUs: this machine has {gpus} GPU(s), for {spec.nodes * spec.workers} workers")
+            say(f"training on CPUs: this machine has {gpus} GPU(s), for {spec.pods * spec.workers} workers")
     return name_from(stem_of(raw)), spec
 
 

@@ -18,6 +18,7 @@ _protect_option = click.option(
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("-m", "--module", "is_module", is_flag=True, help="TARGET is a module, as with python -m.")
 @click.option("--nodes", type=int, help="Agents to start, each in the part of a pod.  [default: 1]")
+@click.option("--spares", type=int, help="More agents, which wait to take a lost node's place.  [default: 0]")
 @click.option("--workers-per-node", type=int, help="Training processes on each node.  [default: its GPUs, or 1]")
 @click.option("--gpus-per-node", type=int, help="[default: one for each worker if the machine has that many, or 0]")
 @_protect_option
@@ -49,6 +50,7 @@ _protect_option = click.option(
 def run(
     is_module: bool,
     nodes: int | None,
+    spares: int | None,
     workers_per_node: int | None,
     gpus_per_node: int | None,
     protect: str | None,
@@ -75,6 +77,7 @@ def run(
 
     fields: dict[tuple[str, ...], int | str | None] = {
         ("nodes",): nodes,
+        ("spares",): spares,
         ("workersPerNode",): workers_per_node,
         ("gpusPerNode",): gpus_per_node,
         ("protect",): protect,
@@ -118,6 +121,7 @@ def variables_of(context: click.Context, option: click.Parameter, given: tuple[s
 @click.option("--name", help="[default: the script's name and a random suffix]")
 @click.option("--nodes", type=int, help="Pods that train together.  [default: 1]")
 @click.option("--min-nodes", type=int, help="Carry on with this many while others are away.  [default: all]")
+@click.option("--spares", type=int, help="More pods, which wait to take a lost node's place.  [default: 0]")
 @click.option("--gpus-per-node", type=int, help="[default: 0]")
 @click.option("--workers-per-node", type=int, help="[default: the node's GPUs, or 1]")
 @click.option("--image", help="Any image with Python and torch.  [default: the chart's trainer image]")

@@ -12,7 +12,8 @@ def colour(status: JobStatus) -> str:
 
 def size(spec: JobSpec) -> str:
     devices = f"{spec.gpus_per_node} GPU(s) each" if spec.gpus_per_node else "CPUs"
-    return f"{spec.nodes} node(s) x {spec.workers} worker(s) on {devices}"
+    spares = f", and {spec.spares} spare(s)" if spec.spares else ""
+    return f"{spec.nodes} node(s) x {spec.workers} worker(s) on {devices}{spares}"
 
 
 def steps(progress: ProgressRecord) -> str:

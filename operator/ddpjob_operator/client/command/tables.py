@@ -42,7 +42,7 @@ def print_jobs(jobs: list[Job], with_namespace: bool, is_wide: bool) -> None:
             "REASON": status.reason,
         }
         if is_wide:
-            row["GPUS"] = job.spec.nodes * job.spec.gpus_per_node
+            row["GPUS"] = job.spec.pods * job.spec.gpus_per_node
             row["GOODPUT"] = f"{status.goodput.ratio:.0%}" if status.goodput else "-"
             row["PROTECTION"] = status.protection or "-"
             row["MESSAGE"] = " ".join(status.message.split())
