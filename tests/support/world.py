@@ -16,6 +16,8 @@ class Pod:
         self.node = Node(name, machine=f"machine-{index}")
         self.state = None
         self.cut_off = False
+        # Its agent is dead, and Kubernetes has not said so yet.
+        self.is_dead = False
         self.ignores_kills = False
         # What the operator has heard, and when.
         self.heard, self.heard_at = None, now
@@ -28,7 +30,8 @@ class Pod:
 
     @property
     def works(self):
-        return self.state is not None and self.state.busy and self.state.outcome is None and not self.node.ended
+        is_alive = not (self.node.ended or self.is_dead)
+        return self.state is not None and self.state.busy and self.state.outcome is None and is_alive
 
 
 class World:
@@ -58,7 +61,10 @@ class World:
     def reconcile(self, write_fails=False):
         nodes = {
             name: dataclasses.replace(
-                pod.node, agent=pod.heard, silent_seconds=(self.now - pod.heard_at).total_seconds()
+                pod.node,
+                agent=pod.heard,
+                silent_seconds=(self.now - pod.heard_at).total_seconds(),
+                hung_up=pod.is_dead or pod.cut_off,
             )
             for name, pod in self.pods.items()
         }
@@ -84,7 +90,7 @@ class World:
 
     def sync(self, pod):
         """One call of the pod's agent, and what it then does."""
-        if pod.cut_off or pod.name not in self.pods:
+        if pod.cut_off or pod.is_dead or pod.name not in self.pods:
             return
         if pod.node.deleted and (
             pod.state is None or pod.node.ended or (pod.heard and pod.heard.leaving and not pod.heard.busy)

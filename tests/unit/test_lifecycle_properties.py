@@ -24,7 +24,7 @@ def happen(world, chance):
 
 
 def fault(world, pod, chance):
-    match chance.randrange(11):
+    match chance.randrange(13):
         case 0 | 1 if pod.works:
             world.crash(pod, collateral=chance.random() < 0.5)
         case 2:
@@ -47,6 +47,8 @@ def fault(world, pod, chance):
             pod.set(outcome="succeeded")
         case 10:
             del world.pods[pod.name]
+        case 11 | 12 if pod.works:  # true or not
+            pod.set(**{chance.choice(["closed", "unanswered"]): tuple(chance.sample(range(4), 2))})
 
 
 class Invariants:
@@ -64,8 +66,10 @@ class Invariants:
             assert self.members.setdefault(status.attempt, members) == members
         assert len({record.index for record in status.pods}) == len(status.pods)
         # Only a pod that was given up for lost, and is being deleted, can still be at an old attempt.
-        live = {pod.state.attempt for pod in world.pods.values() if pod.works and not pod.node.deleted}
-        assert live <= {status.attempt}
+        # Or one whose end is awaited, since it has closed its connections.
+        awaited = status.recovery.unexplained and status.recovery.unexplained.pod
+        live = [pod for pod in world.pods.values() if pod.works and not pod.node.deleted and pod.name != awaited]
+        assert {pod.state.attempt for pod in live} <= {status.attempt}
         self.last = status
 
 

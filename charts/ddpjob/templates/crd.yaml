@@ -901,9 +901,18 @@ spec:
                         port:
                           type: integer
                           description: Where its worker listens, in a tensorflow job.
+                        echoPort:
+                          type: integer
+                          description: Where its agent answers its neighbours' pings.
                         node:
                           type: string
                           description: The cluster node that it runs on.
+                        missed:
+                          type: string
+                          description: How both the operator and another member have lost it.
+                          enum:
+                          - closed
+                          - unanswered
                         finished:
                           type: boolean
                           description: All its workers have succeeded.
@@ -1102,6 +1111,40 @@ spec:
                       times:
                         type: integer
                         description: How often it has come, with no other exception in between.
+                  unexplained:
+                    type: object
+                    description: The loss of a pod whose end Kubernetes has not reported yet.
+                    required: *id001
+                    properties:
+                      reason:
+                        type: string
+                        description: WorkerCrashed, OOMKilled, CUDAOutOfMemory, NCCLError, ECCError, Hung, Preempted, PodLost,
+                          NodeLost, DiskLimitExceeded or SetupFailed.
+                      summary:
+                        type: string
+                        description: What happened, in one line.
+                      message:
+                        type: string
+                        description: The end of the traceback, or what else is known.
+                      attempt:
+                        type: integer
+                        description: The attempt that it ended.
+                      time:
+                        type: string
+                        format: date-time
+                        description: When that attempt ended.
+                      rank:
+                        type: integer
+                        description: The rank that failed first.
+                      pod:
+                        type: string
+                        description: Its pod.
+                      node:
+                        type: string
+                        description: The cluster node of that pod.
+                      exitCode:
+                        type: integer
+                        description: The process's exit code. A signal counts as 128 plus its number.
                   notBefore:
                     type: string
                     format: date-time

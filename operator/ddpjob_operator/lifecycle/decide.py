@@ -10,6 +10,7 @@ from ddpjob_operator.lifecycle import (
     ending,
     goodput,
     history,
+    late_causes,
     opening,
     protection,
     reporting,
@@ -18,6 +19,7 @@ from ddpjob_operator.lifecycle import (
     storage_waits,
     stragglers,
     timers,
+    witnesses,
 )
 from ddpjob_operator.lifecycle.situation import Cause, Event, Job, Node, Situation
 from ddpjob_operator.spec.status import FailureRecord, JobStatus
@@ -67,6 +69,10 @@ def _advance(situation: Situation, obstacle: Cause | None) -> None:
     status = situation.status
     given = situation.spec.checkpoint.output_uri or situation.spec.checkpoint.path
     status.output_path = status.output_path or given or f"{situation.job.name}-{situation.job.uid[:8]}"
+    late_causes.note(situation)
+    if status.is_final:
+        return
+    witnesses.hear(situation)
     roster.note_arrivals(situation)
     spares.promote(situation)
     protection.note_level(situation)

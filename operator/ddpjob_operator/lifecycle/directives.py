@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal
 
-from ddpjob.wire.protocol import STOPPED_EXIT_CODE, Assignment, Directive
+from ddpjob.wire.protocol import STOPPED_EXIT_CODE, Assignment, Directive, Neighbour
 from ddpjob_operator.lifecycle import history, roster
 from ddpjob_operator.lifecycle.situation import Situation
 from ddpjob_operator.spec.status import AttemptRecord
@@ -21,7 +21,8 @@ def for_all(situation: Situation) -> dict[str, Directive]:
         first = _first_assignment(situation, attempt)
         for rank, member in enumerate(attempt.members):
             if not member.gone:
-                directives[member.pod] = _for_member(situation, attempt, dataclasses.replace(first, node_rank=rank))
+                assignment = dataclasses.replace(first, node_rank=rank, neighbours=_neighbours(attempt, rank))
+                directives[member.pod] = _for_member(situation, attempt, assignment)
     return directives
 
 
@@ -48,6 +49,13 @@ def _first_assignment(situation: Situation, attempt: AttemptRecord) -> Assignmen
         recent_faults=faults,
         recent_seconds=seconds,
     )
+
+
+def _neighbours(attempt: AttemptRecord, rank: int) -> tuple[Neighbour, ...]:
+    """In a ring, so that each node has two witnesses however large the job is."""
+    members = attempt.members
+    ranks = sorted({(rank - 1) % len(members), (rank + 1) % len(members)} - {rank})
+    return tuple(Neighbour(each, members[each].address, port) for each in ranks if (port := members[each].echo_port))
 
 
 def _for_member(situation: Situation, attempt: AttemptRecord, assignment: Assignment) -> Directive:

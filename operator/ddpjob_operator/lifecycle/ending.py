@@ -1,7 +1,17 @@
 """How an attempt ends. Any fault ends it for everyone, and it is closed only when no worker of it can be running."""
 
 from ddpjob.wire.protocol import BLAME_SECONDS
-from ddpjob_operator.lifecycle import blame, history, opening, protection, restarts, roster, storage_waits, timers
+from ddpjob_operator.lifecycle import (
+    blame,
+    history,
+    late_causes,
+    opening,
+    protection,
+    restarts,
+    roster,
+    storage_waits,
+    timers,
+)
 from ddpjob_operator.lifecycle.situation import Cause, Event, Situation
 from ddpjob_operator.spec.status import AttemptRecord, Ending, FailureRecord, Member, PlannedStop
 
@@ -33,6 +43,7 @@ def advance(situation: Situation, attempt: AttemptRecord) -> None:
     if ending.step == "kill" and all(_is_settled(situation, member) for member in attempt.members):
         if (fault := blame.first_cause(situation, ending)) is not None:
             history.close_attempt(situation, fault.record.reason, fault.record.summary)
+            late_causes.expect(situation, fault.record)
         else:
             history.close_attempt(situation, ending.planned or "Hung")
         restarts.judge(situation, attempt, fault)
@@ -63,13 +74,20 @@ def _observe(situation: Situation, member: Member) -> None:
         return
     node, report = situation.nodes.get(member.pod), situation.report_of(member)
     member.finished |= report is not None and report.outcome == "succeeded" and not report.committing
-    member.gone = node is None or node.ended or roster.is_silent(node)
+    member.gone = node is None or node.ended or roster.is_unreachable(node) or _can_do_without(situation, member)
     cause = roster.loss_of(node, was_heard=True)
     if cause is None and node is not None and node.agent is not None and node.agent.leaving:
         cause = Cause("PodLost", "the agent was told to stop")
     # A pod that has vanished says less about why than it did before.
     if cause is not None and not member.finished and (node is not None or member.loss is None):
         _note_loss(member, cause)
+
+
+def _can_do_without(situation: Situation, member: Member) -> bool:
+    """A member that has closed its connections is dead. Its pod's end tells why, but no new attempt waits for that."""
+    last = situation.status.last_failure
+    may_be_a_crash_loop = last is not None and last.reason == "OOMKilled"
+    return member.missed == "closed" and not may_be_a_crash_loop and opening.has_enough_nodes(situation)
 
 
 def _note_loss(member: Member, cause: Cause) -> None:
@@ -154,4 +172,4 @@ def _stays(situation: Situation, member: Member) -> bool:
 
 
 def _has_lost_member(situation: Situation) -> bool:
-    return any(member.gone and not member.finished for member in situation.members)
+    return any((member.gone or member.missed) and not member.finished for member in situation.members)

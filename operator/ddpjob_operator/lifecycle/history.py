@@ -32,6 +32,13 @@ def close_attempt(situation: Situation, reason: str, fault: str | None = None) -
             summary.last_step = situation.status.progress.step
 
 
+def correct(situation: Situation, attempt: int, reason: str, fault: str) -> None:
+    """The count by reason stays as it is, since a counter must not fall."""
+    for summary in situation.status.attempts:
+        if summary.attempt == attempt:
+            summary.reason, summary.summary = reason, fault[:_MAX_SUMMARY]
+
+
 def recent_faults(situation: Situation) -> tuple[int, int]:
     """The last few faults, and the seconds of running in which they came."""
     faults, seconds = 0, 0.0

@@ -23,6 +23,7 @@ def try_open(situation: Situation) -> None:
             pod=record.name,
             address=agent.address,
             port=agent.port if all_listen else None,
+            echo_port=agent.echo_port,
             node=situation.nodes[record.name].machine,
         )
         for record, agent in zip(ready, agents, strict=True)
@@ -35,6 +36,10 @@ def try_open(situation: Situation) -> None:
     status.initial_nodes = status.initial_nodes or situation.spec.nodes
     situation.enter("Running", "Training", reporting.attempt_in_words(situation))
     situation.events.append(Event("AttemptStarted", status.message))
+
+
+def has_enough_nodes(situation: Situation) -> bool:
+    return len(_ready_pods(situation)) >= situation.spec.fewest_nodes
 
 
 def should_resize(situation: Situation) -> bool:

@@ -2,11 +2,11 @@
 
 from datetime import timedelta
 
-from ddpjob_operator.lifecycle import blame, repeats
+from ddpjob_operator.lifecycle import blame, history, repeats
 from ddpjob_operator.lifecycle.blame import Fault
 from ddpjob_operator.lifecycle.situation import Event, Situation
 from ddpjob_operator.spec.job import MAX_RESTARTS_IN_WINDOW, FailurePolicy
-from ddpjob_operator.spec.status import AttemptRecord, JobStatus, Recovery, RepeatedError
+from ddpjob_operator.spec.status import AttemptRecord, FailureRecord, JobStatus, Recovery, RepeatedError
 
 CRASHES_WITHOUT_PROGRESS = 3
 # Where a script does not resume by the library, an attempt that lasted this long is taken to have made progress.
@@ -68,6 +68,24 @@ def judge(situation: Situation, attempt: AttemptRecord, fault: Fault | None) -> 
     limit = _limit_of(situation.spec.failure_policy)
     count = f"restart {_restarts_that_count(situation)} of {limit}" if fault.counts else "not counted"
     situation.events.append(Event(fault.record.reason, f"{status.message} ({count})", warning=True))
+
+
+def count_late(situation: Situation, failure: FailureRecord) -> None:
+    """For a fault that turns out to be the job's own after its attempt was judged."""
+    status, policy = situation.status, situation.spec.failure_policy
+    if failure.exit_code in policy.fatal_exit_codes:
+        reason, why = "FatalExitCode", f"exit code {failure.exit_code} is in fatalExitCodes"
+    elif _restarts_that_count(situation) >= policy.max_restarts:
+        reason, why = "RestartLimitExceeded", f"maxRestarts is {_limit_of(policy)}"
+    else:
+        status.restarts += 1
+        status.recovery.restart_times = [*status.recovery.restart_times, situation.time][-MAX_RESTARTS_IN_WINDOW:]
+        count = f"restart {_restarts_that_count(situation)} of {_limit_of(policy)}"
+        situation.events.append(Event(failure.reason, f"{failure.summary} ({count})", warning=True))
+        return
+    if status.current_attempt is not None:
+        history.close_attempt(situation, failure.reason, failure.summary)
+    situation.finish("Failed", reason, f"{failure.summary} ({why})")
 
 
 def _reason_to_give_up(situation: Situation, attempt: AttemptRecord, fault: Fault) -> tuple[str, str] | None:

@@ -17,11 +17,16 @@ def loss_of(node: Node | None, was_heard: bool) -> Cause | None:
         return node.cause or Cause("PodLost", "the pod was deleted" if node.deleted else "the pod ended")
     if was_heard and is_silent(node):
         return Cause("NodeLost", f"no word from the pod for {SILENCE_SECONDS:.0f} s")
-    return None
+    return node.missed
 
 
 def is_silent(node: Node) -> bool:
     return node.silent_seconds > SILENCE_SECONDS
+
+
+def is_unreachable(node: Node) -> bool:
+    """Nothing more will be heard of it, from its agent or from its machine."""
+    return is_silent(node) or (node.missed is not None and node.missed.reason == "NodeLost")
 
 
 def is_ready(node: Node | None) -> bool:
@@ -52,7 +57,7 @@ def needs_new_group(situation: Situation) -> bool:
     if not spec.scheduling.queue or not pods:
         return False
     nodes = [(record, situation.nodes.get(record.name)) for record in pods if not record.spare]
-    silent = any(node and not node.ended and record.ready_since and is_silent(node) for record, node in nodes)
+    silent = any(node and not node.ended and record.ready_since and is_unreachable(node) for record, node in nodes)
     return silent or (len(nodes), len(pods)) != (spec.nodes, spec.pods)
 
 
@@ -112,8 +117,10 @@ def to_create(situation: Situation) -> dict[int, str]:
 
 def to_delete(situation: Situation) -> list[str]:
     wanted = {record.name for record in situation.status.pods if record.dropped is None} | {
-        member.pod for member in situation.members if not member.gone
+        member.pod for member in situation.members if not member.gone or member.missed == "closed"
     }
+    if (unexplained := situation.status.recovery.unexplained) and unexplained.reason == "PodLost":
+        wanted.add(unexplained.pod or "")  # its status is about to say why it ended
 
     def stays(node: Node) -> bool:
         if not situation.status.is_final:

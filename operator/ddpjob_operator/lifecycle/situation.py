@@ -5,12 +5,16 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
-from ddpjob.wire.protocol import AgentState
+from ddpjob.wire.protocol import POLL_SECONDS, AgentState
 from ddpjob_operator.spec.job import JobSpec
 from ddpjob_operator.spec.status import JobStatus, Member, Phase, PodRecord
 
 # Several missed heartbeats, and well before Kubernetes marks a node NotReady.
 SILENCE_SECONDS = 15.0
+# Two missed heartbeats. They are enough where another member gets no answer either.
+QUIET_SECONDS = 5.0
+# It has missed no heartbeat.
+FRESH_SECONDS = POLL_SECONDS + 1
 
 
 class Cause(NamedTuple):
@@ -43,6 +47,10 @@ class Node:
     agent: AgentState | None = None
     # Counted from this operator's own start, so that an outage is not taken for a dead node.
     silent_seconds: float = 0.0
+    # Its agent has no call open. A live one calls again at once.
+    hung_up: bool = False
+    # The lifecycle's own verdict, from a witness.
+    missed: Cause | None = None
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,10 @@ A spare takes the very rank that is vacant, so every other node keeps its rank a
 never been in an attempt, so it holds no stale state.
 """
 
-from ddpjob.wire.protocol import POLL_SECONDS
 from ddpjob_operator.lifecycle import roster
 from ddpjob_operator.lifecycle.opening import GATHER_SECONDS
-from ddpjob_operator.lifecycle.situation import Event, Situation
+from ddpjob_operator.lifecycle.situation import FRESH_SECONDS, Event, Situation
 from ddpjob_operator.spec.status import PodRecord, Spare
-
-# A spare that has missed a heartbeat may be on the machine that was just lost.
-_FRESH_SECONDS = POLL_SECONDS + 1
 
 
 def promote(situation: Situation) -> None:
@@ -42,7 +38,8 @@ def _is_vacant(situation: Situation, record: PodRecord) -> bool:
 
 
 def _can_take_over(situation: Situation, spare: PodRecord, missing: PodRecord) -> bool:
-    if not roster.can_train(situation, spare) or situation.nodes[spare.name].silent_seconds > _FRESH_SECONDS:
+    # A spare that has missed a heartbeat may be on the machine that was just lost.
+    if not roster.can_train(situation, spare) or situation.nodes[spare.name].silent_seconds > FRESH_SECONDS:
         return False
     # Pods that start together are ready in any order. The nodes came first, and were spread over the machines.
     starts_too = missing.ready_since is None and missing.since == spare.since

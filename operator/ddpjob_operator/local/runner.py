@@ -13,7 +13,7 @@ from ddpjob.uris import is_uri
 from ddpjob_operator.errors import Error
 from ddpjob_operator.lifecycle import roster
 from ddpjob_operator.lifecycle.decide import Decision, decide
-from ddpjob_operator.lifecycle.situation import Event, Job, Node
+from ddpjob_operator.lifecycle.situation import QUIET_SECONDS, Event, Job, Node
 from ddpjob_operator.local import claims, machine
 from ddpjob_operator.local.agents import Agents, ReadOutput
 from ddpjob_operator.local.environment import environment_for
@@ -123,7 +123,7 @@ class LocalJob:
         return decision
 
     def _delete(self, node: Node) -> None:
-        self._agents.delete(node.name, at_once=roster.is_silent(node))
+        self._agents.delete(node.name, at_once=node.silent_seconds > QUIET_SECONDS)
         self._changed.set()
 
     async def _start(self, index: int, name: str, url: str) -> None:

@@ -25,6 +25,7 @@ class Caller(NamedTuple):
 class _Line:
     heard_at: float
     sequence: int = 0
+    open_calls: int = 0
     state: AgentState | None = None
     directive: Directive | None = None
     changed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -56,8 +57,12 @@ class Hub:
             if stopping or before is None or vars(before) | _NO_PROGRESS != vars(call.state) | _NO_PROGRESS:
                 self._on_news(caller.job_uid)
         if call.following is not None and line.news_for(call) is None:
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(line.changed.wait(), POLL_SECONDS)
+            line.open_calls += 1
+            try:
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(line.changed.wait(), POLL_SECONDS)
+            finally:  # the server cancels this when the caller hangs up
+                line.open_calls -= 1
         return Answer(line.news_for(call))
 
     def excuse(self, caller: Caller) -> None:
@@ -65,7 +70,8 @@ class Hub:
 
     def with_agent(self, job_uid: str, node: Node) -> Node:
         line = self._line(job_uid, node.name)
-        return dataclasses.replace(node, agent=line.state, silent_seconds=self._listened_seconds - line.heard_at)
+        silent_seconds = self._listened_seconds - line.heard_at
+        return dataclasses.replace(node, agent=line.state, silent_seconds=silent_seconds, hung_up=not line.open_calls)
 
     def announce(self, job_uid: str, directives: Mapping[str, Directive], existing: set[str]) -> None:
         lines = self._lines[job_uid]

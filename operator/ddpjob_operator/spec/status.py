@@ -170,8 +170,12 @@ class Member(Record):
     """Its IP address."""
     port: int | None = None
     """Where its worker listens, in a tensorflow job."""
+    echo_port: int | None = None
+    """Where its agent answers its neighbours' pings."""
     node: str | None = None
     """The cluster node that it runs on."""
+    missed: Literal["closed", "unanswered"] | None = None
+    """How both the operator and another member have lost it."""
     finished: bool = False
     """All its workers have succeeded."""
     loss: FailureRecord | None = None
@@ -236,6 +240,8 @@ class Recovery(Record):
     """The first of the crashes in a row."""
     repeated_error: RepeatedError | None = None
     """The last exception."""
+    unexplained: FailureRecord | None = None
+    """The loss of a pod whose end Kubernetes has not reported yet."""
     not_before: datetime | None = None
     """The end of the back-off."""
     node_faults: dict[str, int] = {}

@@ -16,6 +16,7 @@ from ddpjob.agent.attempt import Attempt
 from ddpjob.agent.client import RendezvousClient
 from ddpjob.agent.listener import Caller, Listener
 from ddpjob.agent.mirroring import Mirroring, mirroring_for
+from ddpjob.agent.neighbours import Echo, Neighbours
 from ddpjob.agent.spawn import launch
 from ddpjob.agent.spawn.forker import Forker, Phase
 from ddpjob.agent.watch.volume import VolumeWatch
@@ -26,7 +27,7 @@ from ddpjob.storage import pulse
 from ddpjob.trackers.followers import FINISH_SECONDS
 from ddpjob.wire.channel import Message
 from ddpjob.wire.messages import Reported
-from ddpjob.wire.protocol import STOPPED_EXIT_CODE, AgentConfig, AgentState, Directive
+from ddpjob.wire.protocol import STOPPED_EXIT_CODE, UNANSWERED_SECONDS, AgentConfig, AgentState, Directive
 
 _OUTPUT_SECONDS = 60
 # How long an agent whose job is over still tries to reach its bucket.
@@ -68,6 +69,8 @@ class Agent:
         self._forker = self._new_forker()
         self._service = WorkerService(config, address, self._mirroring, self._volume, self._wake_from_thread)
         self._reserved_port = self._reserve_port()
+        self._echo = Echo(address)
+        self._neighbours = Neighbours(self._wake_from_thread)
         self._attempt = self._new_attempt(0)
         self._wrapped_up = True
         self._earlier = metrics.Totals()
@@ -153,6 +156,7 @@ class Agent:
                 self._attempt = self._new_attempt(directive.attempt)
             used, self._reserved_port = self._reserved_port, self._reserve_port()
             used.close()
+            self._neighbours.watch(directive.assignment.neighbours if directive.assignment else ())
             if starts and directive.assignment is not None:
                 self._wrapped_up = False
                 if directive.assignment.node_rank:
@@ -239,7 +243,15 @@ class Agent:
                 or self._mirroring.setup_problem()
                 or self._forker.problem
             ),
+            echo_port=self._echo.port,
+            closed=self._neighbours.that_are("closed"),
+            unanswered=self._unanswered(),
         )
+
+    def _unanswered(self) -> tuple[int, ...]:
+        """While steps are made, the neighbour's workers are alive, whatever holds its agent up."""
+        ranks = self._neighbours.that_are("unanswered")
+        return () if not ranks or self._attempt.has_moved_within(UNANSWERED_SECONDS) else ranks
 
     def _note_silence(self) -> str | None:
         self._sees_progress |= bool(self._attempt.joined)

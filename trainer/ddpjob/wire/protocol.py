@@ -24,6 +24,8 @@ ZONE_VARIABLE, MACHINE_VARIABLE = "DDPJOB_ZONE", "DDPJOB_MACHINE"
 METRICS_PORT = 9464
 # The operator holds a call for at most this long, so calls double as heartbeats.
 POLL_SECONDS = 2.0
+# How long a neighbour leaves an agent's pings unanswered, before the agent tells the operator.
+UNANSWERED_SECONDS = 3.0
 # How long ranks may go on after a broken connection, so that the rank that broke it can say why.
 BLAME_SECONDS = 3.0
 MAX_MESSAGE_CHARACTERS = 4000
@@ -214,6 +216,19 @@ class AgentState:
     unsaved_step: int | None = None
     # Why this node can never run the job.
     setup_problem: str | None = None
+    # Where it answers its neighbours' pings.
+    echo_port: int | None = None
+    # The node ranks of neighbours that once answered. These refuse connections now.
+    closed: tuple[int, ...] = ()
+    # And these leave pings unanswered, while this node's workers make no progress.
+    unanswered: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    node_rank: int
+    address: str
+    port: int
 
 
 @dataclass(frozen=True)
@@ -230,6 +245,8 @@ class Assignment:
     # The job has had that many faults in its last seconds of running.
     recent_faults: int = 0
     recent_seconds: int = 0
+    # The nodes that this one pings.
+    neighbours: tuple[Neighbour, ...] = ()
 
 
 @dataclass(frozen=True)
