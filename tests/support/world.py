@@ -3,7 +3,7 @@
 import dataclasses
 from datetime import datetime, timedelta, timezone
 
-from ddpjob.wire.protocol import AgentState, Directive, Failure, Progress
+from ddpjob.wire.protocol import AgentState, CheckResult, Directive, Failure, Progress
 from ddpjob_operator.lifecycle.decide import decide
 from ddpjob_operator.lifecycle.situation import Cause, Job, Node
 from ddpjob_operator.spec.manifest import parse_spec
@@ -41,6 +41,9 @@ class World:
         self.now = datetime(2026, 1, 1, tzinfo=timezone.utc)
         self.pods, self.names_used, self.directives, self.events = {}, [], {}, []
         self.can_start = lambda pod: True
+        # Set, it makes the agents able to check. It gets a pod and its group, and returns what differs from a pass.
+        self.finds = None
+        self.machine_for = lambda index: f"machine-{index}"
         self.names_seen, self.step = set(), 0
 
     def pod(self, index):
@@ -80,6 +83,7 @@ class World:
             assert name not in self.pods and name not in self.names_seen
             self.names_used.append(name)
             self.pods[name] = Pod(name, index, self.now)
+            self.pods[name].mark(machine=self.machine_for(index))
         for name in decision.delete:
             self.pods[name].mark(deleted=True)
 
@@ -97,7 +101,7 @@ class World:
         ):
             del self.pods[pod.name]
         elif pod.state is None and self.can_start(pod):
-            pod.state = AgentState(f"10.0.0.{len(self.names_used)}", 1000, ready=True)
+            pod.state = AgentState(f"10.0.0.{len(self.names_used)}", 1000, ready=True, check_port=self.finds and 2000)
         elif pod.state is not None and not pod.node.ended:
             pod.set(leaving=pod.state.leaving or pod.node.deleted)
             pod.heard, pod.heard_at = pod.state, self.now
@@ -106,11 +110,14 @@ class World:
     def _follow(self, pod, directive: Directive | None):
         if directive is None:
             return
+        if directive.check is not None:
+            self._check(pod, directive.check)
         if directive.attempt > pod.state.attempt:
             starts = directive.action == "run" and not pod.state.leaving
             fresh = AgentState(
                 pod.state.address, pod.state.port + 1, True, pod.state.leaving, directive.attempt, starts
             )
+            fresh = dataclasses.replace(fresh, check_port=pod.state.check_port)
             pod.state = dataclasses.replace(
                 fresh, uses_library=self.library and starts, outcome=None if starts else "stopped"
             )
@@ -125,6 +132,14 @@ class World:
                 pod.set(outcome="saved")
         elif directive.action == "dump" and pod.works:
             self.crash(pod, reason="Hung", collateral=pod.index != 1)
+
+    def _check(self, pod, check):
+        assert pod.state.check_port and not pod.works
+        if pod.state.check is None or pod.state.check.number != check.number:
+            names = next((group.pods for group in self.status.check_groups or () if pod.name in group.pods), [])
+            passed = {"product_seconds": 0.01, "all_reduce_seconds": 0.1 if check.size > 1 else None}
+            found = self.finds(pod, [self.pods[name] for name in names if name in self.pods])
+            pod.set(check=None if found is None else CheckResult(check.number, **passed | found))
 
     def settle(self, seconds=0):
         for _ in range(int(seconds) + 1):

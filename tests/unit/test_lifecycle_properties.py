@@ -86,6 +86,10 @@ def test_one_live_attempt_rising_numbers_final_phases_and_an_end_once_faults_sto
         elastic |= {"spares": chance.choice([0, 0, 1, 2])}
         policy = {"maxRestarts": chance.choice([1, 100])}
         world = World(library=chance.random() < 0.7, nodes=chance.randint(2, 3), failurePolicy=policy, **elastic)
+        if chance.random() < 0.5:
+            findings = [{}] * 12 + [{"problem": "wrong", "is_wrong": True}, {"product_seconds": 1.0}]
+            findings += [{"link_problem": "has failed"}] * 2
+            world.finds = lambda *_, chance=chance, findings=findings: chance.choice(findings)
         invariants = Invariants(world)
         for _ in range(600):
             happen(world, chance)

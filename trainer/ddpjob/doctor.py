@@ -21,10 +21,16 @@ from ddpjob.wire.settings import JobSettings
 _MIB = 2**20
 _ENOUGH_SHARED_MEMORY = 1024 * _MIB
 _VISIBLE_SECONDS = 5
+_PRODUCT_SECONDS = 0.3
+_FEWEST_TRIES = 5
 
 
 class Finding(Exception):
     """It works, but may get in the way."""
+
+
+class WrongValue(Error):
+    """It has computed something else than it should."""
 
 
 def main() -> None:
@@ -86,9 +92,7 @@ def _driver(settings: JobSettings) -> str:
 
 
 def _device(device: torch.device) -> str:
-    ones = torch.ones(256, 256, device=device)
-    if not bool((ones @ ones == 256).all()):
-        raise Error(f"{device} multiplies wrongly. Take its node out of service")
+    time_product(device)
     if device.type == "cpu":
         return f"CPU, {torch.get_num_threads()} thread(s)"
     free, total = torch.cuda.mem_get_info(device)
@@ -126,23 +130,60 @@ def _volume(own: Path, names: list[str]) -> str:
 
 
 def _all_reduce(group: Group) -> str:
-    expected, timings, is_right = group.size * (group.size + 1) // 2, [], True
-    large = (64 if group.device.type == "cuda" else 8) * _MIB
-    for size in (4, large):
-        seconds = []
-        for _ in range(6):
-            tensor = torch.full((size // 4,), group.rank + 1.0, device=group.device)
-            _wait_for(group.device)
-            started = time.perf_counter()
-            dist.all_reduce(tensor)
-            _wait_for(group.device)
-            seconds.append(time.perf_counter() - started)
-            is_right &= bool((tensor == expected).all())  # raised later, or the other ranks would wait for this one
-        timings.append(statistics.median(seconds[1:]))
-    if not is_right:
-        raise Error(f"the sum over {group.size} rank(s) is not {expected}. Take this node out of service")
-    speeds = f"{timings[0] * 1e3:.2f} ms for 4 bytes, {timings[1] * 1e3:.1f} ms for {large // _MIB} MiB"
+    small, large = (statistics.median(time_all_reduce(group.device, large)) for large in (False, True))
+    speeds = f"{small * 1e3:.2f} ms for 4 bytes, {large * 1e3:.1f} ms for {_large_bytes(group.device) // _MIB} MiB"
     return f"the sum over {group.size} rank(s) is right, with {dist.get_backend()}: {speeds}"
+
+
+def time_product(device: torch.device) -> float:
+    """The best of many tries, which other work on the same cores hardly changes. Raises WrongValue."""
+    size, generator = 2048 if device.type == "cuda" else 256, torch.Generator().manual_seed(0)
+    # Small whole numbers, so that the product is exact in any order of summing, and with TF32 too.
+    left, right, weights = (
+        torch.randint(1, 8, shape, generator=generator) for shape in ((size, size), (size, size), (size,))
+    )
+    expected = (left * (right * weights).sum(1)).sum(1)  # of the product's rows, found with no matrix product
+    left, right = left.to(device, torch.float32), right.to(device, torch.float32)
+    first = torch.mm(left, right)
+    is_right = torch.equal((first.cpu().double() * weights).sum(1), expected.double())
+    seconds: list[float] = []
+    deadline = time.perf_counter() + _PRODUCT_SECONDS
+    while is_right and (len(seconds) < _FEWEST_TRIES or time.perf_counter() < deadline):
+        _wait_for(device)
+        started = time.perf_counter()
+        product = torch.mm(left, right)
+        _wait_for(device)
+        seconds.append(time.perf_counter() - started)
+        is_right = torch.equal(product, first)
+    if not is_right:
+        raise WrongValue(f"{device} multiplies wrongly. Take its node out of service")
+    return min(seconds)
+
+
+def time_all_reduce(device: torch.device, large: bool) -> list[float]:
+    """The seconds of each try but the first. Collective. Raises WrongValue."""
+    ranks, seconds, is_right = dist.get_world_size(), [], True
+    expected = ranks * (ranks + 1) // 2
+    for _ in range(1 + _FEWEST_TRIES):
+        tensor = torch.full((_large_bytes(device) // 4 if large else 1,), dist.get_rank() + 1.0, device=device)
+        _wait_for(device)
+        started = time.perf_counter()
+        dist.all_reduce(tensor)
+        _wait_for(device)
+        seconds.append(time.perf_counter() - started)
+        is_right &= bool((tensor == expected).all())
+    # All ranks raise together, or the others would wait for this one.
+    wrong = torch.tensor([float(not is_right)], device=device)
+    dist.all_reduce(wrong, dist.ReduceOp.MAX)
+    if not is_right:
+        raise WrongValue(f"the sum over {ranks} rank(s) is not {expected}. Take this node out of service")
+    if wrong.item():
+        raise WrongValue(f"the sum over {ranks} rank(s) is wrong on another rank, whose line says so")
+    return seconds[1:]
+
+
+def _large_bytes(device: torch.device) -> int:
+    return (64 if device.type == "cuda" else 8) * _MIB
 
 
 def _wait_for(device: torch.device) -> None:

@@ -185,6 +185,11 @@ spec:
                 default: 0
                 minimum: 0
                 maximum: 64
+              preflight:
+                type: boolean
+                description: 'Check each new pod before it trains, and a suspect one after a fault. One that is broken, computes
+                  wrongly or is far slower than its peers is replaced. It needs a PyTorch script or module. Default: true
+                  if there are spares.'
               gpusPerNode:
                 type: integer
                 description: GPUs for each pod. With 0 the job trains on CPUs.
@@ -411,6 +416,9 @@ spec:
               message: 'must be 1 with framework tensorflow, where one worker takes all of a node''s GPUs: remove it, or raise
                 nodes'
               fieldPath: .workersPerNode
+            - rule: '!has(self.preflight) || !self.preflight || (self.framework == ''pytorch'' && !has(self.command))'
+              message: 'needs a PyTorch script or module, since the checks run in torch: remove it'
+              fieldPath: .preflight
             - rule: '!has(self.checkpoint.uri) || self.checkpoint.uri.matches(r''^(s3|gs|az)://[A-Za-z0-9][A-Za-z0-9._-]*(/[.]*[^/.?#\\\x00-\x1f\x7f][^/?#\\\x00-\x1f\x7f]*)*/?$'')'
               message: must be s3://bucket/folder, gs://bucket/folder or az://container/folder. Keys and an endpoint go into
                 the Secret of checkpoint.secretName
@@ -428,90 +436,90 @@ spec:
               message: 'must stay on the volume: give a relative path without ''..'''
               fieldPath: .checkpoint.initFrom
             - rule: 'has(self.image) ? has(oldSelf.image) && self.image == oldSelf.image : !has(oldSelf.image)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
-                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, preflight,
+                suspend, failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .image
               reason: FieldValueForbidden
             - rule: 'has(self.script) ? has(oldSelf.script) && self.script == oldSelf.script : !has(oldSelf.script)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
-                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, preflight,
+                suspend, failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .script
               reason: FieldValueForbidden
             - rule: 'has(self.module) ? has(oldSelf.module) && self.module == oldSelf.module : !has(oldSelf.module)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
-                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, preflight,
+                suspend, failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .module
               reason: FieldValueForbidden
             - rule: 'has(self.command) ? has(oldSelf.command) && self.command == oldSelf.command : !has(oldSelf.command)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
-                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, preflight,
+                suspend, failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .command
               reason: FieldValueForbidden
             - rule: 'has(self.framework) ? has(oldSelf.framework) && self.framework == oldSelf.framework : !has(oldSelf.framework)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
-                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, preflight,
+                suspend, failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .framework
               reason: FieldValueForbidden
             - rule: 'has(self.args) ? has(oldSelf.args) && self.args == oldSelf.args : !has(oldSelf.args)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
-                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, preflight,
+                suspend, failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .args
               reason: FieldValueForbidden
             - rule: 'has(self.env) ? has(oldSelf.env) && self.env == oldSelf.env : !has(oldSelf.env)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
-                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, preflight,
+                suspend, failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .env
               reason: FieldValueForbidden
             - rule: 'has(self.code) ? has(oldSelf.code) && self.code == oldSelf.code : !has(oldSelf.code)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
-                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, preflight,
+                suspend, failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .code
               reason: FieldValueForbidden
             - rule: 'has(self.gpusPerNode) ? has(oldSelf.gpusPerNode) && self.gpusPerNode == oldSelf.gpusPerNode : !has(oldSelf.gpusPerNode)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
-                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, preflight,
+                suspend, failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .gpusPerNode
               reason: FieldValueForbidden
             - rule: 'has(self.gpuResourceName) ? has(oldSelf.gpuResourceName) && self.gpuResourceName == oldSelf.gpuResourceName
                 : !has(oldSelf.gpuResourceName)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
-                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, preflight,
+                suspend, failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .gpuResourceName
               reason: FieldValueForbidden
             - rule: 'has(self.workersPerNode) ? has(oldSelf.workersPerNode) && self.workersPerNode == oldSelf.workersPerNode
                 : !has(oldSelf.workersPerNode)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
-                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, preflight,
+                suspend, failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .workersPerNode
               reason: FieldValueForbidden
             - rule: 'has(self.resources) ? has(oldSelf.resources) && self.resources == oldSelf.resources : !has(oldSelf.resources)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
-                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, preflight,
+                suspend, failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .resources
               reason: FieldValueForbidden
             - rule: 'has(self.warmStart) ? has(oldSelf.warmStart) && self.warmStart == oldSelf.warmStart : !has(oldSelf.warmStart)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
-                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, preflight,
+                suspend, failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .warmStart
               reason: FieldValueForbidden
             - rule: 'has(self.protect) ? has(oldSelf.protect) && self.protect == oldSelf.protect : !has(oldSelf.protect)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
-                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, preflight,
+                suspend, failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .protect
               reason: FieldValueForbidden
             - rule: 'has(self.checkpoint) ? has(oldSelf.checkpoint) && self.checkpoint == oldSelf.checkpoint : !has(oldSelf.checkpoint)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
-                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, preflight,
+                suspend, failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .checkpoint
               reason: FieldValueForbidden
             - rule: 'has(self.scheduling) ? has(oldSelf.scheduling) && self.scheduling == oldSelf.scheduling : !has(oldSelf.scheduling)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
-                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, preflight,
+                suspend, failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .scheduling
               reason: FieldValueForbidden
             - rule: 'has(self.podTemplate) ? has(oldSelf.podTemplate) && self.podTemplate == oldSelf.podTemplate : !has(oldSelf.podTemplate)'
-              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, suspend,
-                failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
+              message: 'is fixed once the job exists: delete the job and apply it again. Only nodes, minNodes, spares, preflight,
+                suspend, failurePolicy, activeDeadlineSeconds, ttlSecondsAfterFinished may change'
               fieldPath: .podTemplate
               reason: FieldValueForbidden
           status:
@@ -601,6 +609,29 @@ spec:
                     message:
                       type: string
                       description: Why it could not.
+              failedChecks:
+                type: array
+                description: The last 8 pods that have failed a node check, oldest first.
+                items:
+                  type: object
+                  required:
+                  - pod
+                  - message
+                  - time
+                  properties:
+                    pod:
+                      type: string
+                      description: The pod.
+                    node:
+                      type: string
+                      description: The cluster node of that pod.
+                    message:
+                      type: string
+                      description: What the check has found.
+                    time:
+                      type: string
+                      format: date-time
+                      description: When.
               outputPath:
                 type: string
                 description: The job's output folder on the volume.
@@ -850,12 +881,74 @@ spec:
                     dropped:
                       type: string
                       description: Why it is being deleted. Kueue takes a successor only once it has ended.
+                    check:
+                      type: object
+                      description: Set once it is ready, in a job with node checks.
+                      required:
+                      - state
+                      properties:
+                        state:
+                          type: string
+                          description: 'Skipped: it trains with no check passed. It cannot run one, has trained already, or
+                            is slow and was kept.'
+                          enum:
+                          - Due
+                          - Passed
+                          - Failed
+                          - Skipped
+                        message:
+                          type: string
+                          description: Why it has failed.
+                        productSeconds:
+                          type: number
+                          description: Its best time for the matrix product.
+                        allReduceSeconds:
+                          type: number
+                          description: Its best time for the all-reduce.
+                        ownFindings:
+                          type: integer
+                          description: How often its product has failed or was slow, since it last passed.
+                        linkFindings:
+                          type: integer
+                          description: The same for its all-reduce.
+                        partners:
+                          type: array
+                          description: The other pods in the last of those.
+                          items:
+                            type: string
+                    failedChecks:
+                      type: integer
+                      description: How many pods in a row have failed their check in its place.
               podsNamed:
                 type: integer
                 description: 'The operator''s own: how many pod names the job has used.'
               podGroup:
                 type: string
                 description: 'The operator''s own: the Kueue pod group of those pods.'
+              checkRounds:
+                type: integer
+                description: 'The operator''s own: how many rounds of node checks have begun.'
+              checkGroups:
+                type: array
+                description: 'The operator''s own: the pods in the round that is open.'
+                items:
+                  type: object
+                  required:
+                  - pods
+                  - address
+                  - port
+                  properties:
+                    pods:
+                      type: array
+                      description: They do one all-reduce together.
+                      items:
+                        type: string
+                    address:
+                      type: string
+                      description: The first pod's IP address.
+                    port:
+                      type: integer
+                      description: Where they meet, on that pod.
               clock:
                 type: object
                 description: 'The operator''s own: what the time limits count.'

@@ -22,6 +22,7 @@ class JobOptions(TypedDict, total=False):
     nodes: int | None
     min_nodes: int | None
     spares: int | None
+    preflight: bool | None
     workers_per_node: int | None
     gpus_per_node: int | None
     image: str | None
@@ -46,6 +47,7 @@ _FIELDS = {
     "nodes": ("nodes",),
     "min_nodes": ("minNodes",),
     "spares": ("spares",),
+    "preflight": ("preflight",),
     "workers_per_node": ("workersPerNode",),
     "gpus_per_node": ("gpusPerNode",),
     "image": ("image",),

@@ -24,6 +24,7 @@ class RetryOptions(TypedDict, total=False):
     nodes: int | None
     min_nodes: int | None
     spares: int | None
+    preflight: bool | None
     workers_per_node: int | None
     gpus_per_node: int | None
     image: str | None

@@ -6,6 +6,8 @@ from datetime import datetime
 
 from ddpjob.wire.protocol import Directive
 from ddpjob_operator.lifecycle import (
+    check_verdicts,
+    checks,
     directives,
     ending,
     goodput,
@@ -74,6 +76,7 @@ def _advance(situation: Situation, obstacle: Cause | None) -> None:
         return
     witnesses.hear(situation)
     roster.note_arrivals(situation)
+    checks.note(situation)
     spares.promote(situation)
     protection.note_level(situation)
     protection.note_stall(situation)
@@ -91,6 +94,7 @@ def _advance(situation: Situation, obstacle: Cause | None) -> None:
         _between_attempts(situation)
     if not status.is_final:
         roster.fill(situation)
+        checks.begin_round(situation)
     if status.is_final or status.phase == "Suspended":
         return
     waits_for_storage = storage_waits.explain(situation)
@@ -138,6 +142,9 @@ def _between_attempts(situation: Situation) -> None:
             )
             situation.finish("Failed", "SetupFailed", problem)
             return
+    if problem := check_verdicts.why_hopeless(situation):
+        situation.finish("Failed", "CheckFailed", problem)
+        return
     opening.try_open(situation)
 
 

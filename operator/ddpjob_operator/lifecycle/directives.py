@@ -4,7 +4,7 @@ import dataclasses
 from typing import Literal
 
 from ddpjob.wire.protocol import STOPPED_EXIT_CODE, Assignment, Directive, Neighbour
-from ddpjob_operator.lifecycle import history, roster
+from ddpjob_operator.lifecycle import checks, history, roster
 from ddpjob_operator.lifecycle.situation import Situation
 from ddpjob_operator.spec.status import AttemptRecord
 
@@ -16,7 +16,10 @@ def for_all(situation: Situation) -> dict[str, Directive]:
     if status.is_final:
         return _farewells(situation)
     listed = {record.name for record in status.pods}
-    directives = {name: Directive("wait") if name in listed else _DISMISSED for name in situation.nodes}
+    orders = checks.orders(situation)
+    directives = {
+        name: Directive("wait", check=orders.get(name)) if name in listed else _DISMISSED for name in situation.nodes
+    }
     if (attempt := status.current_attempt) is not None:
         first = _first_assignment(situation, attempt)
         for rank, member in enumerate(attempt.members):

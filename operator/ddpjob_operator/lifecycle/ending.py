@@ -3,6 +3,7 @@
 from ddpjob.wire.protocol import BLAME_SECONDS
 from ddpjob_operator.lifecycle import (
     blame,
+    checks,
     history,
     late_causes,
     opening,
@@ -52,6 +53,8 @@ def advance(situation: Situation, attempt: AttemptRecord) -> None:
             storage_waits.give_up(situation, ending.problem)
         if fault is not None and fault.record.reason == "ECCError" and not situation.status.is_final:
             roster.move_away(situation, fault.record)
+        if fault is not None and fault.counts and not situation.status.is_final:
+            checks.suspect(situation, fault.record)
         for member in attempt.members:
             is_stuck = member.loss is not None and member.loss.message == _NOT_KILLED
             if is_stuck and member.pod in situation.nodes and not situation.status.is_final:

@@ -15,6 +15,9 @@ def try_open(situation: Situation) -> None:
     carries_on = status.attempt > 0 and any(agent.attempt == status.attempt for agent in agents)
     if not _is_enough(situation, ready, waits_for_more=not carries_on) or any(agent.busy for agent in agents):
         return
+    # An elastic job would start small, only to grow a moment later.
+    if any(roster.is_being_checked(situation, record) for record in situation.seats):
+        return
     if status.recovery.not_before is not None and situation.time < status.recovery.not_before:
         return
     all_listen = situation.spec.framework == "tensorflow"

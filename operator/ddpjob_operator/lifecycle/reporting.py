@@ -100,6 +100,8 @@ def explain_wait(situation: Situation, obstacle: Cause | None) -> None:
         if (status.reason, status.message) != cause[:2]:
             situation.events.append(Event(cause.reason, cause.message, warning=True))
         situation.enter(phase, cause.reason, cause.message)
+    elif checked := sum(roster.is_being_checked(situation, record) for record in situation.seats):
+        situation.enter(phase, "Checking", f"{checked} of {situation.spec.nodes} pod(s) are being checked")
     elif ready >= situation.spec.fewest_nodes and status.last_failure and status.recovery.not_before:
         situation.enter(phase, "BackOff", f"waiting a moment, after faults in a row: {status.last_failure.summary}")
     elif not any(record.failed_starts and not record.ready_since for record in situation.seats):

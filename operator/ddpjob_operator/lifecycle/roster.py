@@ -36,7 +36,16 @@ def is_ready(node: Node | None) -> bool:
 
 
 def can_train(situation: Situation, record: PodRecord) -> bool:
-    return is_ready(situation.nodes.get(record.name)) and record.dropped is None
+    is_cleared = record.check is None or record.check.state in ("Passed", "Skipped")
+    return is_ready(situation.nodes.get(record.name)) and record.dropped is None and is_cleared
+
+
+def is_due(record: PodRecord) -> bool:
+    return record.check is not None and record.check.state == "Due"
+
+
+def is_being_checked(situation: Situation, record: PodRecord) -> bool:
+    return is_due(record) and is_ready(situation.nodes.get(record.name))
 
 
 def note_arrivals(situation: Situation) -> None:
@@ -109,6 +118,15 @@ def replace_stuck(situation: Situation, pod: str, why: str) -> None:
                 disband(situation)
 
 
+def reject(situation: Situation, record: PodRecord, why: str) -> None:
+    """A pod with no workers, whose machine is unfit."""
+    blame_machine(situation.status.recovery, situation.nodes[record.name].machine, faults=2)
+    if situation.spec.scheduling.queue:
+        record.dropped = why
+    else:
+        _replace(situation, record, why)
+
+
 def to_create(situation: Situation) -> dict[int, str]:
     if situation.status.is_final or situation.spec.suspend:
         return {}
@@ -148,7 +166,7 @@ def _resize(situation: Situation) -> None:
 
 def _replace(situation: Situation, record: PodRecord, why: str) -> PodRecord:
     pods, successor = situation.status.pods, _new_record(situation, index_of(situation, record), record.spare)
-    pods[pods.index(record)] = successor
+    pods[pods.index(record)], successor.failed_checks = successor, record.failed_checks
     situation.events.append(Event("ReplacingPod", f"replacing {record.name}: {why}", warning=True))
     return successor
 

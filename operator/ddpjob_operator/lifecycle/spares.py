@@ -33,8 +33,16 @@ def note(situation: Situation) -> None:
 
 
 def _is_vacant(situation: Situation, record: PodRecord) -> bool:
-    """A node that has trained keeps its place while it gets ready again, since it holds snapshots."""
-    return record.ready_since is None or roster.loss_of(situation.nodes.get(record.name), was_heard=True) is not None
+    """A node that has trained keeps its place while it gets ready again or is checked, since it holds snapshots."""
+    node = situation.nodes.get(record.name)
+    if record.ready_since is None or _has_dropped_out(situation, record):
+        return True
+    return roster.is_due(record) and node is not None and node.agent is not None and node.agent.attempt == 0
+
+
+def _has_dropped_out(situation: Situation, record: PodRecord) -> bool:
+    is_lost = record.seen and roster.loss_of(situation.nodes.get(record.name), record.ready_since is not None)
+    return bool(is_lost) or (record.check is not None and record.check.state == "Failed")
 
 
 def _can_take_over(situation: Situation, spare: PodRecord, missing: PodRecord) -> bool:
@@ -42,7 +50,7 @@ def _can_take_over(situation: Situation, spare: PodRecord, missing: PodRecord) -
     if not roster.can_train(situation, spare) or situation.nodes[spare.name].silent_seconds > FRESH_SECONDS:
         return False
     # Pods that start together are ready in any order. The nodes came first, and were spread over the machines.
-    starts_too = missing.ready_since is None and missing.since == spare.since
+    starts_too = missing.since == spare.since and not _has_dropped_out(situation, missing)
     return not starts_too or situation.seconds_since(spare.ready_since or situation.time) >= GATHER_SECONDS
 
 
@@ -58,5 +66,8 @@ def _describe(situation: Situation, record: PodRecord) -> Spare:
     if not spare.ready:
         cause = node.cause if node and (node.agent is None or node.ended) else None
         problem = node.agent.setup_problem if node and node.agent else None
+        if record.check is not None and not problem:
+            found = {"Due": "it is being checked", "Failed": f"it has failed its check: {record.check.message}"}
+            problem = found.get(record.check.state)
         spare.message = record.dropped or problem or (f"{cause.reason}: {cause.message}" if cause else "it is starting")
     return spare

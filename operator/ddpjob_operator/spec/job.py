@@ -175,6 +175,9 @@ class JobSpec(Section):
     spares: Annotated[int, Field(ge=0, le=MAX_SPARES)] = 0
     """More pods, which wait with torch imported and take a lost node's place at once. Each holds a node's resources,
     and counts in quotas and gangs."""
+    preflight: bool | None = None
+    """Check each new pod before it trains, and a suspect one after a fault. One that is broken, computes wrongly or is
+    far slower than its peers is replaced. It needs a PyTorch script or module. Default: true if there are spares."""
     gpus_per_node: Annotated[int, Field(ge=0, le=MAX_WORKERS)] = 0
     """GPUs for each pod. With 0 the job trains on CPUs."""
     gpu_resource_name: Text = "nvidia.com/gpu"
@@ -228,12 +231,17 @@ class JobSpec(Section):
     def pods(self) -> int:
         return self.nodes + self.spares
 
+    @property
+    def checks_nodes(self) -> bool:
+        return self.spares > 0 if self.preflight is None else self.preflight
+
 
 # All other fields are fixed once the job exists, so that a replaced pod runs what its peers run.
 MUTABLE_FIELDS = (
     "nodes",
     "minNodes",
     "spares",
+    "preflight",
     "suspend",
     "failurePolicy",
     "activeDeadlineSeconds",
@@ -287,6 +295,12 @@ RULES = (
         "must be 1 with framework tensorflow, where one worker takes all of a node's GPUs: remove it, or raise nodes",
         "self.framework != 'tensorflow' || !has(self.workersPerNode) || self.workersPerNode == 1",
         lambda spec: spec.framework != "tensorflow" or spec.workers_per_node in (None, 1),
+    ),
+    Rule(
+        "preflight",
+        "needs a PyTorch script or module, since the checks run in torch: remove it",
+        "!has(self.preflight) || !self.preflight || (self.framework == 'pytorch' && !has(self.command))",
+        lambda spec: not spec.preflight or (spec.framework == "pytorch" and spec.command is None),
     ),
     Rule(
         "checkpoint.uri",

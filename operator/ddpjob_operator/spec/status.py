@@ -144,6 +144,43 @@ class AttemptSummary(Record):
     """The fault that ended it, in one line."""
 
 
+class CheckRecord(Record):
+    state: Literal["Due", "Passed", "Failed", "Skipped"]
+    """Skipped: it trains with no check passed. It cannot run one, has trained already, or is slow and was kept."""
+    message: str | None = None
+    """Why it has failed."""
+    product_seconds: float | None = None
+    """Its best time for the matrix product."""
+    all_reduce_seconds: float | None = None
+    """Its best time for the all-reduce."""
+    own_findings: int = 0
+    """How often its product has failed or was slow, since it last passed."""
+    link_findings: int = 0
+    """The same for its all-reduce."""
+    partners: list[str] = []
+    """The other pods in the last of those."""
+
+
+class CheckGroup(Record):
+    pods: list[str]
+    """They do one all-reduce together."""
+    address: str
+    """The first pod's IP address."""
+    port: int
+    """Where they meet, on that pod."""
+
+
+class FailedCheck(Record):
+    pod: str
+    """The pod."""
+    node: str | None = None
+    """The cluster node of that pod."""
+    message: str
+    """What the check has found."""
+    time: datetime
+    """When."""
+
+
 class PodRecord(Record):
     name: str
     """Stored before the pod is created, so that no operator creates it twice."""
@@ -161,6 +198,10 @@ class PodRecord(Record):
     """The number in its name and its label, which it keeps when it changes places. Default: its place in the list."""
     dropped: str | None = None
     """Why it is being deleted. Kueue takes a successor only once it has ended."""
+    check: CheckRecord | None = None
+    """Set once it is ready, in a job with node checks."""
+    failed_checks: int | None = None
+    """How many pods in a row have failed their check in its place."""
 
 
 class Member(Record):
@@ -287,6 +328,8 @@ class JobStatus(Record):
     """Nodes in the current attempt."""
     spares: list[Spare] | None = None
     """The spare pods, and whether each is ready."""
+    failed_checks: list[FailedCheck] | None = None
+    """The last 8 pods that have failed a node check, oldest first."""
     output_path: str = ""
     """The job's output folder on the volume."""
     start_time: datetime | None = None
@@ -326,6 +369,10 @@ class JobStatus(Record):
     """The operator's own: how many pod names the job has used."""
     pod_group: str | None = None
     """The operator's own: the Kueue pod group of those pods."""
+    check_rounds: int | None = None
+    """The operator's own: how many rounds of node checks have begun."""
+    check_groups: list[CheckGroup] | None = None
+    """The operator's own: the pods in the round that is open."""
     clock: Clock = Clock()
     """The operator's own: what the time limits count."""
     current_attempt: AttemptRecord | None = None

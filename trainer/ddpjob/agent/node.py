@@ -13,6 +13,7 @@ from typing import Literal
 
 from ddpjob.agent import metrics, output
 from ddpjob.agent.attempt import Attempt
+from ddpjob.agent.checking import Checker
 from ddpjob.agent.client import RendezvousClient
 from ddpjob.agent.listener import Caller, Listener
 from ddpjob.agent.mirroring import Mirroring, mirroring_for
@@ -69,6 +70,8 @@ class Agent:
         self._forker = self._new_forker()
         self._service = WorkerService(config, address, self._mirroring, self._volume, self._wake_from_thread)
         self._reserved_port = self._reserve_port()
+        environment = launch.node_environment(config, self._listener.name, address)
+        self._checker = Checker(config, environment, scratch_dir, self._reserve_port)
         self._echo = Echo(address)
         self._neighbours = Neighbours(self._wake_from_thread)
         self._attempt = self._new_attempt(0)
@@ -95,6 +98,7 @@ class Agent:
         try:
             while True:
                 directive = client.directive
+                self._checker.follow(directive.check)
                 self._follow(directive)
                 if self._leaving_since is not None:
                     self._stop_alone_if_needed(self._leaving_since, directive, client.unreachable)
@@ -125,6 +129,7 @@ class Agent:
         finally:
             client.allow(FINISH_SECONDS + _OUTPUT_SECONDS)
             self._service.recorder.end(wait_seconds=0 if self._service.silence else FINISH_SECONDS + 2)
+            self._checker.stop()
             self._forker.close()
             output.finish(_OUTPUT_SECONDS)
 
@@ -246,6 +251,8 @@ class Agent:
             echo_port=self._echo.port,
             closed=self._neighbours.that_are("closed"),
             unanswered=self._unanswered(),
+            check_port=self._checker.port,
+            check=self._checker.result,
         )
 
     def _unanswered(self) -> tuple[int, ...]:

@@ -174,6 +174,31 @@ class Protection:
     reason: str
 
 
+@dataclass(frozen=True)
+class Check:
+    """An order to check this node, in a group of `size` nodes that meet at the first one's address."""
+
+    number: int
+    rank: int
+    size: int
+    address: str
+    port: int
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    """Times are those of the node's slowest device."""
+
+    number: int
+    product_seconds: float | None = None
+    all_reduce_seconds: float | None = None
+    # What went wrong on this node alone, and whether that is a wrong value.
+    problem: str | None = None
+    is_wrong: bool = False
+    # What went wrong in the all-reduce, which may be a partner's fault.
+    link_problem: str | None = None
+
+
 Outcome = Literal["succeeded", "saved", "stopped", "failed"]
 
 
@@ -222,6 +247,9 @@ class AgentState:
     closed: tuple[int, ...] = ()
     # And these leave pings unanswered, while this node's workers make no progress.
     unanswered: tuple[int, ...] = ()
+    # Reserved for the next check. None: it cannot run one.
+    check_port: int | None = None
+    check: CheckResult | None = None
 
 
 @dataclass(frozen=True)
@@ -260,11 +288,13 @@ class Directive:
     exit_code: int = 0
     # For one node to leave in the output folder, as JSON.
     final_status: str | None = None
+    # With `wait`, for an agent that has a `check_port`.
+    check: Check | None = None
 
     @property
     def gist(self) -> "Directive":
         """Enough to tell one directive from the next, without a thousand addresses."""
-        return Directive(self.action, self.attempt, None, self.hang_timeout_seconds, self.exit_code)
+        return Directive(self.action, self.attempt, None, self.hang_timeout_seconds, self.exit_code, check=self.check)
 
 
 @dataclass(frozen=True)

@@ -89,6 +89,9 @@ def _facts(job: Job) -> Iterator[tuple[str, str]]:
     for spare in status.spares or ():
         where = f"{spare.pod} on {spare.node}" if spare.node else spare.pod
         yield "Spare", f"{where} is ready" if spare.ready else f"{where} is not ready: {spare.message}"
+    for failed in status.failed_checks or ():
+        where = f"{failed.pod} on {failed.node}" if failed.node else failed.pod
+        yield "Failed check", f"{where}, {age(failed.time)} ago: {failed.message}"
     if status.protection is not None:
         yield "Protection", f"{status.protection}: {status.protection_reason}"
     if (progress := status.progress) is not None:

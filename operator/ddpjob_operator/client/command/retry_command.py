@@ -27,6 +27,7 @@ def _quantity(context: click.Context, option: click.Parameter, given: str | None
 @click.option("--nodes", type=int)
 @click.option("--min-nodes", type=int)
 @click.option("--spares", type=int)
+@click.option("--preflight/--no-preflight", default=None)
 @click.option("--gpus-per-node", type=int)
 @click.option("--workers-per-node", type=int)
 @click.option("--memory", callback=_quantity, help="Each pod's request and limit, such as 64Gi.")

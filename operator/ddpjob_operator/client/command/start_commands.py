@@ -8,6 +8,9 @@ import click
 
 from ddpjob_operator.client.command.options import cluster_options, given_cluster
 
+_preflight_option = click.option(
+    "--preflight/--no-preflight", default=None, help="Check nodes, and replace a bad one.  [default: with spares]"
+)
 _protect_option = click.option(
     "--protect",
     type=click.Choice(["auto", "off"]),
@@ -19,6 +22,7 @@ _protect_option = click.option(
 @click.option("-m", "--module", "is_module", is_flag=True, help="TARGET is a module, as with python -m.")
 @click.option("--nodes", type=int, help="Agents to start, each in the part of a pod.  [default: 1]")
 @click.option("--spares", type=int, help="More agents, which wait to take a lost node's place.  [default: 0]")
+@_preflight_option
 @click.option("--workers-per-node", type=int, help="Training processes on each node.  [default: its GPUs, or 1]")
 @click.option("--gpus-per-node", type=int, help="[default: one for each worker if the machine has that many, or 0]")
 @_protect_option
@@ -51,6 +55,7 @@ def run(
     is_module: bool,
     nodes: int | None,
     spares: int | None,
+    preflight: bool | None,
     workers_per_node: int | None,
     gpus_per_node: int | None,
     protect: str | None,
@@ -78,6 +83,7 @@ def run(
     fields: dict[tuple[str, ...], int | str | None] = {
         ("nodes",): nodes,
         ("spares",): spares,
+        ("preflight",): preflight,
         ("workersPerNode",): workers_per_node,
         ("gpusPerNode",): gpus_per_node,
         ("protect",): protect,
@@ -122,6 +128,7 @@ def variables_of(context: click.Context, option: click.Parameter, given: tuple[s
 @click.option("--nodes", type=int, help="Pods that train together.  [default: 1]")
 @click.option("--min-nodes", type=int, help="Carry on with this many while others are away.  [default: all]")
 @click.option("--spares", type=int, help="More pods, which wait to take a lost node's place.  [default: 0]")
+@_preflight_option
 @click.option("--gpus-per-node", type=int, help="[default: 0]")
 @click.option("--workers-per-node", type=int, help="[default: the node's GPUs, or 1]")
 @click.option("--image", help="Any image with Python and torch.  [default: the chart's trainer image]")
