@@ -20,7 +20,7 @@ SCRIPT = Path(__file__).parent / "trainees/torchrun_trainee.py"
 
 
 class DDPJob(ClusterJob):
-    def __init__(self, elastic: bool) -> None:
+    def __init__(self, elastic: bool, spares: int) -> None:
         super().__init__(f"benchmark-{uuid.uuid4().hex[:6]}")
         spec = {
             "script": TRAINEE.name,
@@ -28,6 +28,7 @@ class DDPJob(ClusterJob):
             "code": config_map("trainee", TRAINEE),
             "nodes": 2,
             "minNodes": 1 if elastic else 2,
+            "spares": spares,
             "env": [{"name": "OMP_NUM_THREADS", "value": "1"}],
             "checkpoint": {**CLAIM, "path": self.name},
             "failurePolicy": {"hangTimeoutSeconds": HANG_TIMEOUT_SECONDS},
@@ -109,11 +110,14 @@ class IndexedJob(ClusterJob):
 @contextlib.contextmanager
 def training(system: str) -> Iterator[tuple[ClusterJob, float]]:
     """A job that makes steps, and when its one `kubectl apply` began. Its code was in a ConfigMap by then."""
-    job = IndexedJob(system) if system in ("static", "c10d") else DDPJob(elastic=system == "elastic")
+    is_ours = system not in ("static", "c10d")
+    job = DDPJob(elastic=system == "elastic", spares=int(system == "spare")) if is_ours else IndexedJob(system)
     try:
         applied_at = time.time()
         kubectl("apply", "-f", "-", given={"apiVersion": "v1", "kind": "List", "items": job.manifests})
         job.trains(workers=2, seconds=180)
+        if system == "spare":
+            job.ready_spare()
         yield job, applied_at
     finally:
         kubectl("delete", "ddpjob,job,service", job.name, "--ignore-not-found")

@@ -72,11 +72,12 @@ def test_a_storm_of_faults_gives_the_same_bits(undisturbed):
     kinds = kinds if FULL_STORMS else ["kill", "kill", "freeze", "force", "kill agent", "pause node"]
     chance = random.Random(1)
     chance.shuffle(kinds)
-    job = ClusterJob.trainee("storm", *PACED, failurePolicy={"maxRestarts": 20, "hangTimeoutSeconds": 3})
+    policy = {"maxRestarts": 20, "hangTimeoutSeconds": 3}
+    job = ClusterJob.trainee("storm", *PACED, spares=1, preflight=FULL_STORMS, failurePolicy=policy)
     attempt = job.trains().attempt
     for kind in kinds:
-        rank, names = chance.randrange(2), job.pod_names()
-        pod = job.pods()[rank]
+        rank, pods = chance.randrange(2), job.pods()
+        names, pod = [each["metadata"]["name"] for each in pods[:2]], pods[rank]
         with contextlib.ExitStack() as afterwards:
             if kind in ("kill", "freeze"):
                 job.signal_worker(rank, "STOP" if kind == "freeze" else "KILL")
@@ -100,11 +101,13 @@ def test_a_storm_of_faults_gives_the_same_bits(undisturbed):
         }
         assert failure["reason"] == reasons.get(kind, "PodLost"), kind
         if failure["reason"] in ("WorkerCrashed", "Hung"):
-            assert (failure["rank"], job.pod_names()) == (rank, names)
-    wait_for(lambda: len(get("pods", "-l", "ddpjob.dev/job=storm")["items"]) == 2, "lost pods to go", interval=0.5)
+            assert (failure["rank"], job.pod_names()[:2]) == (rank, names)
+    wait_for(lambda: len(get("pods", "-l", "ddpjob.dev/job=storm")["items"]) == 3, "lost pods to go", interval=0.5)
     job.hurry()
     status = job.ends("Succeeded")
     assert (status["attempt"], status["restarts"]) == (len(kinds) + 1, kinds.count("kill") + kinds.count("freeze"))
+    assert "SpareUsed" in job.event_reasons() and "failedChecks" not in status
+    wait_for(lambda: all(pod["status"]["phase"] != "Running" for pod in job.pods()), "the agents to end", interval=0.5)
     expected = undisturbed(*SIZE).weights()
     assert_same_bits(job.weights(), expected)
     assert_same_bits(ddpjob.load_weights(job.output), expected)

@@ -39,8 +39,11 @@ def test_a_job_that_the_release_has_started_recovers_and_finishes_after_an_upgra
         helm_upgrade()
     assert job.wait(lambda status: status.get("protection") == "Watched")["attempt"] == 1
 
+    job.patch(spares=1)
+    spare = job.ready_spare()
     kubectl("delete", "pod", job.pod_names()[0], "--wait=false")
     job.trains(after_attempt=1)
+    assert (job.pod_names()[0], job.status.get("checkRounds")) == (spare, None)
     assert job.repeated_steps() == 0
     assert {pod["spec"]["initContainers"][0]["image"] for pod in job.pods()} == {"ddpjob-operator:released"}
     job.signal_worker(1, "KILL")

@@ -178,8 +178,9 @@ def test_a_storm_of_faults_gives_the_same_bits_and_the_agent_does_not_grow(start
     chance.shuffle(kinds)
     size = ("--epochs", "150") if FULL_STORMS else LONG
     policy = {"maxRestarts": 50, "hangTimeoutSeconds": 2}
+    nodes = {"nodes": 2, "spares": 1, "preflight": FULL_STORMS}
     run = start(
-        script=TRAINEE, args=[*size, "--pace", "0.02"], nodes=2, failurePolicy=policy, checkpoint={"everySteps": 7}
+        script=TRAINEE, args=[*size, "--pace", "0.02"], failurePolicy=policy, checkpoint={"everySteps": 7}, **nodes
     )
     attempt, footprints = 0, []
     for kind in kinds:
@@ -201,6 +202,7 @@ def test_a_storm_of_faults_gives_the_same_bits_and_the_agent_does_not_grow(start
     run.hurry()
     status = run.succeeds()
     assert (status["attempt"], status["restarts"]) == (len(kinds) + 1, len(kinds) - counts[4] - counts[5])
+    assert run.status["podsNamed"] == 3 + counts[4] + counts[5]
     assert run.history() == undisturbed(*size).history()
     assert_same_bits(run.weights(), undisturbed(*size).weights())
     (early_memory, *early), (late_memory, *late) = (

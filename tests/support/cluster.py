@@ -138,11 +138,13 @@ class ClusterJob(Trainee):
         command("docker", "exec", "ddpjob-control-plane", "touch", f"/ddpjob-volume/{self.output.name}/hurry")
 
     def pods(self):
-        """Those that are not being deleted, by index."""
+        """Those that are not being deleted, by rank, and then the spares."""
         connection = self._client.connection
         pods = connection.items(f"{connection.core}/pods", labelSelector=f"ddpjob.dev/job={self.name}")
         staying = [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
-        return sorted(staying, key=lambda pod: int(pod["metadata"]["labels"]["ddpjob.dev/index"]))
+        staying.sort(key=lambda pod: int(pod["metadata"]["labels"]["ddpjob.dev/index"]))
+        places = {record["name"]: place for place, record in enumerate(self.status.get("pods", []))}
+        return sorted(staying, key=lambda pod: places.get(pod["metadata"]["name"], len(places)))
 
     def pod_names(self):
         return [pod["metadata"]["name"] for pod in self.pods()]

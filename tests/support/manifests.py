@@ -30,6 +30,10 @@ BAD_SPECS = {
         {"script": "a.py", "minNodes": 3, "nodes": 2},
         ["spec.minNodes: Invalid value", "must not be above nodes"],
     ),
+    "node checks for a command": (
+        {"command": ["true"], "preflight": True},
+        ["spec.preflight: Invalid value", "needs a PyTorch script or module"],
+    ),
     "an elastic job in a queue": (
         {"script": "a.py", "nodes": 2, "minNodes": 1, "scheduling": {"queue": "team"}},
         ["spec.scheduling.queue: Invalid value", "cannot go with minNodes below nodes"],

@@ -46,6 +46,14 @@ class Trainee:
 
         return wait_for(progress, lambda: f"new steps after attempt {after_attempt}\n{self.describe()}", seconds)
 
+    def ready_spare(self):
+        """Waits for one, and returns its pod's name."""
+
+        def spares():
+            return [spare["pod"] for spare in self.status.get("spares", []) if spare["ready"]]
+
+        return wait_for(spares, lambda: f"a spare\n{self.describe()}", 120, interval=0.2)[0]
+
     def hurry(self):
         """Ends the pauses that --pace puts between steps."""
         (self.output / "hurry").touch()

@@ -15,7 +15,7 @@ def note(situation: Situation) -> None:
     status = situation.status
     if not situation.spec.checks_nodes:
         status.check_groups = None
-        for record in status.pods:
+        for record in (record for record in status.pods if record.check):
             record.check = None
         return
     for record in status.pods:

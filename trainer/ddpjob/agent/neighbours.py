@@ -21,9 +21,14 @@ class Echo:
     """Answers pings. It has a thread of its own, since the main loop may wait for many seconds."""
 
     def __init__(self, address: str) -> None:
-        self._socket = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+        self.port: int | None = None
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        try:
+            self._socket = socket.create_server((address, 0), family=family)
+        except OSError:  # some sandboxes do not own the pod's address, and its silence alone must then do
+            return
         self._socket.setblocking(False)
-        self.port: int = self._socket.getsockname()[1]
+        self.port = self._socket.getsockname()[1]
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._socket, selectors.EVENT_READ)
         self._callers: list[socket.socket] = []
@@ -87,8 +92,9 @@ class _Line:
 
     def _ping_until_closed(self, line: socket.socket) -> bool:
         """True if the neighbour has answered on this connection."""
-        has_answered, awaits_answer = False, False
+        has_answered, awaits_answer = False, True
         with contextlib.suppress(ConnectionError):
+            line.send(_PING)
             while not self.ended.is_set():
                 try:
                     if not line.recv(64):

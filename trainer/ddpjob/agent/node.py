@@ -174,6 +174,8 @@ class Agent:
             self._attempt.dump_stacks(directive.hang_timeout_seconds)
         elif directive.action != "run":
             self._attempt.kill()
+            if directive.action != "kill":  # the attempt is closed, and a lost pod's address may go to a stranger
+                self._neighbours.watch(())
 
     def _stop_alone_if_needed(self, since: float, directive: Directive, unreachable: bool) -> None:
         waited = time.monotonic() - since
