@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from support.local import ROOT, TRAINEE, write_script
+from support.protected import HARNESS, PROTECTED, results_in, under_torchrun
 from support.trainee import assert_same_bits
 from support.waiting import wait_for
 
@@ -51,6 +52,22 @@ def test_a_spare_of_a_job_with_a_bucket_gets_the_files_that_were_written_while_i
     assert run.status["currentAttempt"]["members"][0]["pod"] == spare
     assert run.steps()[: len(first)] == first
     assert run.repeated_steps() == 0
+
+
+@pytest.mark.soak
+def test_a_spare_of_a_sharded_job_gets_the_lost_nodes_shards_from_their_copy(start, tmp_path_factory):
+    script = PROTECTED / "sharded.py"
+    run = start(script=HARNESS, args=["--pace", "0.1", script, "fsdp"], nodes=2, spares=1)
+    spare = run.ready_spare()
+    wait_for(lambda: len(run.steps()) > 10, run.describe)
+    os.kill(run.agent(0), signal.SIGKILL)
+    run.trains(after_attempt=1)
+    assert run.status["currentAttempt"]["members"][0]["pod"] == spare
+    assert "with another node's copy of rank" in run.printed
+    run.hurry()
+    assert run.succeeds()["protection"] == "Exact"
+    expected = under_torchrun(tmp_path_factory.mktemp("plain"), script, "fsdp", workers=2)
+    assert_same_bits(results_in(run.output, 2), expected)
 
 
 @pytest.mark.soak
