@@ -35,7 +35,8 @@ soak: install
 		tests/local/test_trainer.py tests/local/test_lightning.py tests/local/test_composed_scripts.py tests/local/test_buckets.py \
 		tests/local/test_thawing.py tests/local/test_framework_jobs.py tests/local/test_examples.py \
 		tests/local/test_sharded_jobs.py tests/local/test_sharded_frameworks.py tests/local/test_losing_one_step.py \
-		tests/local/test_standbys.py tests/local/test_stalls.py \
+		tests/local/test_standbys.py tests/local/test_stalls.py tests/local/test_spares.py \
+		tests/gpu/test_node_checks_on_device.py tests/cluster/test_spares_on_kind.py \
 		tests/cluster/test_recovery_on_kind.py tests/cluster/test_frameworks_on_kind.py tests/cluster/test_own_scripts.py \
 		tests/cluster/test_buckets_on_kind.py tests/cluster/test_converted.py
 

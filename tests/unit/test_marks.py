@@ -8,6 +8,7 @@ from ddpjob.snapshots.marks import MAX_PART_BYTES, Heading, MarkFile, is_complet
 from ddpjob.state.cursor import Cursor
 from ddpjob.state.keys import FIRST_MODEL
 from ddpjob.state.mark import Mark
+from ddpjob.state.replica_digests import digest_of
 
 NAME = b"n" * 16
 
@@ -74,3 +75,11 @@ def test_a_set_needs_every_ranks_mark_from_one_session_and_step_with_one_digest(
     assert ranks[0].parts(NAME, 3) == {0: b"\3\0" * 6, 1: b"\3\1" * 6}
     ranks[1].write(1, Heading(NAME, 4, 1, 2, 6), bytes(MAX_PART_BYTES + 1))
     assert not is_complete(ranks[0].headings(), NAME, 4)
+
+
+@pytest.mark.parametrize("index", [0, 131_071, 131_072, 1_048_576, 1_300_000, 1_300_002])
+def test_a_digest_sees_one_bit_anywhere_in_a_large_tensor(index):
+    values = torch.arange(1_300_003, dtype=torch.int32)
+    before = digest_of([values])
+    values[index] ^= 1
+    assert digest_of([values]) != before

@@ -215,9 +215,9 @@ spec:
                 x-kubernetes-preserve-unknown-fields: true
               warmStart:
                 type: boolean
-                description: Fork workers from a process that has imported torch already. With false each attempt starts new
-                  interpreters, for scripts that must set something before torch is imported. TensorFlow is imported anew
-                  either way.
+                description: Fork workers from a process that has imported torch and run the script's leading imports. With
+                  false each attempt starts new interpreters, for scripts that must set something before torch is imported.
+                  TensorFlow is imported anew either way.
                 default: true
               protect:
                 type: string
@@ -343,8 +343,9 @@ spec:
                     maximum: 2147483647
                   restartOnStall:
                     type: boolean
-                    description: Also restart a stalled script that is only watched. Its long evaluation looks like a stall,
-                      so by default it only gets an event, and its stacks are stored.
+                    description: Also restart a job whose ranks are all stuck inside a step, and a watched script that makes
+                      no step. A long step or evaluation can look like that, so by default these only get an event, and their
+                      stacks are stored.
                     default: false
                   startTimeoutSeconds:
                     type: integer

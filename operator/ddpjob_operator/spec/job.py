@@ -123,8 +123,8 @@ class FailurePolicy(Section):
     """A job has stalled when no worker has made progress for this long, counted from the first step on. One that uses
     the library is then restarted. 0: never."""
     restart_on_stall: bool = False
-    """Also restart a stalled script that is only watched. Its long evaluation looks like a stall, so by default it
-    only gets an event, and its stacks are stored."""
+    """Also restart a job whose ranks are all stuck inside a step, and a watched script that makes no step. A long step
+    or evaluation can look like that, so by default these only get an event, and their stacks are stored."""
     start_timeout_seconds: Count = 900
     """Fail, and free the pods, when the job has waited this long for enough of them: at its start or after a fault.
     Time in a queue does not count. 0: never."""
@@ -187,8 +187,9 @@ class JobSpec(Section):
     resources: dict[str, Any] = {}
     """Requests and limits of the trainer container, as in a container. GPUs go under gpusPerNode."""
     warm_start: bool = True
-    """Fork workers from a process that has imported torch already. With false each attempt starts new interpreters,
-    for scripts that must set something before torch is imported. TensorFlow is imported anew either way."""
+    """Fork workers from a process that has imported torch and run the script's leading imports. With false each attempt
+    starts new interpreters, for scripts that must set something before torch is imported. TensorFlow is imported anew
+    either way."""
     protect: Literal["auto", "off"] = "auto"
     """With auto, each worker of a script or module gets a seed, its optimizer steps are watched, and Trainer and
     Lightning resume exactly. With "off" (in quotes, or YAML reads it as false) nothing is set up. A script's own calls

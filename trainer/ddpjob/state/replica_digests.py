@@ -19,6 +19,8 @@ from ddpjob.state.keys import Key, Kind
 # A tensor is summed up in this many columns of 8 bytes. Changes in different columns cannot cancel out.
 _COLUMNS = 128
 _ROW_BYTES = 8 * _COLUMNS
+# A CPU is much quicker at first adding a few long bands of rows, which gives the same sums.
+_BANDS, _BAND_ROWS, _BLOCKS_AT_ONCE = 8, 64, 8
 # In the order in which a difference is named. A loader's state and the order of DDP's buckets are ours.
 COMPARED = (Kind.MODEL, Kind.SCHEDULER, Kind.OPTIMIZER, Kind.SCALER, Kind.REGISTERED)
 
@@ -138,5 +140,10 @@ def _fold(tensor: torch.Tensor) -> torch.Tensor:
     if data.storage_offset() % 8 or data.data_ptr() % 8:
         data = data.clone()
     end = data.numel() // _ROW_BYTES * _ROW_BYTES
-    sums = data[:end].view(torch.int64).view(-1, _COLUMNS).sum(0).view(torch.uint8)
+    rows = data[:end].view(torch.int64).view(-1, _COLUMNS)
+    if rows.is_cpu and (blocks := len(rows) // (_BANDS * _BAND_ROWS)):
+        banded, rest = rows.tensor_split([blocks * _BANDS * _BAND_ROWS])
+        pieces = banded.view(blocks, _BANDS, -1).split(_BLOCKS_AT_ONCE)
+        rows = torch.cat([*(each.sum(1).view(-1, _COLUMNS).sum(0, keepdim=True) for each in pieces), rest])
+    sums = rows.sum(0).view(torch.uint8)
     return sums if end == data.numel() else torch.cat([sums, data[end:]])
