@@ -105,5 +105,9 @@ def test_a_gang_gets_a_pod_group_that_the_job_owns(gang, group, version, where, 
         assert {pod["spec"]["schedulerName"] for pod in job.pods()} == {
             "volcano" if gang == "volcano" else "coscheduler"
         }
+        job.patch(nodes=2, minNodes=2)
+        wait_for(
+            lambda: get(f"podgroups.{group}")["items"][0]["spec"] == {"minMember": 2}, "a smaller gang", interval=0.3
+        )
     finally:
         kubectl("delete", "crd", f"podgroups.{group}")

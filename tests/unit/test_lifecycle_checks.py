@@ -68,6 +68,27 @@ def test_the_one_bad_node_is_named_replaced_and_avoided_before_the_first_attempt
     assert BAD in event and words in event
 
 
+@pytest.mark.parametrize("nodes", [2, 4])
+def test_a_spare_whose_sum_was_wrong_does_not_pass_by_being_checked_alone(nodes):
+    world = checked(bad_link, nodes=nodes, spares=1)
+    world.machine_for = lambda _: BAD if len(world.names_used) == nodes + 1 else f"other-{len(world.names_used)}"
+    status = world.settle(seconds=15)
+    assert (status.phase, [each.node for each in status.failed_checks]) == ("Running", [BAD])
+    assert not any(map(is_bad, world.pods.values()))
+
+
+def test_a_lone_member_is_not_checked_while_it_commits_the_only_copy():
+    world = checked(sound, minNodes=1)
+    world.can_start = lambda pod: pod.index == 1
+    world.settle(seconds=25)
+    lone, world.finds = world.pod(1), wrong
+    world.crash(lone, exit_code=139)
+    lone.set(committing=True)
+    assert (world.settle(seconds=2).failed_checks, lone.node.deleted) == (None, False)
+    lone.set(committing=False)
+    assert world.settle(seconds=2).failed_checks
+
+
 def test_sound_nodes_take_one_round_and_the_job_says_that_it_waits_for_it():
     world = checked(lambda *_: None, nodes=4, spares=1)
     assert (world.settle().reason, world.status.spares[0].message) == ("Checking", "it is being checked")

@@ -140,3 +140,22 @@ def test_spares_count_in_a_queues_group_and_in_a_gang():
     assert annotations["kueue.x-k8s.io/pod-group-total-count"] == "5"
     world = World(nodes=3, minNodes=2, spares=2, scheduling={"gang": "volcano"})
     assert gangs.pod_group(world.job, "default", {})[1]["spec"] == {"minMember": 4}
+
+
+@pytest.mark.parametrize("library", [True, False])
+def test_a_spare_takes_over_only_once_the_drained_nodes_files_are_in_the_bucket(library):
+    world = training(library=library, checkpoint={"uri": "s3://bucket/job"})
+    drained, spare, usual_sync = world.pod(0), world.spare().name, world.sync
+
+    def sync(pod):
+        if pod is not drained:
+            return usual_sync(pod)
+        pod.heard, pod.heard_at = pod.state, world.now  # it stays for as long as it commits
+        return world._follow(pod, world.directives.get(pod.name))
+
+    world.sync = sync
+    drained.mark(deleted=True)
+    drained.set(leaving=True, committing=True, ready=False)
+    assert (world.settle(seconds=3).attempt, drained.state.busy) == (1, False)
+    drained.set(ready=True)
+    assert (world.settle().attempt, world.members()[0]) == (2, spare)

@@ -41,6 +41,15 @@ def test_silence_without_a_witness_still_takes_15_s():
     assert world.settle(seconds=2).attempt == 2
 
 
+@pytest.mark.parametrize(("spec", "attempt"), [({}, 1), ({"minNodes": 1}, 2)])
+def test_with_no_spare_only_a_job_that_can_shrink_gives_a_silent_node_up_early(spec, attempt):
+    world = training(spares=0, **spec)
+    world.pod(1).cut_off = True
+    world.pod(0).set(unanswered=(1,))
+    assert world.settle(seconds=13).attempt >= attempt
+    assert (world.status.last_failure is None) == (attempt == 1)
+
+
 @pytest.mark.parametrize("claim", ["closed", "unanswered"])
 def test_nodes_that_lose_each_other_but_reach_the_operator_are_not_given_up(claim):
     world = training()

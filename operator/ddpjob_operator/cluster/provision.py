@@ -28,22 +28,34 @@ class Provisioner:
         namespace = body["metadata"]["namespace"]
         try:
             wanted = [pods.render(job, decision.status, *slot, self._settings) for slot in decision.create.items()]
+            # Spares last, so that they get what is left.
+            nodes = sum(not (record.spare or record.seen) for record in decision.status.pods)
+            unshared = await self._check_claim(namespace, job, decision)
+            only_bars_spares = unshared and unshared.reason == "VolumeNotShareable" and job.spec.nodes == 1
+            if only_bars_spares and decision.status.attempt and nodes:
+                wanted, unshared = wanted[:1], None  # spares that were added later must not cost a job its recovery
             if obstacle := (
-                await self._check_claim(namespace, job, decision)
+                unshared
                 or self._outputs.claim(body)
                 or await self._copy_code(namespace, job)
                 or await self._form_gang(namespace, job)
             ):
                 return obstacle
-            # One first: if that is refused, so would all the others be. Spares last, so that they get what is left.
-            nodes = max(1, sum(not (record.spare or record.seen) for record in decision.status.pods))
-            for wave in (wanted[:1], wanted[1:nodes], wanted[nodes:]):
+            # One first: if that is refused, so would all the others be.
+            for wave in (wanted[:1], wanted[1:nodes], wanted[max(1, nodes) :]):
                 await asyncio.gather(*(self._create_pod(namespace, pod) for pod in wave))
         except BadTemplate as error:
             return Cause("InvalidPod", f"{error}. Delete the job, and apply it again with that mended")
         except ApiError as error:
             return _refusal(error)
         return None
+
+    async def resize_gang(self, namespace: str, job: Job) -> None:
+        """A job that shrinks creates no pod. What stands in the way is said when it next does."""
+        try:
+            await self._form_gang(namespace, job)
+        except ApiError as error:
+            _refusal(error)
 
     async def why_not_mounted(self, pod: Object) -> Cause | None:
         """Only a pod's events say that a volume's ConfigMap or Secret is missing."""

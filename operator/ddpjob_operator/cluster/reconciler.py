@@ -36,6 +36,8 @@ class _Notes:
     written_at: float = 0.0
     obstacle: Cause | None = None
     retry_at: float = 0.0
+    # The pods that the last try was for.
+    tried: frozenset[str] = frozenset()
 
 
 class Reconciler:
@@ -68,6 +70,8 @@ class Reconciler:
 
         decision = decide(job, stored, nodes, now, notes.obstacle)
         self._fix_images(job, decision.status, own_pods)
+        if stored.pods and len(decision.status.pods) < len(stored.pods):
+            await self._provisioner.resize_gang(body["metadata"]["namespace"], job)
         is_stored = await self._store(body, stored, decision.status, notes)
 
         self._hub.announce(uid, decision.directives, set(nodes))
@@ -128,11 +132,11 @@ class Reconciler:
 
     async def _provide(self, body: Object, job: Job, decision: Decision, stuck: Object | None, notes: _Notes) -> bool:
         """True if there is now another obstacle than the status names."""
-        before = notes.obstacle
+        before, wanted = notes.obstacle, frozenset(decision.create.values())
         if not decision.create and stuck is None:
             notes.obstacle = None
-        elif time.monotonic() >= notes.retry_at or (decision.create and before is None):
-            notes.retry_at = time.monotonic() + _RETRY_SECONDS
+        elif time.monotonic() >= notes.retry_at or (wanted and (before is None or not wanted <= notes.tried)):
+            notes.retry_at, notes.tried = time.monotonic() + _RETRY_SECONDS, wanted
             if decision.create:
                 notes.obstacle = await self._provisioner.create(body, job, decision)
             elif stuck is not None:

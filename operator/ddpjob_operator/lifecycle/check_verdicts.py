@@ -41,6 +41,11 @@ def judge(situation: Situation, groups: list[CheckGroup], results: _Results) -> 
                 check.own_findings += 1
                 if result.is_wrong or check.own_findings >= 2:
                     _fail(situation, record, finding, is_only_slow=result.problem is None)
+            elif len(group.pods) == 1 and check.link_findings:
+                doubt = (
+                    f"its all-reduce with {' and '.join(check.partners)} was faulty, and has no partner to try again"
+                )
+                _fail(situation, record, doubt, is_only_slow=False)
             elif link is None:
                 check.state, check.own_findings, check.link_findings, record.failed_checks = "Passed", 0, 0, None
             elif not is_explained:

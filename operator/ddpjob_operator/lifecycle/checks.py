@@ -70,14 +70,15 @@ def orders(situation: Situation) -> dict[str, Check]:
 
 
 def _idle(situation: Situation) -> list[PodRecord]:
-    members = {member.pod for member in situation.members}
+    members, attempts = {member.pod for member in situation.members}, situation.status.attempts
+    was_alone = bool(attempts) and attempts[-1].nodes == 1
 
     def is_idle(record: PodRecord) -> bool:
         node = situation.nodes.get(record.name)
         if node is None or node.agent is None or not roster.is_ready(node) or record.dropped or record.name in members:
             return False
         # A failed check replaces the pod, and no other node has a lone node's state.
-        return not node.agent.busy and not (node.agent.committing and situation.spec.nodes == 1)
+        return not node.agent.busy and not (node.agent.committing and was_alone)
 
     return [record for record in situation.status.pods if is_idle(record)]
 

@@ -163,6 +163,8 @@ def _is_settled(situation: Situation, member: Member) -> bool:
         return True
     if report.outcome == "succeeded":
         return False
+    if situation.spec.checkpoint.output_uri and report.leaving and not report.ready:
+        return False  # its files are still on their way to the bucket, where its successor will look for them
     # A commit is awaited if nothing else holds that state, or if this may be the job's last word.
     others_hold_it = report.outcome != "saved" and any(_stays(situation, other) for other in situation.members)
     return (_stays(situation, member) or others_hold_it) and not restarts.is_fatal(situation)
