@@ -100,7 +100,7 @@ def count_false_alarms(seconds: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--only", default="", help="words of the rows to measure, such as 'with a spare'")
+    parser.add_argument("--only", default="", help="words of the rows to measure, such as 'spare'")
     parser.add_argument("--crowded-seconds", type=float, default=600, help="of the run with no fault. 0 leaves it out")
     options = parser.parse_args()
     everyone = ("ddpjob", "static", "c10d")

@@ -89,7 +89,7 @@ def train(mib: int, folder: Path) -> None:
         for _ in guard(range(10**6)):
             if (stall := slowest(counters.last_stall / 1e9)) and stall not in stalls:
                 stalls.append(stall)
-            if len(stalls) == REPEATS + 2:  # the first use of each slot also allocates it
+            if len(stalls) == REPEATS + 2:  # the first ones only begin to allocate the slots
                 guard.save()
             optimizer.step()
             time.sleep(0.02)
@@ -99,7 +99,7 @@ def train(mib: int, folder: Path) -> None:
     kept = DefaultStager(StagingOptions(False, True, False, False))
     figures = {
         "stall": statistics.median(stalls[2 : REPEATS + 2]),
-        "first": stalls[0],
+        "longest": max(stalls),
         "saving": slowest(max(readings) - readings[0]),
         "async_save": time_async_save(state, folder / "dcp"),
         "async_save kept": time_async_save(state, folder / "dcp", async_stager=kept),
@@ -130,7 +130,7 @@ def restore(mib: int, folder: Path) -> None:
         stall, plain, kept = saved["stall"], saved["async_save"], saved["async_save kept"]
         print(
             f"| {mib} MiB | {stall * 1e3:.0f} ms | {plain * 1e3:.0f} ms ({stall / plain:.2f}) | {kept * 1e3:.0f} ms ({stall / kept:.2f}) "
-            f"| {saved['first']:.2f} s | {ours:.2f} s | {load:.2f} s ({load / ours:.1f}x) | {whole:.2f} s ({whole / ours:.1f}x) "
+            f"| {saved['longest']:.2f} s | {ours:.2f} s | {load:.2f} s ({load / ours:.1f}x) | {whole:.2f} s ({whole / ours:.1f}x) "
             f"| {saved['saving'] / shard:.1%} | {beyond / shard:.1%} |"
         )
 
@@ -143,7 +143,7 @@ def main() -> None:
         (train if os.environ["DDPJOB_ATTEMPT"] == "1" else restore)(mib, Path(os.environ["DDPJOB_OUTPUT_DIR"]))
         return
     print(
-        "| State | Stall | `async_save` | With its buffers kept | First snapshot | Restore | `load` | With `get_` and `set_state_dict` | Memory, saving | Memory, restoring |"
+        "| State | Stall | `async_save` | With its buffers kept | Longest stall | Restore | `load` | With `get_` and `set_state_dict` | Memory, saving | Memory, restoring |"
     )
     print("|---" * 10 + "|", flush=True)
     for mib in SIZES:

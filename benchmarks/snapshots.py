@@ -95,13 +95,13 @@ def measure(mib: int, seconds: int) -> None:
         bare = statistics.median(time_bare_copy([*model.parameters(), *moments]))
     state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
     peer = statistics.median(time_async_save(state, run.output_dir, on_gpu))
-    # The first use of each slot also allocates and maps it.
-    first, second, *steady = [(at, gap) for at, gap in gaps[1:] if gap > bare / 2]
+    first, *steady = [(at, gap) for at, gap in gaps[1:] if gap > bare / 2]
+    longest = max(gap for _, gap in gaps[1:])
     stall = statistics.median(gap for _, gap in steady)
-    share = sum(gap for _, gap in steady) / (steady[-1][0] - second[0])
+    share = sum(gap for _, gap in steady) / (steady[-1][0] - first[0])
     print(
         f"| {mib} MiB | {stall * 1e3:.0f} ms (n={len(steady)}) | {bare * 1e3:.0f} ms | {stall / bare:.2f} | {peer * 1e3:.0f} ms "
-        f"| {stall / peer:.2f} | {share:.2%} | {(max(readings) - readings[0]) / mib:.1%} | {first[1] * 1e3:.0f} ms |"
+        f"| {stall / peer:.2f} | {share:.2%} | {(max(readings) - readings[0]) / mib:.1%} | {longest * 1e3:.0f} ms |"
     )
 
 
@@ -115,7 +115,7 @@ def main() -> None:
         measure(mib, sizes[mib])
         return
     print(
-        "| State | Stall | Bare copy and sum | Ratio | `async_save` | Ratio | Of training time | Memory beyond slots | First snapshot |"
+        "| State | Stall | Bare copy and sum | Ratio | `async_save` | Ratio | Of training time | Memory beyond slots | Longest stall |"
     )
     print("|---" * 9 + "|", flush=True)
     for mib in sizes:

@@ -19,7 +19,7 @@ from footprint import cpu_seconds
 from launching import Launch, Step, launch
 
 SYSTEMS = ("ddpjob", "torchrun")
-TARGET = Target("at most", 1.02)
+TARGET = Target("at most", 1.01)
 SETTLING_SECONDS, TURN_SECONDS, TURNS = 2, 1, 16
 
 

@@ -259,7 +259,7 @@ def test_a_snapshot_reads_only_samples(tmp_path, slots, monkeypatch):
 @pytest.mark.parametrize("shape", [(300, 70), (70, 300), (9000, 4), (150, 150)])
 def test_a_sample_meets_every_row_and_column(shape):
     for tensor in (torch.arange(shape[0] * shape[1]).view(shape), torch.arange(shape[0] * shape[1]).view(shape).T):
-        sample = checksums._sample(tensor)
+        sample = checksums.sample(tensor)
         assert (len((sample // shape[1]).unique()), len((sample % shape[1]).unique())) == shape
 
 
