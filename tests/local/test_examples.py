@@ -37,13 +37,15 @@ def test_distilgpt2_is_fine_tuned_through_a_kill(start, tmp_path, strategy):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} cannot be downloaded: {error}")
     (tmp_path / "text.txt").write_text(sentence * 40, encoding="utf-8-sig")
     arguments = ["text.txt", "--steps", "4", "--tokens", "16", "--batch-size", "1", "--strategy", strategy]
-    run = start(module="ddpjob.examples.finetune_gpt2", args=arguments, workersPerNode=2, env={"HF_HUB_OFFLINE": "1"})
-    wait_for(lambda: "step 2: loss" in run.printed, run.describe, seconds=300)
+    # A mere snapshot would not wait for slots of this size, and a commit does.
+    spec = {"workersPerNode": 2, "checkpoint": {"everySteps": 2}}
+    run = start(module="ddpjob.examples.finetune_gpt2", args=arguments, env={"HF_HUB_OFFLINE": "1"}, **spec)
+    wait_for(lambda: "step 3: loss" in run.printed, run.describe, seconds=300)
     os.kill(next(pid for pid, process in run.processes().items() if process == "ddpjob-rank1"), signal.SIGKILL)
     status = run.succeeds()
     assert (status["restarts"], status["progress"]["step"]) == (1, 4)
     snapshot = "sharded snapshot" if strategy == "fsdp" else "snapshot"
-    assert re.search(rf"resuming at step [12] from the {snapshot}", run.printed)
+    assert re.search(rf"resuming at step [23] from the {snapshot}", run.printed)
 
     after = AutoModelForCausalLM.from_pretrained(run.output / "model")
     assert torch.equal(after.lm_head.weight, after.transformer.wte.weight)
