@@ -84,8 +84,16 @@ test-cluster: images
 cluster-down:
 	dev/cluster down
 
+LOCAL_BENCHMARKS := command_start snapshots shards restart goodput peers buckets observing step_cost replica_check hogwild many_agents
+KIND_BENCHMARKS := cluster_start recovery many_jobs
 # For a part: make bench ONLY="goodput restart". A word after a colon picks within one, as in ONLY=goodput:trainer.
-ONLY ?= command_start snapshots shards buckets observing step_cost replica_check hogwild peers goodput restart \
-	cluster_start recovery many_agents many_jobs
+ONLY ?= $(LOCAL_BENCHMARKS) $(KIND_BENCHMARKS)
+ON_KIND = $(filter $(KIND_BENCHMARKS) $(KIND_BENCHMARKS:=:%),$(ONLY))
+measure = $(foreach part,$(1),echo; echo "== $(part)"; \
+	$(BIN)/python -u benchmarks/$(subst :,.py --only ,$(part))$(if $(findstring :,$(part)),,.py) || failed="$$failed $(part)";)
+
+# The cluster starts after the local parts, since it would take a share of their cores. A part that fails stops no other.
 bench: install
-	$(foreach part,$(ONLY),$(BIN)/python benchmarks/$(subst :,.py --only ,$(part))$(if $(findstring :,$(part)),,.py) &&) true
+	@$(call measure,$(filter-out $(ON_KIND),$(ONLY))) \
+	$(if $(ON_KIND),$(MAKE) cluster || exit; $(call measure,$(ON_KIND))) \
+	[ -z "$$failed" ] || { echo "These parts failed:$$failed" >&2; exit 1; }

@@ -101,7 +101,7 @@ def parity() -> None:
 
 
 def main() -> None:
-    parser = parser_for(__doc__, repeats=5, words=list(SYSTEMS))
+    parser = parser_for(__doc__, repeats=3, words=list(SYSTEMS))
     parser.add_argument("--seconds", type=float, default=10, help="measured in each launch (%(default)s)")
     options = parser.parse_args()
     chosen = [options.only] if options.only else list(SYSTEMS)
@@ -113,7 +113,8 @@ def main() -> None:
     }
     for word, measure in timed.items():
         if word in chosen:
-            measure(options.repeats, options.seconds)
+            # The turns have the narrowest target, so they get twice the trials.
+            measure(options.repeats * (2 if word == "turns" else 1), options.seconds)
     if "parity" in chosen:
         parity()
 
