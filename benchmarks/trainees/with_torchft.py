@@ -44,14 +44,17 @@ def train(config: dict, replica: int) -> None:
         checkpoint_transport=PGTransport(group, TIMEOUT, torch.device("cpu")),
         init_sync=False,
     )
-    wrapped, managed = torchft.DistributedDataParallel(manager, model), torchft.Optimizer(manager, optimizer)
+    managed = torchft.Optimizer(manager, optimizer)
     log = workloads.StepLog(config, replica)
     while True:
         for x, y in DataLoader(dataset, batch_size, shuffle=True):
             log.begin()
             step = manager.current_step()
             managed.zero_grad()
-            loss_of(wrapped(x), y).backward()
+            loss_of(model(x), y).backward()
+            # Not through torchft's DDP, whose hook fails an assertion when a peer dies. Both replicas would be lost.
+            for work in [manager.allreduce(parameter.grad) for parameter in model.parameters()]:
+                work.wait()
             managed.step()
             if manager.current_step() == step + 1:  # or the step has failed, or has only fetched the state
                 log.end(step + 1)
