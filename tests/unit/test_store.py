@@ -3,6 +3,7 @@
 import time
 
 import ddpjob
+from ddpjob.storage import store
 from ddpjob.storage.manifest import verify
 from ddpjob.storage.stamps import Stamp
 from ddpjob.storage.store import Store
@@ -29,3 +30,23 @@ def test_no_flipped_bit_in_a_manifest_passes_as_another_checkpoint(tmp_path):
             assert "has format" in str(error)
         else:
             assert folder.name == "step-1-a1" or (found.step, found.files) == (2, files)
+
+
+def test_a_late_writer_of_a_set_does_not_move_the_new_checkpoint_for_the_damaged_one(tmp_path, monkeypatch):
+    target = tmp_path / "step-4-a1"
+    target.mkdir()
+    (target / "old").touch()
+
+    def lose_the_race(*_):
+        monkeypatch.undo()
+        assert not store._is_taken(target, 4, "set")
+        target.mkdir()
+        (target / "new").touch()
+        return False
+
+    monkeypatch.setattr(store, "_is_whole", lose_the_race)
+    assert store._is_taken(target, 4, "set")
+    assert sorted(str(each.relative_to(tmp_path)) for each in tmp_path.glob("*/*")) == [
+        "damaged-step-4-a1-set/old",
+        "step-4-a1/new",
+    ]

@@ -269,18 +269,28 @@ def _versions_after(time: float, versions: Path) -> Iterator[tuple[float, Path]]
                 yield own, folder
 
 
-def _is_taken(target: Path, step: int) -> bool:
-    """By a whole checkpoint. A damaged one is moved out of the way."""
+def _is_taken(target: Path, step: int, set_id: str | None = None) -> bool:
+    """By a whole checkpoint. A damaged one is moved out of the way.
+
+    The writers of one set move it to the same name. So a late one fails, and cannot move the new checkpoint instead.
+    """
     if not target.exists():
         return False
-    if not (is_whole := _is_whole(step, target)):
-        target.rename(target.with_name(f"damaged-{target.name}-{uuid.uuid4().hex[:8]}"))
-    return is_whole
+    if _is_whole(step, target):
+        return True
+    aside = target.with_name(f"damaged-{target.name}-{set_id or uuid.uuid4().hex[:8]}")
+    try:
+        target.rename(aside)
+    except OSError:
+        if not aside.exists():
+            raise
+        return True
+    return False
 
 
 def _complete(unfinished: Path, target: Path, step: int, share: Share) -> bool:
     with contextlib.suppress(FileNotFoundError):  # another writer has found all receipts too, and was first
-        if shares.seal(unfinished, share) and not _is_taken(target, step):
+        if shares.seal(unfinished, share) and not _is_taken(target, step, share.set_id):
             unfinished.rename(target)
             shares.tidy(target)
             sync(target.parent)
