@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import tempfile
 from pathlib import Path
 
@@ -139,20 +138,6 @@ def test_nothing_outlives_a_killed_agent(start, tmp_path):
     os.kill(next(pid for pid, name in before.items() if name == "ddpjob-agent"), signal.SIGKILL)
     wait_for(lambda: run.processes().keys() == {run.process.pid}, lambda: f"the end of {run.processes()}")
     assert list(scratch.glob("ddpjob-*")) == []
-
-
-def test_an_agent_that_meets_an_error_of_its_own_is_replaced_and_leaves_no_job_waiting(start, tmp_path):
-    script = """
-        import os
-        from ddpjob.wire.channel import SOCKET_VARIABLE, Channel
-        if os.environ["DDPJOB_ATTEMPT"] == "1":
-            channel = Channel.connect(os.environ[SOCKET_VARIABLE])
-            channel.send({"event": "hello"})  # without its fields
-            channel.receive()
-    """
-    run = start(command=[sys.executable, write_script(tmp_path, script)])
-    assert run.succeeds()["podsNamed"] == 2
-    assert "the agent has failed" in run.printed and "KeyError: 'output_dir'" in run.printed
 
 
 def test_when_ddpjob_run_is_killed_the_agents_save_and_leave(start):

@@ -124,6 +124,10 @@ class Attempt:
             self._record(failure)
             self.rescue.is_under_way()  # now, since this worker may be the one to ask
 
+    def note_agent_error(self, problem: str) -> None:
+        if self._stage is _Stage.RUNNING:
+            self._record(blame.agent_error(problem, time.time()))
+
     @property
     def busy(self) -> bool:
         """Processes of this attempt may exist."""

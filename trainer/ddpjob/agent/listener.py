@@ -1,15 +1,24 @@
-"""The socket on which an agent hears from the processes of its own node."""
+"""The socket on which an agent hears from the processes that it has started.
+
+A caller is handed the snapshots, and can have a worker started. The socket is abstract, so it has no permissions, and
+every process in the network namespace can reach it: with `hostNetwork`, the whole machine. So the agent hangs up on
+all but its own descendants.
+"""
 
 import asyncio
 import os
 import socket
 import struct
+import traceback
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ddpjob.agent.output import say
+from ddpjob.agent.spawn import processes
 from ddpjob.agent.watch.worker import JoinedWorker
 from ddpjob.wire.channel import Channel, Message, address_of
+from ddpjob.wire.codec import MalformedMessage
 from ddpjob.wire.messages import Gone
 
 _CREDENTIALS = struct.Struct("iII")
@@ -24,10 +33,11 @@ class Caller:
 
 
 class Listener:
-    def __init__(self, handle: Callable[[Caller, Message], None]) -> None:
-        """`handle` gets `Gone` when a caller hangs up."""
+    def __init__(self, handle: Callable[[Caller, Message], None], fail: Callable[[str], None]) -> None:
+        """`handle` gets `Gone` when a caller hangs up. `fail` is told when a worker may be left without its agent."""
         self.name = f"ddpjob-{uuid.uuid4().hex}"
         self._handle = handle
+        self._fail = fail
         self._loop = asyncio.get_running_loop()
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.bind(address_of(self.name))
@@ -36,11 +46,8 @@ class Listener:
 
     def _accept(self) -> None:
         connection, _ = self._socket.accept()
-        pid, user, _ = _CREDENTIALS.unpack(
-            connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        )
-        # An abstract socket has no permissions of its own. In a pod, a command may have switched to any user.
-        if user != os.getuid() and os.getpid() != 1:
+        pid, _, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+        if not processes.is_descendant(pid):
             connection.close()
             return
         connection.settimeout(1.0)
@@ -48,8 +55,24 @@ class Listener:
 
     def _read(self, caller: Caller) -> None:
         try:
-            self._handle(caller, caller.channel.receive()[0])
-        except (EOFError, OSError):
-            self._loop.remove_reader(caller.channel.socket)
-            caller.channel.close()
-            self._handle(caller, Gone())
+            message, files = caller.channel.receive()
+            for file in files:  # files travel only the other way
+                os.close(file)
+            self._handle(caller, message)
+        except EOFError:
+            self._hang_up(caller)
+        except MalformedMessage as error:
+            say(problem := f"process {caller.pid} has sent its agent a message that is {error}")
+            if caller.known_as is not None:
+                self._fail(problem)
+            self._hang_up(caller)
+        except Exception as error:
+            if processes.is_alive(caller.pid):  # or its death is the cause, and is noticed by itself
+                say(problem := f"the agent could not answer a worker: {error!r}\n{traceback.format_exc()}")
+                self._fail(problem)
+            self._hang_up(caller)
+
+    def _hang_up(self, caller: Caller) -> None:
+        self._loop.remove_reader(caller.channel.socket)
+        caller.channel.close()
+        self._handle(caller, Gone())

@@ -53,7 +53,7 @@ class Agent:
         self._scratch_dir = scratch_dir
         self._changed = asyncio.Event()
         self._loop = asyncio.get_running_loop()
-        self._listener = Listener(self._hear)
+        self._listener = Listener(self._hear, lambda problem: self._attempt.note_agent_error(problem))
         self._console = output.Console(config.names_speakers, config.workers_per_node > 1)
         self._volume = VolumeWatch(self._output_dir, self._wake_from_thread)
         self._setup_problem = problem = problem or self._volume.setup_problem

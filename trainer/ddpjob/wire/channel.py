@@ -60,14 +60,18 @@ class Channel:
                 self.socket.sendall(data[sent:])
 
     def receive(self) -> tuple[Message, list[int]]:
-        """Raises EOFError when the other side is gone."""
+        """Raises EOFError when the other side is gone, or MalformedMessage."""
         try:
             head, files, _, _ = socket.recv_fds(self.socket, _LENGTH.size, _MAX_FILES)
             (length,) = _LENGTH.unpack(head + self._read(_LENGTH.size - len(head)))
             body = self._read(length)
         except OSError as error:
             raise EOFError from error
-        return codec.decode(_KINDS[json.loads(body)["event"]], body), files
+        try:
+            kind = _KINDS[json.loads(body)["event"]]
+        except (ValueError, LookupError, TypeError, RecursionError):
+            raise codec.MalformedMessage("of no known kind") from None
+        return codec.decode(kind, body), files
 
     def ask(self, question: Message, kind: type[Expected]) -> tuple[Expected, list[int]]:
         """Waits for an answer of that kind. One to an earlier question, which came too late, is passed over."""

@@ -13,6 +13,7 @@ from pathlib import Path
 from ddpjob.wire.protocol import python_program
 
 _SET_PARENT_DEATH_SIGNAL, _SET_NAME, _SET_CHILD_SUBREAPER = 1, 15, 36
+_WALKS = 3
 _libc = ctypes.CDLL(None)
 _prctl = _libc.prctl
 
@@ -59,6 +60,16 @@ def is_alive(pid: int) -> bool:
 
 def is_stopped(pid: int) -> bool:
     return _stat(pid)[0] == "T"
+
+
+def is_descendant(pid: int) -> bool:
+    """Of this process. One in another PID namespace has the id 0 here, and is none."""
+    for _ in range(_WALKS):  # an ancestor may end during a walk, and its children then have another parent
+        ancestor = pid
+        while ancestor > 0:
+            if (ancestor := _stat(ancestor)[1]) == os.getpid():
+                return True
+    return False
 
 
 def reap() -> Iterator[tuple[int, int]]:

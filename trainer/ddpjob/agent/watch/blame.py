@@ -75,6 +75,10 @@ def warm_process_killed(time: float) -> Failure:
     return Failure("WorkerCrashed", message, message, time)
 
 
+def agent_error(problem: str, time: float) -> Failure:
+    return Failure("WorkerCrashed", problem.partition("\n")[0], problem[-MAX_MESSAGE_CHARACTERS:], time)
+
+
 def _signal_name(number: int) -> str:
     try:
         return signal.Signals(number).name
