@@ -95,7 +95,7 @@ async def operate(folder: Path) -> None:
     status = decide(JOB, JobStatus(), {}, datetime.now(timezone.utc)).status
     names = [record.name for record in status.pods]
 
-    async def authenticate(token: str) -> Caller:
+    async def authenticate(token: str, _address: str) -> Caller:
         return Caller(JOB.uid, token)
 
     listener = socket.create_server(("127.0.0.1", 0))

@@ -44,7 +44,7 @@ class Operator:
         self._events = Events(api)
         self._metrics = Metrics(jobs)
         self._watches = Watches(api, jobs, pods, settings.namespaces)
-        self._tokens = Tokens(review_api, jobs, pods, self._hub.excuse)
+        self._tokens = Tokens(review_api, jobs, pods, self._hub)
         self._lease = Lease(lease_api, settings.namespace, os.environ["POD_NAME"])
         self._reconciler = Reconciler(api, jobs, pods, self._hub, self._events, settings)
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -89,10 +89,10 @@ class Operator:
         with self._metrics.reconcile_seconds.time():
             return await self._reconciler.reconcile(uid)
 
-    async def _authenticate(self, token: str) -> Caller | None:
+    async def _authenticate(self, token: str, address: str) -> Caller | None:
         if not self._leads:
             raise server.CannotAuthenticate("this replica is a standby")
-        return await self._tokens.authenticate(token)
+        return await self._tokens.authenticate(token, address)
 
     def _load_certificate(self) -> None:
         self._tls.load_cert_chain(Path(self._settings.tls_dir, "tls.crt"), Path(self._settings.tls_dir, "tls.key"))

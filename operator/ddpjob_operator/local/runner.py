@@ -98,7 +98,7 @@ class LocalJob:
         is_current = self.status.observed_generation == self._job.generation
         return self.status.is_final or (self.status.phase == "Suspended" and is_current)
 
-    async def _authenticate(self, token: str) -> Caller | None:
+    async def _authenticate(self, token: str, _address: str) -> Caller | None:
         name = self._agents.name_for(token)
         return None if name is None else Caller(self._job.uid, name)
 

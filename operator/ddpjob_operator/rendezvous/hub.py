@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ class _Line:
     heard_at: float
     sequence: int = 0
     open_calls: int = 0
+    open_reviews: int = 0
     state: AgentState | None = None
     directive: Directive | None = None
     changed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -68,9 +69,19 @@ class Hub:
     def excuse(self, caller: Caller) -> None:
         self._line(*caller).heard_at = self._listened_seconds
 
+    @contextlib.contextmanager
+    def reviewing(self, caller: Caller) -> Iterator[None]:
+        """Someone claims to be `caller`. Meanwhile it is not silent, but only `excuse` starts its silence anew."""
+        line = self._line(*caller)
+        line.open_reviews += 1
+        try:
+            yield
+        finally:
+            line.open_reviews -= 1
+
     def with_agent(self, job_uid: str, node: Node) -> Node:
         line = self._line(job_uid, node.name)
-        silent_seconds = self._listened_seconds - line.heard_at
+        silent_seconds = 0.0 if line.open_reviews else self._listened_seconds - line.heard_at
         return dataclasses.replace(node, agent=line.state, silent_seconds=silent_seconds, hung_up=not line.open_calls)
 
     def announce(self, job_uid: str, directives: Mapping[str, Directive], existing: set[str]) -> None:

@@ -13,8 +13,8 @@ from ddpjob_operator.rendezvous.hub import Caller, Hub
 MAX_BODY_BYTES = 256 * 1024
 _BACKLOG = 2048
 
-# Returns None for a token that belongs to no node of a job.
-Authenticate = Callable[[str], Awaitable[Caller | None]]
+# Gets a token and the address that it came from. Returns None if it belongs to no node of a job.
+Authenticate = Callable[[str, str], Awaitable[Caller | None]]
 
 
 class CannotAuthenticate(Exception):
@@ -34,7 +34,7 @@ async def serve(
     async def sync(request: web.Request) -> web.Response:
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         try:
-            caller = await authenticate(token) if scheme == "Bearer" and token else None
+            caller = await authenticate(token, request.remote or "") if scheme == "Bearer" and token else None
         except CannotAuthenticate as error:
             raise web.HTTPServiceUnavailable(text=str(error)) from None
         if caller is None:
