@@ -45,6 +45,7 @@ def cut_off(world):
         (hang, "Hung", True, False),
         (end_with_peer("OOMKilled"), "OOMKilled", True, True),
         (end_with_peer("DiskLimitExceeded"), "DiskLimitExceeded", True, True),
+        (end_with_peer("AgentCrashed"), "AgentCrashed", True, True),
         (end_with_peer("PodLost"), "PodLost", False, True),
         (lambda world: world.pod(1).mark(deleted=True), "PodLost", False, True),
         (lambda world: world.pod(1).mark(deleted=True, cause=Cause("Preempted", "drain")), "Preempted", False, True),

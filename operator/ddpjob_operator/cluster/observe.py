@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable
 from datetime import datetime
 
-from ddpjob_operator.lifecycle.situation import SILENCE_SECONDS, Cause, Node
+from ddpjob.wire.protocol import METRICS_PORT
+from ddpjob_operator.lifecycle.situation import SILENCE_SECONDS, Cause, Node, reason_for_exit
 from ddpjob_operator.spec.job import TRAINER
 from ddpjob_operator.spec.kubernetes import Object
 from ddpjob_operator.spec.status import parse_time
@@ -15,6 +16,7 @@ _KILLED = 137
 _MOUNT_SECONDS = 4
 # A Secret may be applied just after its job, and the kubelet looks again only about every 15 s.
 _SECRET_SECONDS = 20
+_PORT_HINT = f"With hostNetwork a machine has room for one pod of a DDPJob, since each needs port {METRICS_PORT}."
 _NOT_HEARD = Cause(
     "AgentNotHeard",
     "the pod runs, but its agent has not called the operator. Read the pod's log, and check DNS and NetworkPolicies",
@@ -100,14 +102,17 @@ def _container_end(name: str, end: Object) -> Cause:
     last_line = (end.get("message", "").strip().splitlines() or [""])[-1][:500]
     if re.search(r'"python3": executable file not found|ddpjob needs Python', last_line):
         return Cause("NoPython", "the image has no python3 of version 3.10 or later on its PATH. Use one that has")
-    return Cause(
-        "PodLost", f"the container {name} exited with code {end['exitCode']}. {last_line}".strip(), end["exitCode"]
-    )
+    code = end["exitCode"]
+    reason = reason_for_exit(code) if name == TRAINER else "PodLost"
+    message = f"the container {name} exited with code {code}. {last_line}".strip()
+    return Cause(reason, message, None if reason == "AgentCrashed" else code)  # fatalExitCodes are the script's
 
 
 def _why_waiting(status: Object, now: datetime) -> Cause | None:
     if unscheduled := _condition(status, "PodScheduled", "False"):
-        return Cause(unscheduled.get("reason", "Unschedulable"), unscheduled.get("message", ""))
+        message = unscheduled.get("message", "")
+        hint = f" {_PORT_HINT}" if "didn't have free ports" in message else ""
+        return Cause(unscheduled.get("reason", "Unschedulable"), message + hint)
     for each in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
         if (waiting := each.get("state", {}).get("waiting")) and waiting.get("reason") not in (None, *_ON_ITS_WAY):
             return Cause(waiting["reason"], waiting.get("message", ""))

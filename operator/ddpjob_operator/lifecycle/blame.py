@@ -7,7 +7,16 @@ from ddpjob_operator.lifecycle.situation import Situation
 from ddpjob_operator.spec.status import Ending, FailureRecord
 
 # What a job does to itself. All else is done to it, and does not count toward maxRestarts.
-OWN_FAULTS = ("WorkerCrashed", "OOMKilled", "DiskLimitExceeded", "Hung", "CUDAOutOfMemory", "NCCLError", "ECCError")
+OWN_FAULTS = (
+    "WorkerCrashed",
+    "OOMKilled",
+    "DiskLimitExceeded",
+    "Hung",
+    "CUDAOutOfMemory",
+    "NCCLError",
+    "ECCError",
+    "AgentCrashed",
+)
 FAULTS = (*OWN_FAULTS, "Preempted", "PodLost", "NodeLost")
 
 

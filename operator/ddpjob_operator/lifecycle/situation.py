@@ -1,5 +1,6 @@
 """What a back end tells the lifecycle, and the working copy that one decision fills in."""
 
+import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -15,12 +16,18 @@ SILENCE_SECONDS = 15.0
 QUIET_SECONDS = 5.0
 # It has missed no heartbeat.
 FRESH_SECONDS = POLL_SECONDS + 1
+_CRASH_SIGNALS = (signal.SIGILL, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGSEGV)
 
 
 class Cause(NamedTuple):
     reason: str
     message: str
     exit_code: int | None = None
+
+
+def reason_for_exit(code: int) -> str:
+    """Why a pod is lost whose agent has ended with `code`, in which a signal counts as 128 plus its number."""
+    return "AgentCrashed" if code == 1 or code - 128 in _CRASH_SIGNALS else "PodLost"
 
 
 @dataclass(frozen=True)

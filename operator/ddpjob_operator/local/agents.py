@@ -16,7 +16,7 @@ from typing import IO
 
 from ddpjob.wire import protocol
 from ddpjob.wire.protocol import AgentConfig
-from ddpjob_operator.lifecycle.situation import Cause, Node
+from ddpjob_operator.lifecycle.situation import Cause, Node, reason_for_exit
 
 _OUTPUT_SECONDS = 5
 
@@ -80,7 +80,8 @@ class Agents:
             node = Node(name, deleted=agent.deleted)
             if (code := agent.process.returncode) is not None:
                 ending = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-                node = dataclasses.replace(node, ended=True, cause=Cause("PodLost", f"the agent {ending}"))
+                reason = reason_for_exit(128 - code if code < 0 else code)
+                node = dataclasses.replace(node, ended=True, cause=Cause(reason, f"the agent {ending}"))
             nodes.append(node)
         return nodes
 

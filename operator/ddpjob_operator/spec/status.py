@@ -59,7 +59,7 @@ class CheckpointRecord(Record):
 class FailureRecord(Record):
     reason: str
     """WorkerCrashed, OOMKilled, CUDAOutOfMemory, NCCLError, ECCError, Hung, Preempted, PodLost, NodeLost,
-    DiskLimitExceeded or SetupFailed."""
+    DiskLimitExceeded, AgentCrashed or SetupFailed."""
     summary: str
     """What happened, in one line."""
     message: str
