@@ -7,6 +7,7 @@ import atexit
 import contextlib
 import functools
 import gc
+import math
 import os
 import sys
 import time
@@ -37,6 +38,7 @@ from ddpjob.session.shards.saver import ShardSaver
 from ddpjob.session.shards.stored import StoredShards
 from ddpjob.session.stopwatch import Stopwatch
 from ddpjob.session.stored import Stored
+from ddpjob.session.timeouts import Timeouts
 from ddpjob.session.writer import SAVE_SECONDS, Writer
 from ddpjob.state import buckets, randomness, replica_digests
 from ddpjob.state.capture import FIRST_CALL, Capture, capture
@@ -102,6 +104,7 @@ class Session:
         self.is_closed = False
         self.is_in_loop = False
         self.lockstep = Lockstep(group)
+        self._timeouts = Timeouts(group.store)
         self.course = Course()
         # Why a fault may change the result.
         self.inexact: str | None = None
@@ -277,6 +280,8 @@ class Session:
         self._step_is_pending, self._wait_for_rank_0 = True, None
         counters.step = self.cursor.step
         self.stopwatch.end_step()
+        if counters.has_hang_rule != self._timeouts.are_lifted:  # that rule counts from a first step on
+            (self._timeouts.lift if counters.has_hang_rule else self._timeouts.put_back)()
         counters.steps_done += count
         counters.last_progress = time.monotonic_ns()
 
@@ -376,6 +381,11 @@ class Session:
     def busy(self, seconds: float) -> contextlib.AbstractContextManager[None]:
         return self.counters.busy(seconds)
 
+    def allow_any_time(self) -> None:
+        """Until the next step, only torch's own timeouts end a hang."""
+        self.counters.allow(math.inf)
+        self._timeouts.put_back()
+
     def wait_for_data(self) -> None:
         """The time up to `work` is spent on fetching a batch."""
         self.stopwatch.switch(Part.DATA)
@@ -424,6 +434,7 @@ class Session:
             if self._writer.slots is not None:
                 self._writer.slots.unmap()
             self._keeper.let_go()
+            self._timeouts.put_back()
             self.at_end.close()
         return self._earlier.plus(self.output_dir, self.cursor.step, self.inexact)
 

@@ -38,7 +38,7 @@ class Counters(ctypes.Structure):
     last_progress: int
     busy_until: int
     _unused: int
-    # The only cell that the agent writes.
+    # The agent writes this cell and `has_hang_rule`, and no other.
     pause_wanted: int
     # Where the first loop began, and where the current one will end, or 0.
     first_step: int
@@ -61,6 +61,7 @@ class Counters(ctypes.Structure):
     in_step_call: int
     longest_step_call: int
     probed_at: int
+    has_hang_rule: int
 
     def __new__(cls, file: int = -1) -> "Counters":
         """Maps `file`, or private memory where no agent is reading."""

@@ -31,6 +31,8 @@ class HangWatch:
 
     def stalled(self, pids: Collection[int], joined: Collection[JoinedWorker], timeout: int) -> bool | None:
         """None while there is no telling: the first step may take any time."""
+        for worker in joined:
+            worker.counters.has_hang_rule = timeout > 0
         if not timeout:
             return None
         now = time.monotonic()

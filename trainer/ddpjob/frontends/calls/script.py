@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import linecache
-import math
 import os
 import re
 import sys
@@ -82,7 +81,7 @@ def protected_call(
         raise
     finally:
         script.call, script.is_in_call = None, False
-        script.session.counters.allow(math.inf)  # the code around the calls may take any time
+        script.session.allow_any_time()  # the code around the calls may take any time
 
 
 class Script:
@@ -107,7 +106,7 @@ class Script:
 
     def next_call(self, settings: Settings, own: OwnCheckpoint | None) -> Call:
         session, cursor = self.session, self.session.cursor
-        session.counters.allow(math.inf)
+        session.allow_any_time()
         match, passed_over = self._find_state(settings, own)
         goal = None if self._job.furthest_step else self._job.from_step
         if goal is not None and match is None and own is not None and own.is_among_outputs and own.step > goal:

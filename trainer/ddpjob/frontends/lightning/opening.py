@@ -1,6 +1,5 @@
 """The start of one `fit()`: opens the call once there is a process group, and decides whose checkpoint is loaded."""
 
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -35,7 +34,7 @@ class Opening(Patches):
     def _prepare_data(self, original: Method) -> None:
         """The script's hooks may start to read a loader from here on, and a session has to see that."""
         self._session = (script.Script.active or script.Script(_NAME, self._trainer.strategy.root_device)).session
-        self._session.counters.allow(math.inf)
+        self._session.allow_any_time()
         original()
 
     def _open(self, original: Method, path: Any = None, *rest: Any) -> None:
