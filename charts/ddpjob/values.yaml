@@ -31,6 +31,9 @@ jobDefaults:
   env: {}  # {NCCL_IB_HCA: mlx5, NCCL_DEBUG: WARN}
   limits: {}  # {rdma/ib: 1}
 
+# Leave a pod's user and fsGroup to the cluster. Helm finds OpenShift by itself, unless it renders without a cluster.
+openShift: false
+
 # For the operator's and the trainer's image.
 imagePullPolicy: IfNotPresent
 # For the operator's pod. A job's pods take theirs from their service account or from `podTemplate`.

@@ -34,6 +34,10 @@ BAD_SPECS = {
         {"command": ["true"], "preflight": True},
         ["spec.preflight: Invalid value", "needs a PyTorch script or module"],
     ),
+    "a Volcano queue without Volcano": (
+        {"script": "a.py", "scheduling": {"volcanoQueue": "night"}},
+        ["spec.scheduling.volcanoQueue: Invalid value", "set scheduling.gang to volcano"],
+    ),
     "an elastic job in a queue": (
         {"script": "a.py", "nodes": 2, "minNodes": 1, "scheduling": {"queue": "team"}},
         ["spec.scheduling.queue: Invalid value", "cannot go with minNodes below nodes"],

@@ -189,7 +189,8 @@ def running(*command, **container):
     (pytorchjob(role(pod={"schedulerName": "volcano"})),
      {"scheduling": {"gang": "volcano"}, "podTemplate": None}, None),
     (pytorchjob(runPolicy={"schedulingPolicy": VOLCANO}),
-     {"scheduling": {"gang": "volcano"}, "podTemplate": {"spec": {"priorityClassName": "high"}}}, "default queue"),
+     {"scheduling": {"gang": "volcano", "volcanoQueue": "night"},
+      "podTemplate": {"spec": {"priorityClassName": "high"}}}, None),
     (pytorchjob(schedulingPolicy={"minAvailable": 2}), {"scheduling": None}, "names no gang scheduler"),
     # What would not work as it did
     (pytorchjob(role(image="model:2", env=[{"name": "A"}]), role(1, env=[{"name": "B"}, {"name": "A"}])),

@@ -4,7 +4,7 @@ from datetime import datetime, timezone
 import pytest
 
 from ddpjob.wire import protocol
-from ddpjob_operator.cluster import observe, pods
+from ddpjob_operator.cluster import gangs, observe, pods
 from ddpjob_operator.cluster.settings import JobDefaults, Settings
 from ddpjob_operator.cluster.template import BadTemplate
 from ddpjob_operator.lifecycle.situation import Job
@@ -21,14 +21,16 @@ def render(tmp_path):
         trainer_image="trainer:1", operator_image="operator:1", rendezvous_url="", tls_dir=str(tmp_path)
     )
 
-    def render(status=None, defaults=None, **spec):
+    def render(status=None, defaults=None, open_shift=False, **spec):
         job = Job("demo", "uid", 1, parse_spec({"script": "train.py", **spec}))
         return pods.render(
             job,
             status or JobStatus(output_path="out"),
             1,
             "demo-1-a",
-            settings.model_copy(update={"job_defaults": JobDefaults.model_validate(defaults or {})}),
+            settings.model_copy(
+                update={"job_defaults": JobDefaults.model_validate(defaults or {}), "open_shift": open_shift}
+            ),
         )
 
     return render
@@ -152,6 +154,10 @@ BOUND = {"conditions": [{"type": "PodScheduled", "status": "True", "lastTransiti
             True,
             "Preempted",
         ),
+        (pod_with(ended(exitCode=1)), True, "AgentCrashed"),
+        (pod_with(ended(exitCode=139)), True, "AgentCrashed"),
+        (pod_with(ended(exitCode=137)), True, "PodLost"),
+        (pod_with(ended(exitCode=255, reason="Unknown")), True, "PodLost"),
         (pod_with(DISRUPTED, deleted=True), False, "Preempted"),
         (pod_with(BOUND), True, "NodeLost"),
         (pod_with({**BOUND, "startTime": "2026-01-01T00:00:01Z"}), False, None),
@@ -195,3 +201,53 @@ def test_the_charts_defaults_reach_a_pod_and_the_jobs_own_fields_win(render):
     assert pod["containers"][0]["resources"]["limits"] == {"rdma/ib": 1, "rdma/other": 2, "nvidia.com/gpu": 8}
     assert render(defaults=defaults)["spec"]["runtimeClassName"] == "nvidia"
     assert render(defaults={**defaults, "onlyWithGpus": True}) == render()
+
+
+def test_a_pod_on_the_hosts_network_uses_the_clusters_dns_unless_it_says_otherwise(render):
+    def policy(**spec):
+        return render(podTemplate={"spec": spec})["spec"].get("dnsPolicy")
+
+    assert (policy(), policy(hostNetwork=True)) == (None, "ClusterFirstWithHostNet")
+    assert policy(hostNetwork=True, dnsPolicy="None") == "None"
+
+
+@pytest.mark.parametrize(("image", "fixed"), [({}, "fsGroup"), ({"image": "mine:1"}, "runAsUser")])
+def test_on_openshift_a_pod_names_no_user_and_no_group(render, image, fixed):
+    assert fixed in json.dumps(render(**image))
+    assert fixed not in json.dumps(render(open_shift=True, **image))
+
+
+def test_the_init_container_is_never_root(render):
+    pod = render(open_shift=True, image="mine:1", podTemplate={"spec": {"securityContext": {"runAsUser": 0}}})
+    assert pod["spec"]["initContainers"][0]["securityContext"]["runAsUser"] == 65532
+
+
+def test_an_agents_exit_code_is_not_taken_for_one_of_the_scripts():
+    assert observe.node_of(pod_with(ended(exitCode=1)), NOW).cause.exit_code is None
+
+
+def test_autoscalers_are_asked_to_leave_a_pod_alone_unless_its_template_lets_them(render):
+    karpenter, autoscaler = "karpenter.sh/do-not-disrupt", "cluster-autoscaler.kubernetes.io/safe-to-evict"
+    annotations = render(podTemplate={"metadata": {"annotations": {autoscaler: "true"}}})["metadata"]["annotations"]
+    assert (annotations[karpenter], annotations[autoscaler]) == ("true", "true")
+    assert render()["metadata"]["annotations"][autoscaler] == "false"
+
+
+def test_a_volcano_group_has_the_jobs_queue_priority_and_requests(render):
+    def group_of(**spec):
+        spec |= {"nodes": 4, "minNodes": 2, "spares": 1, "scheduling": {"gang": "volcano", "volcanoQueue": "night"}}
+        job = Job("demo", "uid", 1, parse_spec({"script": "train.py", **spec}))
+        return gangs.pod_group(job, "team", {}, render(**spec)["spec"])[1]["spec"]
+
+    resources = {"requests": {"cpu": "1500m"}, "limits": {"cpu": 8, "memory": "1Gi"}}
+    sidecar = {"name": "sidecar", "resources": {"requests": {"cpu": 0.1}}}
+    template = {"spec": {"priorityClassName": "high", "containers": [sidecar]}}
+    assert group_of(gpusPerNode=10, resources=resources, podTemplate=template) == {
+        "minMember": 3,
+        "queue": "night",
+        "priorityClassName": "high",
+        "minResources": {"cpu": "4.8", "memory": str(3 * 2**30), "nvidia.com/gpu": "30"},
+    }
+    assert group_of() == {"minMember": 3, "queue": "night"}
+    with pytest.raises(BadTemplate, match="resources of the container trainer"):
+        group_of(resources={"limits": {"memory": "1 GB"}})

@@ -382,6 +382,11 @@ spec:
                     - ''
                     - volcano
                     - coscheduling
+                  volcanoQueue:
+                    type: string
+                    description: 'With gang: volcano, the Queue of the job''s PodGroup. Default: Volcano''s queue named default.'
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    maxLength: 253
               activeDeadlineSeconds:
                 type: integer
                 description: 'Save and fail once the job has been active for this long. Time in a queue or suspended does
@@ -413,6 +418,9 @@ spec:
             - rule: self.scheduling.queue == '' || !has(self.minNodes) || self.minNodes >= self.nodes
               message: 'cannot go with minNodes below nodes, since Kueue admits a group of a fixed size: remove one of them'
               fieldPath: .scheduling.queue
+            - rule: '!has(self.scheduling.volcanoQueue) || self.scheduling.gang == ''volcano'''
+              message: 'is read only by Volcano: set scheduling.gang to volcano, or use scheduling.queue for Kueue'
+              fieldPath: .scheduling.volcanoQueue
             - rule: self.framework != 'tensorflow' || !has(self.workersPerNode) || self.workersPerNode == 1
               message: 'must be 1 with framework tensorflow, where one worker takes all of a node''s GPUs: remove it, or raise
                 nodes'
@@ -708,7 +716,7 @@ spec:
                   reason:
                     type: string
                     description: WorkerCrashed, OOMKilled, CUDAOutOfMemory, NCCLError, ECCError, Hung, Preempted, PodLost,
-                      NodeLost, DiskLimitExceeded or SetupFailed.
+                      NodeLost, DiskLimitExceeded, AgentCrashed or SetupFailed.
                   summary:
                     type: string
                     description: What happened, in one line.
@@ -1018,7 +1026,7 @@ spec:
                             reason:
                               type: string
                               description: WorkerCrashed, OOMKilled, CUDAOutOfMemory, NCCLError, ECCError, Hung, Preempted,
-                                PodLost, NodeLost, DiskLimitExceeded or SetupFailed.
+                                PodLost, NodeLost, DiskLimitExceeded, AgentCrashed or SetupFailed.
                             summary:
                               type: string
                               description: What happened, in one line.
@@ -1162,7 +1170,7 @@ spec:
                       reason:
                         type: string
                         description: WorkerCrashed, OOMKilled, CUDAOutOfMemory, NCCLError, ECCError, Hung, Preempted, PodLost,
-                          NodeLost, DiskLimitExceeded or SetupFailed.
+                          NodeLost, DiskLimitExceeded, AgentCrashed or SetupFailed.
                       summary:
                         type: string
                         description: What happened, in one line.
@@ -1213,7 +1221,7 @@ spec:
                       reason:
                         type: string
                         description: WorkerCrashed, OOMKilled, CUDAOutOfMemory, NCCLError, ECCError, Hung, Preempted, PodLost,
-                          NodeLost, DiskLimitExceeded or SetupFailed.
+                          NodeLost, DiskLimitExceeded, AgentCrashed or SetupFailed.
                       summary:
                         type: string
                         description: What happened, in one line.

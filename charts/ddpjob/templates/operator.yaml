@@ -9,6 +9,7 @@
   "requestsPerSecond" .Values.operator.requestsPerSecond
   "burst" .Values.operator.burst
   "jobDefaults" (.Values.jobDefaults | default dict)
+  "openShift" (or (.Values.openShift | default false) (.Capabilities.APIVersions.Has "security.openshift.io/v1"))
   "scrapeAnnotations" .Values.metrics.annotations
 }}
 apiVersion: apps/v1

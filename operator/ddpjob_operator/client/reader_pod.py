@@ -121,13 +121,15 @@ def _to_bucket(job: Job, spec: Object, trainer: Object, images: Images) -> tuple
     small = {volume["name"]: volume for volume in spec["volumes"] if volume.keys() & _SMALL_VOLUMES}
     mounts = [mount for mount in trainer["volumeMounts"] if mount.get("name") in small]
     secret = job.spec.checkpoint.secret_name
-    user = trainer["securityContext"].get("runAsUser") or spec["securityContext"].get("runAsUser") or 65532
+    # Where the job names no user, the image or the cluster does. OpenShift refuses any but its own.
+    user = (spec["securityContext"] | trainer["securityContext"]).get("runAsUser")
+    identity = {} if user is None else {"runAsUser": user or 65532}
     return [small[name] for name in sorted({mount["name"] for mount in mounts})], {
         "image": images.agent or images.trainer,
         "env": trainer["env"],
         "envFrom": [{"secretRef": {"name": secret}}] * bool(secret) + trainer["envFrom"],
         "volumeMounts": mounts,
-        "securityContext": {"runAsNonRoot": True, "runAsUser": user},
+        "securityContext": {"runAsNonRoot": True, **identity},
     }
 
 

@@ -1,5 +1,11 @@
 """What Kueue, Volcano and the coscheduling plugin need on a job's pods and beside them."""
 
+from collections import defaultdict
+from decimal import Decimal
+
+from kubernetes.utils.quantity import parse_quantity
+
+from ddpjob_operator.cluster.template import BadTemplate
 from ddpjob_operator.lifecycle.situation import Job
 from ddpjob_operator.spec.kubernetes import Object
 from ddpjob_operator.spec.status import JobStatus
@@ -26,11 +32,15 @@ def pod_fields(job: Job, status: JobStatus) -> Object:
     return {"metadata": {"labels": labels, "annotations": annotations}, "spec": spec}
 
 
-def pod_group(job: Job, namespace: str, metadata: Object) -> tuple[str, Object]:
-    """The folder of the gang scheduler's PodGroups, and this job's."""
+def pod_group(job: Job, namespace: str, metadata: Object, pod_spec: Object) -> tuple[str, Object]:
+    """The folder of the gang scheduler's PodGroups, and this job's. `pod_spec` is that of any of its pods."""
     version = _POD_GROUP_VERSIONS[job.spec.scheduling.gang]
     fewest = job.spec.fewest_nodes + job.spec.spares
-    body = {"metadata": {"name": _pod_group_name(job), **metadata}, "spec": {"minMember": fewest}}
+    spec: Object = {"minMember": fewest}
+    if job.spec.scheduling.gang == "volcano":  # which queues and preempts by the group, and not by its pods
+        given = {"queue": job.spec.scheduling.volcano_queue, "priorityClassName": pod_spec.get("priorityClassName")}
+        spec |= {name: value for name, value in {**given, "minResources": _requests(pod_spec, fewest)}.items() if value}
+    body = {"metadata": {"name": _pod_group_name(job), **metadata}, "spec": spec}
     return f"/apis/{version}/namespaces/{namespace}/podgroups", {"apiVersion": version, "kind": "PodGroup", **body}
 
 
@@ -38,6 +48,20 @@ def is_of_an_ended_group(pod: Object, live_group: str | None) -> bool:
     """And Kueue has not been told yet."""
     group = pod["metadata"].get("labels", {}).get(_KUEUE_GROUP)
     return group not in (None, live_group) and _KUEUE_RETRIABLE not in pod["metadata"].get("annotations", {})
+
+
+def _requests(pod_spec: Object, pods: int) -> dict[str, str]:
+    """Of that many pods. As in Kubernetes, a limit stands in for a missing request."""
+    totals: defaultdict[str, Decimal] = defaultdict(Decimal)
+    sidecars = [each for each in pod_spec["initContainers"] if each.get("restartPolicy") == "Always"]
+    for container in pod_spec["containers"] + sidecars:
+        try:
+            resources = container.get("resources") or {}
+            for name, amount in ((resources.get("limits") or {}) | (resources.get("requests") or {})).items():
+                totals[name] += parse_quantity(str(amount)) * pods
+        except (ValueError, TypeError, AttributeError) as error:
+            raise BadTemplate(f"the resources of the container {container['name']} are not valid: {error}") from None
+    return {name: f"{total.normalize():f}" for name, total in totals.items()}
 
 
 def _pod_group_name(job: Job) -> str:

@@ -34,6 +34,8 @@ _COMMIT_SECONDS = 30
 _VOLUME, _KIT, _TOKEN, _CODE = "/ddpjob/volume", "/ddpjob/kit", "/ddpjob/token", "/ddpjob/code"
 # What is mirrored to a bucket. It is the same in every job, since scripts store the paths of their files.
 _MIRRORED = f"{_VOLUME}/output"
+# Karpenter and the cluster autoscaler would otherwise move a training pod to save a machine.
+_STAYS = {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
 _RESTRICTED = {
     "allowPrivilegeEscalation": False,
     "capabilities": {"drop": ["ALL"]},
@@ -67,6 +69,10 @@ def render(job: Job, status: JobStatus, index: int, name: str, settings: Setting
     _check_gpus(job.spec, pod["spec"]["containers"][0])
     pod = merge(pod, _essentials(job, status, images, settings))
     pod["metadata"]["labels"][INDEX_LABEL] = str(index)
+    if settings.open_shift and images.agent and not _asks_for_root(pod["spec"]):
+        del pod["spec"]["initContainers"][0]["securityContext"]["runAsUser"]
+    if pod["spec"].get("hostNetwork"):  # or it gets the machine's name servers, which do not know the operator
+        pod["spec"].setdefault("dnsPolicy", "ClusterFirstWithHostNet")
     return {"apiVersion": "v1", "kind": "Pod", "metadata": {**pod["metadata"], "name": name}, "spec": pod["spec"]}
 
 
@@ -108,13 +114,14 @@ def _defaults(job: Job, status: JobStatus, images: Images, settings: Settings) -
     }
     if images.agent is None:  # a user's image may need root
         container |= {"securityContext": _RESTRICTED, "imagePullPolicy": settings.image_pull_policy}
+    if images.agent is None and not settings.open_shift:
         pod["securityContext"] = {"fsGroup": _USER, "fsGroupChangePolicy": "OnRootMismatch"}
     gpu_taint = {"key": spec.gpu_resource_name, "operator": "Exists", "effect": "NoSchedule"}
     if tolerations := [gpu_taint] * bool(spec.gpus_per_node) + site.tolerations:
         pod["tolerations"] = tolerations
     if site.runtime_class_name:
         pod["runtimeClassName"] = site.runtime_class_name
-    annotations = {"kubectl.kubernetes.io/default-container": TRAINER}
+    annotations = {"kubectl.kubernetes.io/default-container": TRAINER, **_STAYS}
     if settings.scrape_annotations:
         annotations |= {"prometheus.io/scrape": "true", "prometheus.io/port": str(protocol.METRICS_PORT)}
     return {"metadata": {"labels": {}, "annotations": annotations}, "spec": pod}
@@ -133,6 +140,11 @@ def _placement(job: Job, status: JobStatus) -> Object:
     # On separate machines, a second node's snapshot outlives the loss of the first.
     spread = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
     return {"topologySpreadConstraints": [{**spread, "labelSelector": {"matchLabels": {JOB_LABEL: job.name}}}]}
+
+
+def _asks_for_root(pod_spec: Object) -> bool:
+    context = pod_spec.get("securityContext")
+    return isinstance(context, dict) and context.get("runAsUser") == 0
 
 
 def _init_container(image: str, settings: Settings) -> Object:

@@ -1,6 +1,7 @@
 """Creates what a job's pods need, and the pods. Says what stands in the way, if a user could do something about it."""
 
 import asyncio
+import contextlib
 import re
 
 from ddpjob_operator.cluster import gangs, pods
@@ -12,6 +13,7 @@ from ddpjob_operator.cluster.template import BadTemplate
 from ddpjob_operator.lifecycle.decide import Decision
 from ddpjob_operator.lifecycle.situation import Cause, Job
 from ddpjob_operator.spec.kubernetes import Object, core_path
+from ddpjob_operator.spec.status import JobStatus
 
 _MAX_MESSAGE = 1000
 _BY_ADMISSION = re.compile("PodSecurity|ValidatingAdmissionPolicy|webhook")
@@ -38,7 +40,7 @@ class Provisioner:
                 unshared
                 or self._outputs.claim(body)
                 or await self._copy_code(namespace, job)
-                or await self._form_gang(namespace, job)
+                or await self._form_gang(namespace, job, decision.status)
             ):
                 return obstacle
             # One first: if that is refused, so would all the others be.
@@ -50,10 +52,11 @@ class Provisioner:
             return _refusal(error)
         return None
 
-    async def resize_gang(self, namespace: str, job: Job) -> None:
+    async def resize_gang(self, namespace: str, job: Job, status: JobStatus) -> None:
         """A job that shrinks creates no pod. What stands in the way is said when it next does."""
         try:
-            await self._form_gang(namespace, job)
+            with contextlib.suppress(BadTemplate):
+                await self._form_gang(namespace, job, status)
         except ApiError as error:
             _refusal(error)
 
@@ -98,10 +101,11 @@ class Provisioner:
         await self._api.create(folder, {"metadata": {"name": name, **pods.owned_by(job)}, "immutable": True, **files})
         return None
 
-    async def _form_gang(self, namespace: str, job: Job) -> Cause | None:
+    async def _form_gang(self, namespace: str, job: Job, status: JobStatus) -> Cause | None:
         if not job.spec.scheduling.gang:
             return None
-        folder, group = gangs.pod_group(job, namespace, pods.owned_by(job))
+        member = pods.render(job, status, 0, job.name, self._settings)
+        folder, group = gangs.pod_group(job, namespace, pods.owned_by(job), member["spec"])
         try:
             if await self._api.create(folder, group) is None:
                 await self._api.patch(f"{folder}/{group['metadata']['name']}", {"spec": group["spec"]})
@@ -119,6 +123,9 @@ def _refusal(error: ApiError) -> Cause:
         return Cause("AdmissionRefused", message)
     if not error.is_refusal:
         raise error
+    if "failed quota" in message and "must specify" in message:
+        fix = "Delete the job, and apply it again with those under `resources`, or give the namespace a LimitRange"
+        return Cause("QuotaExceeded", f"{message}. {fix}")
     return Cause(
         "QuotaExceeded" if "quota" in message else "Forbidden" if error.status == 403 else "InvalidPod", message
     )

@@ -71,7 +71,7 @@ class Reconciler:
         decision = decide(job, stored, nodes, now, notes.obstacle)
         self._fix_images(job, decision.status, own_pods)
         if stored.pods and len(decision.status.pods) < len(stored.pods):
-            await self._provisioner.resize_gang(body["metadata"]["namespace"], job)
+            await self._provisioner.resize_gang(body["metadata"]["namespace"], job, decision.status)
         is_stored = await self._store(body, stored, decision.status, notes)
 
         self._hub.announce(uid, decision.directives, set(nodes))

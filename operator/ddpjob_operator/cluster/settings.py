@@ -32,6 +32,8 @@ class Settings(_Values):
     # Holds tls.crt, tls.key and ca.crt.
     tls_dir: str = "/tls"
     scrape_annotations: bool = True
+    # The cluster gives each pod its user and its fsGroup, and refuses any other.
+    open_shift: bool = False
     # The operator's own.
     namespace: str = "ddpjob-system"
     # Where it looks for jobs. None of them: everywhere.

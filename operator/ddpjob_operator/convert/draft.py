@@ -26,6 +26,7 @@ class Draft:
     restarts_by_default: bool = True
     fatal_exit_codes: list[int] = field(default_factory=list)
     gang: str = ""
+    volcano_queue: str | None = None
     # The size of the gang, and where it was given.
     gang_size: tuple[int, Fields] | None = None
     # Fields of the DDPJob's spec that need no more thought.

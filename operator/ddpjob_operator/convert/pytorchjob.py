@@ -145,9 +145,8 @@ def _read_run_policy(policy: Fields, restart_policy: str, draft: Draft) -> None:
 def _read_scheduling_policy(policy: Fields, draft: Draft) -> None:
     if (size := policy.count("minAvailable")) is not None:
         draft.gang_size = size, policy
-    if policy.peek("queue", str):  # of Kubeflow's gang schedulers, only Volcano has queues
-        draft.gang = "volcano"
-    policy.drop("queue", "the job's PodGroup goes into Volcano's default queue", default="default")
+    if queue := policy.take("queue", str):  # of Kubeflow's gang schedulers, only Volcano has queues
+        draft.gang, draft.volcano_queue = "volcano", queue
     priority = policy.take("priorityClass", str)
     if priority and draft.pod.spec.setdefault("priorityClassName", priority) != priority:
         policy.note("left out: the pods keep their own priorityClassName", "priorityClass")

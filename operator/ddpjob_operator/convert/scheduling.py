@@ -11,7 +11,8 @@ _GANGS = {"volcano": "volcano", "scheduler-plugins-scheduler": "coscheduling"}
 
 def take_scheduling(draft: Draft, metadata: Object, written: Fields) -> Object:
     """The DDPJob's `scheduling`. `written` is where the job's metadata stands."""
-    return {"queue": _take_queue(draft, metadata, written), "gang": _take_gang(draft)}
+    queue, gang = _take_queue(draft, metadata, written), _take_gang(draft)
+    return {"queue": queue, "gang": gang, "volcanoQueue": draft.volcano_queue if gang == "volcano" else None}
 
 
 def _take_queue(draft: Draft, metadata: Object, written: Fields) -> str:

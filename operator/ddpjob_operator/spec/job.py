@@ -146,6 +146,8 @@ class Scheduling(Section):
     """A Kueue LocalQueue, which admits all the job's pods together. The job cannot be elastic."""
     gang: Literal["", "volcano", "coscheduling"] = ""
     """A gang scheduler, which places minNodes pods and the spares together or none: volcano or coscheduling."""
+    volcano_queue: ObjectName | None = None
+    """With gang: volcano, the Queue of the job's PodGroup. Default: Volcano's queue named default."""
 
 
 class JobSpec(Section):
@@ -290,6 +292,12 @@ RULES = (
         "cannot go with minNodes below nodes, since Kueue admits a group of a fixed size: remove one of them",
         "self.scheduling.queue == '' || !has(self.minNodes) || self.minNodes >= self.nodes",
         lambda spec: not spec.scheduling.queue or spec.fewest_nodes >= spec.nodes,
+    ),
+    Rule(
+        "scheduling.volcanoQueue",
+        "is read only by Volcano: set scheduling.gang to volcano, or use scheduling.queue for Kueue",
+        "!has(self.scheduling.volcanoQueue) || self.scheduling.gang == 'volcano'",
+        lambda spec: spec.scheduling.volcano_queue is None or spec.scheduling.gang == "volcano",
     ),
     Rule(
         "workersPerNode",

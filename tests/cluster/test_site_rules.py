@@ -1,0 +1,67 @@
+"""What clusters ask of their pods: the host's network, limits on every container, a user of their own, and drains."""
+
+import json
+
+import yaml
+
+from support.cluster import ClusterJob, command, kubectl, refusal
+from support.trainee import assert_same_bits
+
+ON_HOST = {"spec": {"hostNetwork": True}}
+
+
+def test_a_job_trains_on_the_hosts_network_and_a_second_says_why_it_waits_for_the_machines(undisturbed):
+    first = ClusterJob.trainee("host", "--pace", 0.5, podTemplate=ON_HOST)
+    first.trains(workers=2)
+    second = ClusterJob.apply("host-too", command=["true"], podTemplate=ON_HOST)
+    assert "With hostNetwork a machine has room for one pod" in second.waits_for("Unschedulable")
+    first.hurry()
+    first.ends("Succeeded")
+    assert_same_bits(first.weights(), undisturbed().weights())
+    second.ends("Succeeded")
+
+
+def test_a_quota_that_wants_limits_on_every_container_needs_only_the_jobs_own(namespace, torch_image):
+    kubectl("-n", namespace, "create", "quota", "all", "--hard=limits.cpu=8,limits.memory=8Gi,requests.cpu=8")
+    bare = ClusterJob.apply("bare", namespace, command=["true"], image=torch_image)
+    message = bare.wait(lambda status: "must specify" in status["message"])["message"]
+    assert "under `resources`" in message and "ddpjob-init" not in message
+    limits = {"limits": {"cpu": "1", "memory": "512Mi"}, "requests": {"cpu": "10m"}}
+    ClusterJob.apply("limited", namespace, command=["true"], image=torch_image, resources=limits).ends("Succeeded")
+
+
+def test_a_job_trains_as_a_user_that_the_image_does_not_know():
+    """As on OpenShift, which gives each namespace a range of ids."""
+    user = {"securityContext": {"runAsUser": 1000680000, "runAsGroup": 0, "fsGroup": 1000680000}}
+    ClusterJob.apply("any-user", module="ddpjob.examples.linear_regression", podTemplate={"spec": user}).ends(
+        "Succeeded"
+    )
+
+
+def test_the_chart_finds_openshift():
+    def is_found(*options):
+        rendered = command("helm", "template", "charts/ddpjob", "--show-only=templates/operator.yaml", *options)
+        deployment = next(yaml.safe_load_all(rendered))
+        return json.loads(deployment["spec"]["template"]["spec"]["containers"][0]["env"][0]["value"])["openShift"]
+
+    assert is_found("--api-versions=security.openshift.io/v1") and is_found("--set=openShift=true")
+    assert not is_found()
+
+
+def test_a_drain_moves_a_pod_and_repeats_no_step(undisturbed):
+    job = ClusterJob.trainee("drained", "--pace", 0.5)
+    job.trains(workers=2)
+    machine = job.pods()[0]["spec"]["nodeName"]
+    drain = ("drain", machine, f"--pod-selector=ddpjob.dev/job={job.name}", "--timeout=100s")
+    try:
+        assert "--delete-emptydir-data" in refusal(*drain)
+        kubectl(*drain, "--delete-emptydir-data")
+        job.wait(lambda status: status["attempt"] == 2)
+        assert machine not in {pod["spec"]["nodeName"] for pod in job.pods()}
+    finally:
+        kubectl("uncordon", machine)
+    job.hurry()
+    status = job.ends("Succeeded")
+    assert (status["lastFailure"]["reason"], status["restarts"]) == ("Preempted", 0)
+    assert [each.step for each in job.steps()] == list(range(1, 53))
+    assert_same_bits(job.weights(), undisturbed().weights())
