@@ -48,3 +48,14 @@ def test_the_operator_image_has_no_torch():
         "docker", "run", "--rm", "--entrypoint", "python", "ddpjob-operator", "-c", "import kopf, torch"
     )
     assert "No module named 'torch'" in done.stderr
+
+
+def test_the_trainer_image_has_what_nccl_and_torch_compile_look_for():
+    script = """
+        python -c 'import ctypes; ctypes.CDLL("libibverbs.so.1")'
+        ls /etc/libibverbs.d/mlx5.driver
+        echo '#include <vector>' | g++ -x c++ -shared -fPIC -o /tmp/empty.so -
+        echo "$LD_LIBRARY_PATH"
+    """
+    printed = command("docker", "run", "--rm", "--entrypoint", "sh", "ddpjob-trainer", "-ec", script)
+    assert printed.splitlines()[-1] == "/usr/local/nvidia/lib64"
