@@ -195,3 +195,12 @@ def test_the_doctor_finds_that_two_nodes_share_no_volume_and_leaves_nothing():
     assert re.findall(r"\[rank (\d)\] ok +all-reduce", done.stdout) == ["0", "1"], done.stdout + done.stderr
     assert re.search(r"\[rank 0\] FAILED +volume .* rank 1's files are not in it", done.stdout)
     assert (done.returncode, "doctor" in ddpjob("list")) == (1, False)
+
+
+def test_the_full_doctor_trains_through_two_faults_to_the_same_bits_and_leaves_no_job():
+    report = ddpjob("doctor", "--cluster", "--full")
+    assert re.match(r"ddpjob \S+ on Kubernetes v1\.\d+\S*, 2 nodes with 0 GPU", report), report
+    assert re.search(r"ok +worker killed +\S+ s to the next step", report), report
+    assert re.search(r"ok +pod deleted +\S+ s to the next step, and 0 step", report), report
+    assert re.search(r"ok +same bits +(\w{16}) with the faults, and \1 without", report), report
+    assert "doctor" not in ddpjob("list")

@@ -62,6 +62,7 @@ def test_the_doctor_checks_every_rank(tmp_path, device, two_ranks):
     assert done.returncode == 0, done.stdout + done.stderr
     backend = {"cpu": "gloo", "cuda": "nccl"}[device]
     assert re.findall(rf"\[rank (\d)\] ok +all-reduce +the sum over 2 .* {backend}: \S+ ms", done.stdout) == ["0", "1"]
+    assert re.search(rf"transport +{'TCP' if device == 'cpu' else '(NET/|P2P|SHM)'}", done.stdout)
     assert re.search(r"ok +volume .* GiB free", done.stdout)
     assert list(tmp_path.iterdir()) == []
 

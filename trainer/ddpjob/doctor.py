@@ -1,5 +1,6 @@
 """The job that `ddpjob doctor` runs: checks what training needs, on every rank, and prints a line for each check."""
 
+import ctypes
 import os
 import re
 import shutil
@@ -15,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from ddpjob.errors import Error
+from ddpjob.linux import gpu_host
 from ddpjob.session.group import Group
 from ddpjob.wire.settings import JobSettings
 
@@ -34,11 +36,21 @@ class WrongValue(Error):
 
 
 def main() -> None:
-    settings = JobSettings.from_environment()
+    with tempfile.NamedTemporaryFile() as nccl_log:
+        # NCCL tells which transports it has chosen only in its log.
+        os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,NET,P2P,SHM", NCCL_DEBUG_FILE=nccl_log.name)
+        try:
+            _examine(JobSettings.from_environment(), Path(nccl_log.name))
+        finally:
+            for warning in re.findall(r"NCCL WARN (.*)", Path(nccl_log.name).read_text(errors="replace"))[:10]:
+                _say("warning", "nccl", warning)
+
+
+def _examine(settings: JobSettings, nccl_log: Path) -> None:
     is_first, passed = os.environ.get("LOCAL_RANK", "0") == "0", []
     if is_first:
         passed += [_check("software", _software), _check("driver", lambda: _driver(settings))]
-        passed.append(_check("shared memory", _shared_memory))
+        passed += [_check("shared memory", _shared_memory), _check("rdma", _rdma)]
     try:
         group = Group.join(settings.gpus_per_node)
     except Error as error:
@@ -51,6 +63,7 @@ def main() -> None:
         if is_first:
             passed.append(_check("volume", lambda: _volume(Path(own), names)))
         passed.append(_check("all-reduce", lambda: _all_reduce(group)))
+        passed.append(_check("transport", lambda: _transport(group, nccl_log)))
         failed = [rank for rank, is_well in enumerate(group.exchange(all(passed))) if not is_well]
     dist.destroy_process_group()
     if failed and group.is_main:
@@ -83,6 +96,9 @@ def _driver(settings: JobSettings) -> str:
     if file.exists() and (version := re.search(r"\d+\.\d+(\.\d+)?", file.read_text())):
         if not settings.gpus_per_node:
             raise Finding(f"NVIDIA {version[0]}, but no GPU is checked. Give --gpus-per-node")
+        too_old = torch.version.cuda and gpu_host.why_driver_is_too_old(version[0], torch.version.cuda)
+        if too_old and not torch.cuda.is_available():  # NVIDIA's compatibility package may bridge the gap
+            raise Error(too_old)
         return f"NVIDIA {version[0]}"
     if settings.gpus_per_node and not torch.cuda.device_count():
         raise Error(
@@ -109,6 +125,29 @@ def _shared_memory() -> str:
     if free < _ENOUGH_SHARED_MEMORY:
         raise Finding(f"{free // _MIB} MiB free in /dev/shm is little for NCCL and loaders. In Docker, give --shm-size")
     return f"{free // _MIB} MiB free in /dev/shm"
+
+
+def _rdma() -> str:
+    if not gpu_host.has_rdma_device():
+        return "no device in /dev/infiniband, so none is used"
+    try:
+        ctypes.CDLL("libibverbs.so.1")
+    except OSError:
+        raise Finding("there is a device, but the image has no libibverbs. Install ibverbs-providers in it") from None
+    if problem := gpu_host.why_memlock_is_low():
+        raise Finding(problem)
+    return "there is a device, libibverbs, and enough memory that may be locked"
+
+
+def _transport(group: Group, nccl_log: Path) -> str:
+    if group.size == 1:
+        return "none, with one rank"
+    if group.device.type == "cpu":
+        return "TCP, with gloo"
+    found = gpu_host.transports_in(nccl_log.read_text(errors="replace"))
+    if "NET/Socket" in found and gpu_host.has_rdma_device():
+        raise Finding(f"{', '.join(found)}: NCCL uses TCP, though this node has an RDMA device. Check NCCL_IB_HCA")
+    return ", ".join(found) or "NCCL's log names none"
 
 
 def _volume(own: Path, names: list[str]) -> str:

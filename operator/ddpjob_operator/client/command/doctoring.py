@@ -1,6 +1,7 @@
 """`ddpjob doctor`: runs the checks as a job, here or on the cluster, and removes it again."""
 
 import contextlib
+import importlib.metadata
 import tempfile
 from pathlib import Path
 
@@ -14,12 +15,37 @@ from ddpjob_operator.errors import Error
 from ddpjob_operator.local import machine
 
 _SECONDS = 600
+# Should this command be killed, its job still goes.
+_EXPIRES = {"ttlSecondsAfterFinished": _SECONDS}
 _PROGRAM = {"module": "ddpjob.doctor", "activeDeadlineSeconds": _SECONDS, "failurePolicy": {"maxRestarts": 0}}
 
 
 def on_cluster(options: JobOptions) -> int:
-    # Should this command be killed, the job still goes.
-    return _examine(connect(), {**options, "spec": {"ttlSecondsAfterFinished": _SECONDS}})
+    return _examine(connect(), {**options, "spec": _EXPIRES})
+
+
+def in_full(options: JobOptions) -> int:
+    """Standard output is the report, and what happens meanwhile goes to standard error."""
+    from ddpjob_operator.client.command import drilling
+
+    if (nodes := options.get("nodes")) is not None and nodes < 2:
+        raise Error("--full deletes one pod and reads the times from another, so it needs --nodes 2 or more")
+    client, options = connect(), {**options, "nodes": nodes or 2, "spec": _EXPIRES}
+    kubernetes = client.connection.request("GET", "/version")["gitVersion"]
+    size = f"{options['nodes']} nodes with {options.get('gpus_per_node') or 0} GPU(s) each"
+    click.echo(f"ddpjob {importlib.metadata.version('ddpjob')} on Kubernetes {kubernetes}, {size}")
+    if _examine(client, options):
+        return 1
+    verdicts = drilling.drill(client, options)
+    for verdict in verdicts:
+        click.echo(verdict)
+    has_passed = all(verdict.has_passed for verdict in verdicts)
+    say(
+        "the faults did not change the result"
+        if has_passed
+        else "error: the drill has failed. Please send us its report"
+    )
+    return int(not has_passed)
 
 
 def here(options: JobOptions, folder: Path) -> int:

@@ -178,20 +178,23 @@ def submit(
 
 @click.command()
 @click.option("--cluster", is_flag=True, help="Check the cluster, with a job, and not this machine.")
-@click.option("--nodes", type=int, help="[default: 1]")
+@click.option("--full", is_flag=True, help="On a cluster: also train through two faults, and compare the results.")
+@click.option("--nodes", type=int, help="[default: 1, or 2 with --full]")
 @click.option("--gpus-per-node", type=int, help="[default: all of this machine's, or 0 on a cluster]")
 @click.option("--workers-per-node", type=int, help="[default: the node's GPUs, or enough for two ranks]")
 @click.option("--image", help="On a cluster.  [default: the chart's trainer image]")
 @click.option("--claim", help="On a cluster: the volume to check.  [default: ddpjob-checkpoints, if it exists]")
 @click.option("--output-dir", type=click.Path(path_type=Path), default=".", help="Here: a folder on the disk to check.")
 @cluster_options
-def doctor(cluster: bool, output_dir: Path, **given: Any) -> None:
+def doctor(cluster: bool, full: bool, output_dir: Path, **given: Any) -> None:
     """Check GPUs, driver, NCCL, shared memory, the volume and an all-reduce."""
     from ddpjob_operator.client.command import doctoring
     from ddpjob_operator.client.request import JobOptions
 
     is_remote = cluster or given_cluster() or given["image"] or given["claim"]
     options = cast(JobOptions, given)
+    if full:
+        raise SystemExit(doctoring.in_full(options))
     raise SystemExit(doctoring.on_cluster(options) if is_remote else doctoring.here(options, output_dir))
 
 
