@@ -41,7 +41,7 @@ def test_a_job_trains_as_a_user_that_the_image_does_not_know():
 def test_the_chart_finds_openshift():
     def is_found(*options):
         rendered = command("helm", "template", "charts/ddpjob", "--show-only=templates/operator.yaml", *options)
-        deployment = next(yaml.safe_load_all(rendered))
+        deployment = next(each for each in yaml.safe_load_all(rendered) if each["kind"] == "Deployment")
         return json.loads(deployment["spec"]["template"]["spec"]["containers"][0]["env"][0]["value"])["openShift"]
 
     assert is_found("--api-versions=security.openshift.io/v1") and is_found("--set=openShift=true")
