@@ -269,7 +269,7 @@ def _versions_after(time: float, versions: Path) -> Iterator[tuple[float, Path]]
                 yield own, folder
 
 
-def _is_taken(target: Path, step: int, set_id: str | None = None) -> bool:
+def _is_taken(target: Path, step: int, suffix: str | None = None) -> bool:
     """By a whole checkpoint. A damaged one is moved out of the way.
 
     The writers of one set move it to the same name. So a late one fails, and cannot move the new checkpoint instead.
@@ -278,7 +278,7 @@ def _is_taken(target: Path, step: int, set_id: str | None = None) -> bool:
         return False
     if _is_whole(step, target):
         return True
-    aside = target.with_name(f"damaged-{target.name}-{set_id or uuid.uuid4().hex[:8]}")
+    aside = target.with_name(f"damaged-{target.name}-{suffix or uuid.uuid4().hex[:8]}")
     try:
         target.rename(aside)
     except OSError:
@@ -290,7 +290,7 @@ def _is_taken(target: Path, step: int, set_id: str | None = None) -> bool:
 
 def _complete(unfinished: Path, target: Path, step: int, share: Share) -> bool:
     with contextlib.suppress(FileNotFoundError):  # another writer has found all receipts too, and was first
-        if shares.seal(unfinished, share) and not _is_taken(target, step, share.set_id):
+        if shares.seal(unfinished, share) and not _is_taken(target, step, share.suffix):
             unfinished.rename(target)
             shares.tidy(target)
             sync(target.parent)
