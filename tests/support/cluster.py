@@ -87,14 +87,22 @@ def leader():
         holder = lease["spec"].get("holderIdentity")
         pods = list(connection.items(f"{connection.core}/pods", labelSelector="ddpjob.dev/leader"))
         is_settled = [pod["metadata"]["name"] for pod in pods] == [holder]
-        return pods[0] if is_settled and "running" in pods[0]["status"]["containerStatuses"][0]["state"] else None
+        containers = pods[0]["status"].get("containerStatuses", []) if is_settled else []
+        return pods[0] if any("running" in each["state"] for each in containers) else None
 
     return wait_for(labelled, "a leader", interval=0.3)
 
 
 def signal_container(pod, name):
     """From its node, since PID 1 cannot be killed or stopped from inside."""
-    container = pod["status"]["containerStatuses"][0]["containerID"].partition("://")[2]
+    metadata = pod["metadata"]
+    connection = client(metadata["namespace"]).connection
+
+    def container_id():  # an agent may join, and even train, before the kubelet reports its container
+        status = connection.request("GET", f"{connection.core}/pods/{metadata['name']}")["status"]
+        return status.get("containerStatuses", [{}])[0].get("containerID")
+
+    container = wait_for(container_id, f"the container of {metadata['name']}", interval=0.1).partition("://")[2]
     command("docker", "exec", pod["spec"]["nodeName"], "ctr", "-n", "k8s.io", "tasks", "kill", "-s", name, container)
 
 
