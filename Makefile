@@ -11,7 +11,7 @@ BUILD := docker build --force-rm $(NETWORK) \
 # Tests start hundreds of interpreters, and each would compile our sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-oldest soak lint format generate images released-operator cluster test-cluster cluster-down bench
+.PHONY: install demo test test-oldest soak lint format generate images released-operator cluster test-cluster test-schedulers cluster-down bench
 
 install: .venv/installed
 
@@ -80,6 +80,13 @@ test-cluster: images
 	printf 'FROM %s\nRUN pip show -q torch || pip install --no-cache-dir %s\n' $(DDPJOB_TRAINER_BASE) $$(grep ^torch== constraints.txt) \
 		| docker build $(NETWORK) -t ddpjob-test-torch:1 -
 	dev/cluster up $(VERSION) ddpjob-test-torch:1
+
+# KUEUE and VOLCANO are their install manifests, as files or URLs. SCHEDULER_IMAGES are local images that those name.
+test-schedulers: install
+	$(if $(and $(KUEUE),$(VOLCANO)),,$(error give both manifests: make test-schedulers KUEUE=manifests.yaml VOLCANO=volcano-development.yaml))
+	$(MAKE) test-cluster
+	dev/schedulers '$(KUEUE)' '$(VOLCANO)' $(SCHEDULER_IMAGES)
+	$(BIN)/pytest tests/schedulers
 
 cluster-down:
 	dev/cluster down

@@ -1,11 +1,13 @@
-"""What clusters ask of their pods: the host's network, limits on every container, a user of their own, and drains."""
+"""What clusters ask of their pods: the host's network, limits on every container, their own user, drains, a mesh."""
 
+import contextlib
 import json
 
 import yaml
 
-from support.cluster import ClusterJob, command, kubectl, refusal
+from support.cluster import WORKERS, ClusterJob, command, kubectl, leader, refusal
 from support.trainee import assert_same_bits
+from support.wheels import write_greeting_wheel
 
 ON_HOST = {"spec": {"hostNetwork": True}}
 
@@ -65,3 +67,46 @@ def test_a_drain_moves_a_pod_and_repeats_no_step(undisturbed):
     assert (status["lastFailure"]["reason"], status["restarts"]) == ("Preempted", 0)
     assert [each.step for each in job.steps()] == list(range(1, 53))
     assert_same_bits(job.weights(), undisturbed().weights())
+
+
+# Serves a package index once the pod's network works, and never ends by itself.
+PROXY = """
+trap exit TERM
+until python3 -c 'import socket; socket.create_connection(("ddpjob-operator.ddpjob-system.svc", 8080), 1)'; do sleep 1; done
+python3 -m http.server --directory /index --bind 127.0.0.1 8000 & wait
+"""
+
+
+@contextlib.contextmanager
+def operator_out_of_reach():
+    """As for a pod whose traffic is redirected to a proxy that does not listen yet."""
+    rule = ("FORWARD", "--destination", leader()["status"]["podIP"], "--protocol", "tcp", "--jump", "REJECT")
+    with contextlib.ExitStack() as afterwards:
+        for machine in WORKERS:
+            command("docker", "exec", machine, "iptables", "--insert", *rule)
+            afterwards.callback(command, "docker", "exec", machine, "iptables", "--delete", *rule)
+        yield
+
+
+def test_a_job_waits_for_a_sidecar_that_holds_its_network_back_and_stops_it_at_the_end(tmp_path, torch_image):
+    wheel = write_greeting_wheel(tmp_path)
+    (tmp_path / "requirements.txt").write_text(f"http://127.0.0.1:8000/{wheel.name}\n")
+    kubectl("create", "configmap", "meshed", f"--from-file={tmp_path}")
+    mounts = [{"name": "index", "mountPath": "/index"}]
+    proxy = {"name": "proxy", "image": torch_image, "command": ["sh", "-c", PROXY], "volumeMounts": mounts}
+    try:
+        with operator_out_of_reach():
+            job = ClusterJob.apply(
+                "meshed",
+                command=["python3", "-c", "import greeting"],
+                code={"configMap": "meshed", "requirements": "requirements.txt"},
+                podTemplate={
+                    "spec": {"containers": [proxy], "volumes": [{"name": "index", "configMap": {"name": "meshed"}}]}
+                },
+            )
+            message = job.waits_for("AgentNotHeard")
+        job.ends("Succeeded")
+        assert "a mesh's sidecar" in message
+        kubectl("wait", "--for=jsonpath={.status.phase}=Failed", "pod", *job.pod_names(), "--timeout=60s")
+    finally:
+        kubectl("delete", "configmap", "meshed")

@@ -6,7 +6,6 @@ import os
 import random
 import re
 import subprocess
-import zipfile
 
 import pytest
 import yaml
@@ -19,6 +18,7 @@ from support.local import DDPJOB, write_script
 from support.plain import AWKWARD_ARGUMENTS
 from support.trainee import assert_same_bits
 from support.waiting import wait_for
+from support.wheels import write_greeting_wheel
 
 SCRIPT = """
     import hashlib, json, os, pathlib, sys, time
@@ -65,11 +65,7 @@ def project(tmp_path):
     (folder / "table.bin").write_bytes(random.Random(0).randbytes(11 * 2**20))
     # The cluster reaches no package index.
     (folder / "requirements.txt").write_text("--no-index\n--find-links .\ngreeting\nnumpy\n")
-    with zipfile.ZipFile(folder / "greeting-1-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("greeting.py", "WORD = 'hello'")
-        wheel.writestr("greeting-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: greeting\nVersion: 1\n")
-        wheel.writestr("greeting-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr("greeting-1.dist-info/RECORD", "")
+    write_greeting_wheel(folder)
     return folder
 
 

@@ -139,9 +139,7 @@ def test_spares_count_in_a_queues_group_and_in_a_gang():
     annotations = gangs.pod_fields(world.job, world.status)["metadata"]["annotations"]
     assert annotations["kueue.x-k8s.io/pod-group-total-count"] == "5"
     world = World(nodes=3, minNodes=2, spares=2, scheduling={"gang": "volcano"})
-    assert gangs.pod_group(world.job, "default", {}, {"containers": [], "initContainers": []})[1]["spec"] == {
-        "minMember": 4
-    }
+    assert gangs.pod_group(world.job, {}, {"containers": [], "initContainers": []})["spec"] == {"minMember": 4}
 
 
 @pytest.mark.parametrize("library", [True, False])

@@ -237,7 +237,7 @@ def test_a_volcano_group_has_the_jobs_queue_priority_and_requests(render):
     def group_of(**spec):
         spec |= {"nodes": 4, "minNodes": 2, "spares": 1, "scheduling": {"gang": "volcano", "volcanoQueue": "night"}}
         job = Job("demo", "uid", 1, parse_spec({"script": "train.py", **spec}))
-        return gangs.pod_group(job, "team", {}, render(**spec)["spec"])[1]["spec"]
+        return gangs.pod_group(job, {}, render(**spec)["spec"])["spec"]
 
     resources = {"requests": {"cpu": "1500m"}, "limits": {"cpu": 8, "memory": "1Gi"}}
     sidecar = {"name": "sidecar", "resources": {"requests": {"cpu": 0.1}}}

@@ -33,6 +33,9 @@ subjects:
   resources: [pods]
   verbs: [get, list, watch, create, delete, patch]  # patch: to stop sidecars, and to end a Kueue group
 - apiGroups: [""]
+  resources: [pods/status]
+  verbs: [patch]  # to end a queued pod whose node is dead
+- apiGroups: [""]
   resources: [configmaps]
   verbs: [get, create]  # to copy a job's code
 - apiGroups: [""]
@@ -43,7 +46,10 @@ subjects:
   verbs: [create, list]  # list: to say why a volume is not mounted
 - apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io]
   resources: [podgroups]
-  verbs: [create, patch]
+  verbs: [get, create, patch, delete]
+- apiGroups: [kueue.x-k8s.io]
+  resources: [workloads]
+  verbs: [get]  # to say why a job waits
 {{- end }}
 
 {{- define "ddpjob.rules.tokens" -}}

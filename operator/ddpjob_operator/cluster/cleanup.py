@@ -1,14 +1,17 @@
 """Frees what a job no longer needs."""
 
 import asyncio
+from datetime import datetime, timezone
 
 from ddpjob_operator.cluster import gangs, observe
 from ddpjob_operator.cluster.api import Api
 from ddpjob_operator.cluster.cache import Cache
+from ddpjob_operator.lifecycle.situation import Job
 from ddpjob_operator.spec.kubernetes import Object, core_path, jobs_path
 
 # The kubelet then stops every container. Unlike a deletion, that keeps the logs.
 _END_NOW = {"spec": {"activeDeadlineSeconds": 1}}
+_FAILED = {"status": {"phase": "Failed", "reason": "NodeLost", "message": "its node does not report the pod's end"}}
 
 
 class Cleanup:
@@ -23,6 +26,20 @@ class Cleanup:
         """`deleted_only` is for a job that the cache lacks: it may be gone, or not have arrived yet."""
         pods = [pod for pod in self._pods.of_job(job_uid) if "deletionTimestamp" in pod["metadata"] or not deleted_only]
         await self._patch([pod for pod in pods if gangs.is_of_an_ended_group(pod, live_group)], gangs.NO_REPLACEMENT)
+
+    async def fail_abandoned(self, job_uid: str) -> bool:
+        """Kueue counts a pod against the quota until it has ended, which a dead node never reports.
+
+        Returns whether a pod may still come to that.
+        """
+        leaving = [pod for pod in self._pods.of_job(job_uid) if gangs.is_in_a_group(pod) and observe.is_leaving(pod)]
+        abandoned = [pod for pod in leaving if observe.is_abandoned(pod, datetime.now(timezone.utc))]
+        self._note(await asyncio.gather(*(self._api.patch(f"{_path(pod)}/status", _FAILED) for pod in abandoned)))
+        return len(leaving) > len(abandoned)
+
+    async def delete_gang(self, namespace: str, job: Job) -> None:
+        """Volcano counts a PodGroup's `minResources` against its queue, even when it has no pod that runs."""
+        await self._api.delete(gangs.pod_group_path(job, namespace))
 
     async def stop_sidecars(self, job_uid: str) -> None:
         """A pod holds its GPUs for as long as any container of it runs."""

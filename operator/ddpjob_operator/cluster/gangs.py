@@ -14,6 +14,7 @@ _KUEUE = "kueue.x-k8s.io"
 _KUEUE_GROUP = f"{_KUEUE}/pod-group-name"
 _KUEUE_RETRIABLE = f"{_KUEUE}/retriable-in-group"
 _POD_GROUP_VERSIONS = {"volcano": "scheduling.volcano.sh/v1beta1", "coscheduling": "scheduling.x-k8s.io/v1alpha1"}
+_REFUSALS = (("QuotaReserved", "False"), ("Unschedulable", "True"))
 
 # Kueue holds a group's quota and its pods' finalizers for replacements, until this says that none will come.
 NO_REPLACEMENT: Object = {"metadata": {"annotations": {_KUEUE_RETRIABLE: "false"}}}
@@ -32,16 +33,39 @@ def pod_fields(job: Job, status: JobStatus) -> Object:
     return {"metadata": {"labels": labels, "annotations": annotations}, "spec": spec}
 
 
-def pod_group(job: Job, namespace: str, metadata: Object, pod_spec: Object) -> tuple[str, Object]:
-    """The folder of the gang scheduler's PodGroups, and this job's. `pod_spec` is that of any of its pods."""
+def pod_group_path(job: Job, namespace: str) -> str:
+    """Of the gang scheduler's PodGroup for this job."""
     version = _POD_GROUP_VERSIONS[job.spec.scheduling.gang]
+    return f"/apis/{version}/namespaces/{namespace}/podgroups/{_pod_group_name(job)}"
+
+
+def pod_group(job: Job, metadata: Object, pod_spec: Object) -> Object:
+    """`pod_spec` is that of any of the job's pods."""
     fewest = job.spec.fewest_nodes + job.spec.spares
     spec: Object = {"minMember": fewest}
     if job.spec.scheduling.gang == "volcano":  # which queues and preempts by the group, and not by its pods
         given = {"queue": job.spec.scheduling.volcano_queue, "priorityClassName": pod_spec.get("priorityClassName")}
         spec |= {name: value for name, value in {**given, "minResources": _requests(pod_spec, fewest)}.items() if value}
     body = {"metadata": {"name": _pod_group_name(job), **metadata}, "spec": spec}
-    return f"/apis/{version}/namespaces/{namespace}/podgroups", {"apiVersion": version, "kind": "PodGroup", **body}
+    return {"apiVersion": _POD_GROUP_VERSIONS[job.spec.scheduling.gang], "kind": "PodGroup", **body}
+
+
+def verdict_paths(job: Job, status: JobStatus, namespace: str) -> list[str]:
+    """Where Kueue or Volcano may say why the job waits. Older releases of Kueue serve only v1beta1."""
+    if job.spec.scheduling.queue:
+        workload = f"namespaces/{namespace}/workloads/{status.pod_group}"
+        return [f"/apis/{_KUEUE}/{version}/{workload}" for version in ("v1beta2", "v1beta1")]
+    return [pod_group_path(job, namespace)] if job.spec.scheduling.gang == "volcano" else []
+
+
+def verdict_in(body: Object) -> str | None:
+    """`body` is a Workload of Kueue's, or a PodGroup of Volcano's."""
+    conditions = body.get("status", {}).get("conditions", [])
+    return next((each.get("message") for each in conditions if (each["type"], each["status"]) in _REFUSALS), None)
+
+
+def is_in_a_group(pod: Object) -> bool:
+    return _KUEUE_GROUP in pod["metadata"].get("labels", {})
 
 
 def is_of_an_ended_group(pod: Object, live_group: str | None) -> bool:

@@ -19,7 +19,8 @@ _SECRET_SECONDS = 20
 _PORT_HINT = f"With hostNetwork a machine has room for one pod of a DDPJob, since each needs port {METRICS_PORT}."
 _NOT_HEARD = Cause(
     "AgentNotHeard",
-    "the pod runs, but its agent has not called the operator. Read the pod's log, and check DNS and NetworkPolicies",
+    "the pod runs, but its agent has not called the operator. Read the pod's log, and check DNS, NetworkPolicies and "
+    "whether a mesh's sidecar is ready",
 )
 
 
@@ -53,6 +54,21 @@ def stuck_before_start(pods: Iterable[Object], now: datetime) -> Object | None:
         if unready and is_pending and _seconds_since(unready["lastTransitionTime"], now) > _MOUNT_SECONDS:
             return pod
     return None
+
+
+def is_leaving(pod: Object) -> bool:
+    """It was deleted, and its node has not reported its end yet."""
+    has_ended = pod["status"].get("phase") in ("Succeeded", "Failed")
+    return "deletionTimestamp" in pod["metadata"] and "nodeName" in pod["spec"] and not has_ended
+
+
+def is_abandoned(pod: Object, now: datetime) -> bool:
+    """For a pod that is leaving: its node is dead, or its grace period is long over."""
+    status, deadline = pod["status"], pod["metadata"]["deletionTimestamp"]
+    # When Kubernetes marks a node NotReady, it changes this one condition of its pods, and gives no reason.
+    unready = _condition(status, "Ready", "False")
+    has_dead_node = unready is not None and "reason" not in unready and _condition(status, "ContainersReady", "True")
+    return bool(has_dead_node) or _seconds_since(deadline, now) > SILENCE_SECONDS
 
 
 def missing_secret(pod: Object, name: str | None, now: datetime) -> str | None:

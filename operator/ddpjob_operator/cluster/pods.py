@@ -69,8 +69,6 @@ def render(job: Job, status: JobStatus, index: int, name: str, settings: Setting
     _check_gpus(job.spec, pod["spec"]["containers"][0])
     pod = merge(pod, _essentials(job, status, images, settings))
     pod["metadata"]["labels"][INDEX_LABEL] = str(index)
-    if settings.open_shift and images.agent and not _asks_for_root(pod["spec"]):
-        del pod["spec"]["initContainers"][0]["securityContext"]["runAsUser"]
     if pod["spec"].get("hostNetwork"):  # or it gets the machine's name servers, which do not know the operator
         pod["spec"].setdefault("dnsPolicy", "ClusterFirstWithHostNet")
     return {"apiVersion": "v1", "kind": "Pod", "metadata": {**pod["metadata"], "name": name}, "spec": pod["spec"]}
@@ -101,7 +99,7 @@ def _defaults(job: Job, status: JobStatus, images: Images, settings: Settings) -
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "terminationGracePeriodSeconds": spec.checkpoint.save_timeout_seconds + _COMMIT_SECONDS,
-        "initContainers": [] if images.agent is None else [_init_container(images.agent, settings)],
+        "initContainers": [] if images.agent is None else [_init_container(spec, images.agent, settings)],
         "containers": [container],
         "volumes": [
             {"name": "ddpjob-shm", "emptyDir": {"medium": "Memory"}},
@@ -142,19 +140,21 @@ def _placement(job: Job, status: JobStatus) -> Object:
     return {"topologySpreadConstraints": [{**spread, "labelSelector": {"matchLabels": {JOB_LABEL: job.name}}}]}
 
 
-def _asks_for_root(pod_spec: Object) -> bool:
-    context = pod_spec.get("securityContext")
+def _asks_for_root(spec: JobSpec) -> bool:
+    own = spec.pod_template.get("spec")
+    context = own.get("securityContext") if isinstance(own, dict) else None
     return isinstance(context, dict) and context.get("runAsUser") == 0
 
 
-def _init_container(image: str, settings: Settings) -> Object:
+def _init_container(spec: JobSpec, image: str, settings: Settings) -> Object:
+    user = {} if settings.open_shift and not _asks_for_root(spec) else {"runAsUser": _USER}
     return {
         "name": "ddpjob-init",
         "image": image,
         "imagePullPolicy": settings.image_pull_policy,
         "command": ["python", "-m", "ddpjob.agent.install", _KIT],
         "volumeMounts": [{"name": "ddpjob-kit", "mountPath": _KIT}],
-        "securityContext": {**_RESTRICTED, "runAsUser": _USER, "readOnlyRootFilesystem": True},
+        "securityContext": {**_RESTRICTED, **user, "readOnlyRootFilesystem": True},
         "resources": {"requests": {"cpu": "10m", "memory": "64Mi"}, "limits": {"cpu": "1", "memory": "64Mi"}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }

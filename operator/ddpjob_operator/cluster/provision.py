@@ -70,6 +70,14 @@ class Provisioner:
         last = max(found, key=lambda event: event.get("lastTimestamp") or "", default=None)
         return Cause(last["reason"], f"{pod['metadata']['name']}: {last['message']}"[:_MAX_MESSAGE]) if last else None
 
+    async def why_queued(self, namespace: str, job: Job, status: JobStatus) -> Cause | None:
+        """A gated or unplaced pod does not say why. Kueue and Volcano do, in objects of their own."""
+        for path in gangs.verdict_paths(job, status, namespace):
+            if (body := await self._api.get(path)) is not None:
+                verdict = gangs.verdict_in(body)
+                return Cause("Queued", verdict[:_MAX_MESSAGE]) if verdict else None
+        return None
+
     async def _create_pod(self, namespace: str, body: Object) -> None:
         if pod := await self._api.create(core_path("pods", namespace), body):
             self._pods.put(pod)
@@ -105,10 +113,10 @@ class Provisioner:
         if not job.spec.scheduling.gang:
             return None
         member = pods.render(job, status, 0, job.name, self._settings)
-        folder, group = gangs.pod_group(job, namespace, pods.owned_by(job), member["spec"])
+        path, group = gangs.pod_group_path(job, namespace), gangs.pod_group(job, pods.owned_by(job), member["spec"])
         try:
-            if await self._api.create(folder, group) is None:
-                await self._api.patch(f"{folder}/{group['metadata']['name']}", {"spec": group["spec"]})
+            if await self._api.create(path.rpartition("/")[0], group) is None:
+                await self._api.patch(path, {"spec": group["spec"]})
         except ApiError as error:
             if error.status != 404:
                 raise

@@ -22,6 +22,8 @@ from ddpjob_operator.spec.status import JobStatus
 
 _PROGRESS_SECONDS = 3.0
 _RETRY_SECONDS = 5.0
+# A long queue holds many jobs, and its reasons change slowly.
+_QUEUE_SECONDS = 30.0
 _NO_CLAIM = Event(
     "NoCheckpointClaim",
     "neither checkpoint.claimName nor checkpoint.uri is set, so checkpoints and exports end with their pod",
@@ -38,6 +40,7 @@ class _Notes:
     retry_at: float = 0.0
     # The pods that the last try was for.
     tried: frozenset[str] = frozenset()
+    may_have_gang: bool = True
 
 
 class Reconciler:
@@ -58,7 +61,7 @@ class Reconciler:
             self._hub.forget(uid)
             self._notes.pop(uid, None)
             await self._cleanup.end_groups(uid, None, deleted_only=True)
-            return None
+            return _RETRY_SECONDS if await self._cleanup.fail_abandoned(uid) else None
         notes = self._notes.setdefault(uid, _Notes())
         spec = JobSpec.model_validate(body["spec"], extra="ignore")  # in an upgrade, the CRD is newer for a while
         job = Job(body["metadata"]["name"], uid, body["metadata"]["generation"], spec)
@@ -83,9 +86,14 @@ class Reconciler:
         if await self._provide(body, job, decision, observe.stuck_before_start(own_pods.values(), now), notes):
             return 0.0
         await self._clean_up(body, decision, own_pods)
+        is_at_rest = decision.status.is_final or decision.status.phase == "Suspended"
+        if spec.scheduling.gang and is_at_rest and notes.may_have_gang:
+            await self._cleanup.delete_gang(body["metadata"]["namespace"], job)
+        notes.may_have_gang = not is_at_rest
         delays = [
             decision.again_in_seconds,
             notes.obstacle and _RETRY_SECONDS,
+            _RETRY_SECONDS if await self._cleanup.fail_abandoned(uid) else None,
             None if is_stored else _PROGRESS_SECONDS,
         ]
         return min((delay for delay in delays if isinstance(delay, float)), default=None)
@@ -133,7 +141,7 @@ class Reconciler:
     async def _provide(self, body: Object, job: Job, decision: Decision, stuck: Object | None, notes: _Notes) -> bool:
         """True if there is now another obstacle than the status names."""
         before, wanted = notes.obstacle, frozenset(decision.create.values())
-        if not decision.create and stuck is None:
+        if not decision.create and stuck is None and decision.status.reason != "Queued":
             notes.obstacle = None
         elif time.monotonic() >= notes.retry_at or (wanted and (before is None or not wanted <= notes.tried)):
             notes.retry_at, notes.tried = time.monotonic() + _RETRY_SECONDS, wanted
@@ -141,6 +149,9 @@ class Reconciler:
                 notes.obstacle = await self._provisioner.create(body, job, decision)
             elif stuck is not None:
                 notes.obstacle = await self._provisioner.why_not_mounted(stuck)
+            else:
+                notes.obstacle = await self._provisioner.why_queued(body["metadata"]["namespace"], job, decision.status)
+                notes.retry_at += _QUEUE_SECONDS - _RETRY_SECONDS if notes.obstacle else 0
         if notes.obstacle not in (None, before) and decision.status.current_attempt is not None:
             assert notes.obstacle is not None  # the job trains on, so its status will not say why it cannot grow
             self._events.post(body, Event(notes.obstacle.reason, notes.obstacle.message, warning=True))

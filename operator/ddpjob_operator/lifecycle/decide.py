@@ -47,7 +47,7 @@ class Decision:
 def decide(
     job: Job, status: JobStatus, nodes: Mapping[str, Node], time: datetime, obstacle: Cause | None = None
 ) -> Decision:
-    """`obstacle` is why the back end could not create the pods that it was last asked for."""
+    """`obstacle` is why the back end could not create the pods that it was last asked for, or why they are queued."""
     # Several times quicker than a deep copy.
     situation = Situation(job, JobStatus.model_validate(status.model_dump()), nodes, time)
     if not status.is_final:

@@ -92,10 +92,13 @@ def explain_wait(situation: Situation, obstacle: Cause | None) -> None:
         if node and node.cause and (node.agent is None or node.ended)
     ]
     phase: Literal["Restarting", "Pending"] = "Restarting" if status.phase == "Restarting" else "Pending"
+    verdict = ""
+    if obstacle is not None and obstacle.reason == "Queued":  # it is outdated once the pods are let in
+        verdict, obstacle = f": {obstacle.message}", None
     if obstacle is None and timers.is_queued(situation):
         scheduling = situation.spec.scheduling
         where = f"the queue {scheduling.queue}" if scheduling.queue else scheduling.gang or "a scheduling gate"
-        situation.enter(phase, "Queued", f"the pods are waiting for {where}")
+        situation.enter(phase, "Queued", f"the pods are waiting for {where}{verdict}")
     elif cause := obstacle or next(iter(stuck), None):
         if (status.reason, status.message) != cause[:2]:
             situation.events.append(Event(cause.reason, cause.message, warning=True))

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import http.client
 import itertools
+import math
 import socket
 import ssl
 import threading
@@ -38,6 +39,20 @@ class _Connection(http.client.HTTPConnection):
         if self._tls is not None:
             self.sock = self._tls.wrap_socket(self.sock, server_hostname=self.host)
         self._address = self.sock.getpeername()[0]
+
+
+def wait_for_network(config: AgentConfig) -> None:
+    """Until the operator answers. A mesh's sidecar lets nothing out of the pod before it is ready itself."""
+    complain_at = time.monotonic() + _COMPLAIN_AFTER_SECONDS
+    while True:
+        try:
+            with contextlib.closing(_Connection(config.rendezvous_url, config.certificate_authority)) as connection:
+                return connection.connect()
+        except OSError as error:
+            if time.monotonic() > complain_at:
+                complain_at = math.inf
+                say(f"cannot reach the operator at {config.rendezvous_url}: {error}. The set-up waits for it.")
+            time.sleep(0.2)
 
 
 class RendezvousClient:

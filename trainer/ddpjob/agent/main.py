@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ddpjob.agent import metrics
+from ddpjob.agent.client import wait_for_network
 from ddpjob.agent.node import Agent
 from ddpjob.agent.output import say
 from ddpjob.agent.setup import workplace
@@ -25,6 +26,9 @@ def main() -> None:
     config = protocol.decode(AgentConfig, os.environ.pop(protocol.CONFIG_VARIABLE))
     processes.set_name("ddpjob-agent")
     processes.adopt_orphans()
+    # In a pod. pip or the bucket would fail the job, for a network that is only late.
+    if config.token_file is not None and (config.requirements or config.output_uri):
+        wait_for_network(config)
     with tempfile.TemporaryDirectory(prefix="ddpjob-", dir=config.scratch_dir, ignore_cleanup_errors=True) as scratch:
         code = asyncio.run(_run(config, Path(scratch)))
     sys.exit(code)

@@ -1,6 +1,5 @@
 """`ddpjob doctor`: runs the checks as a job, here or on the cluster, and removes it again."""
 
-import contextlib
 import importlib.metadata
 import tempfile
 from pathlib import Path
@@ -8,9 +7,10 @@ from pathlib import Path
 import click
 
 from ddpjob_operator.client.base import BaseClient
+from ddpjob_operator.client.command import passing_job
 from ddpjob_operator.client.command.options import connect
 from ddpjob_operator.client.command.terminal import say
-from ddpjob_operator.client.request import JobOptions, request_for
+from ddpjob_operator.client.request import JobOptions
 from ddpjob_operator.errors import Error
 from ddpjob_operator.local import machine
 
@@ -68,15 +68,9 @@ def _examine(client: BaseClient, options: JobOptions) -> int:
         and (options.get("nodes") or 1) == 1
     ):
         options["workers_per_node"] = 2  # so that there is something to reduce
-    name = client.create(request_for(_PROGRAM, "doctor", options, {})).name
-    try:
-        for news in client.waits(name):
-            say(news)
+    with passing_job.started(client, _PROGRAM, options) as name:
         lines = list(client.logs(name, follow=True))
         status = client.wait(name).status
-    finally:
-        with contextlib.suppress(Error):
-            client.delete(name)
     for line in sorted(lines, key=lambda line: (len(line.source), line.source)):
         if line.source != "job":
             click.echo(line)

@@ -1,16 +1,15 @@
 """`ddpjob doctor --full`: trains with and without faults on the user's cluster, and compares the two results."""
 
-import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ddpjob_operator.client.command import passing_job
 from ddpjob_operator.client.command.terminal import say
 from ddpjob_operator.client.job import Job, JobFailed
 from ddpjob_operator.client.on_cluster import Client
-from ddpjob_operator.client.request import JobOptions, request_for
-from ddpjob_operator.errors import Error
+from ddpjob_operator.client.request import JobOptions
 
 _STEP = re.compile(r"drill: attempt (\d+) step (\d+) at (\S+)")
 _CHECKSUM = re.compile(r"drill: checksum (\w+)")
@@ -66,18 +65,12 @@ def compare(unbroken: Training, broken: Training) -> Iterator[Verdict]:
 
 def _train(client: Client, options: JobOptions, has_faults: bool) -> Training:
     program = {"module": "ddpjob.drill", "args": ["--faults"] * has_faults, "activeDeadlineSeconds": _SECONDS}
-    name = client.create(request_for(program, "doctor", options, {})).name
-    try:
-        for news in client.waits(name):
-            say(news)
+    with passing_job.started(client, program, options) as name:
         if has_faults:
             _delete_last_pod(client, name)
         if (job := client.wait(name)).status.phase == "Failed":
             raise JobFailed(job)
         text = "\n".join(line.text for line in client.logs(name, follow=True, rank=0))
-    finally:
-        with contextlib.suppress(Error):
-            client.delete(name)
     steps = [Step(int(attempt), int(number), float(time)) for attempt, number, time in _STEP.findall(text)]
     return Training(sorted(set(steps)), found[1] if (found := _CHECKSUM.search(text)) else None)
 
