@@ -72,7 +72,8 @@ def test_a_drain_moves_a_pod_and_repeats_no_step(undisturbed):
 # Serves a package index once the pod's network works, and never ends by itself.
 PROXY = """
 trap exit TERM
-until python3 -c 'import socket; socket.create_connection(("ddpjob-operator.ddpjob-system.svc", 8080), 1)'; do sleep 1; done
+until python3 -c 'import socket; socket.create_connection(("ddpjob-operator.ddpjob-system.svc", 8080), 1)'
+do sleep 1; done
 python3 -m http.server --directory /index --bind 127.0.0.1 8000 & wait
 """
 

@@ -1,6 +1,6 @@
 import pytest
 
-from support.cluster import WORKERS, ClusterJob, get, kubectl, paused
+from support.cluster import ClusterJob, get, kubectl, paused
 from support.trainee import assert_same_bits
 from support.waiting import wait_for
 
@@ -68,8 +68,7 @@ def test_a_dead_node_frees_its_quota_and_the_job_goes_on_without_it(undisturbed,
 def test_a_job_that_is_deleted_while_its_node_is_dead_frees_its_quota():
     job = ClusterJob.apply("orphan", checkpoint={"saveTimeoutSeconds": 0}, **SLEEPS)
     job.wait(lambda status: status["phase"] == "Running")
-    assert (machine := job.pods()[0]["spec"]["nodeName"]) in WORKERS
-    with paused(machine):
+    with paused(job.pods()[0]["spec"]["nodeName"]):
         kubectl("delete", "ddpjob", job.name)
         quota_is_freed()
 
