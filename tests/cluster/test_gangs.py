@@ -109,5 +109,8 @@ def test_a_gang_gets_a_pod_group_that_the_job_owns(gang, group, version, where, 
         wait_for(
             lambda: get(f"podgroups.{group}")["items"][0]["spec"] == {"minMember": 2}, "a smaller gang", interval=0.3
         )
+        for suspend, groups in ((True, 0), (False, 1)):
+            job.patch(suspend=suspend)
+            wait_for(lambda: len(get(f"podgroups.{group}")["items"]) == groups, "the gang", interval=0.3)  # noqa: B023
     finally:
         kubectl("delete", "crd", f"podgroups.{group}")

@@ -68,7 +68,7 @@ def test_the_operator_cannot_read_secrets_or_change_jobs():
         account = "system:serviceaccount:ddpjob-system:ddpjob-operator"
         return attempt_command("kubectl", "auth", "can-i", "--as", account, *action).stdout.strip()
 
-    assert may("create", "pods") == "yes"
+    assert may("create", "pods") == may("patch", "pods", "--subresource=status") == "yes"
     assert {may("get", "secrets"), may("update", "ddpjobs"), may("create", "pods", "--subresource=exec")} == {"no"}
 
 

@@ -52,16 +52,19 @@ def pod_group(job: Job, metadata: Object, pod_spec: Object) -> Object:
 
 def verdict_paths(job: Job, status: JobStatus, namespace: str) -> list[str]:
     """Where Kueue or Volcano may say why the job waits. Older releases of Kueue serve only v1beta1."""
-    if job.spec.scheduling.queue:
-        workload = f"namespaces/{namespace}/workloads/{status.pod_group}"
-        return [f"/apis/{_KUEUE}/{version}/{workload}" for version in ("v1beta2", "v1beta1")]
-    return [pod_group_path(job, namespace)] if job.spec.scheduling.gang == "volcano" else []
+    workload, scheduling = f"namespaces/{namespace}/workloads/{status.pod_group}", job.spec.scheduling
+    of_kueue = [f"/apis/{_KUEUE}/{version}/{workload}" for version in ("v1beta2", "v1beta1") if scheduling.queue]
+    return of_kueue + ([pod_group_path(job, namespace)] if scheduling.gang == "volcano" else [])
 
 
 def verdict_in(body: Object) -> str | None:
     """`body` is a Workload of Kueue's, or a PodGroup of Volcano's."""
-    conditions = body.get("status", {}).get("conditions", [])
-    return next((each.get("message") for each in conditions if (each["type"], each["status"]) in _REFUSALS), None)
+    conditions, checks = (body.get("status", {}).get(part, []) for part in ("conditions", "admissionChecks"))
+    refusals = [each.get("message") for each in conditions if (each["type"], each["status"]) in _REFUSALS]
+    refusals += [
+        f"the admission check {each['name']} is {each['state']}" for each in checks if each["state"] != "Ready"
+    ]
+    return next(filter(None, refusals), None)
 
 
 def is_in_a_group(pod: Object) -> bool:

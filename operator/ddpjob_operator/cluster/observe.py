@@ -62,13 +62,14 @@ def is_leaving(pod: Object) -> bool:
     return "deletionTimestamp" in pod["metadata"] and "nodeName" in pod["spec"] and not has_ended
 
 
-def is_abandoned(pod: Object, now: datetime) -> bool:
+def is_abandoned(pod: Object, now: datetime, may_be_saving: bool) -> bool:
     """For a pod that is leaving: its node is dead, or its grace period is long over."""
     status, deadline = pod["status"], pod["metadata"]["deletionTimestamp"]
     # When Kubernetes marks a node NotReady, it changes this one condition of its pods, and gives no reason.
     unready = _condition(status, "Ready", "False")
     has_dead_node = unready is not None and "reason" not in unready and _condition(status, "ContainersReady", "True")
-    return bool(has_dead_node) or _seconds_since(deadline, now) > SILENCE_SECONDS
+    is_overdue = _seconds_since(deadline, now) > SILENCE_SECONDS
+    return is_overdue or _was_never_picked_up(pod, now) or (bool(has_dead_node) and not may_be_saving)
 
 
 def missing_secret(pod: Object, name: str | None, now: datetime) -> str | None:

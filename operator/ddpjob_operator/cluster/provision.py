@@ -73,9 +73,8 @@ class Provisioner:
     async def why_queued(self, namespace: str, job: Job, status: JobStatus) -> Cause | None:
         """A gated or unplaced pod does not say why. Kueue and Volcano do, in objects of their own."""
         for path in gangs.verdict_paths(job, status, namespace):
-            if (body := await self._api.get(path)) is not None:
-                verdict = gangs.verdict_in(body)
-                return Cause("Queued", verdict[:_MAX_MESSAGE]) if verdict else None
+            if verdict := gangs.verdict_in(await self._api.get(path) or {}):
+                return Cause("Queued", verdict[:_MAX_MESSAGE])
         return None
 
     async def _create_pod(self, namespace: str, body: Object) -> None:

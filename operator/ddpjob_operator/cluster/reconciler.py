@@ -13,6 +13,7 @@ from ddpjob_operator.cluster.cleanup import Cleanup
 from ddpjob_operator.cluster.events import Events
 from ddpjob_operator.cluster.provision import Provisioner
 from ddpjob_operator.cluster.settings import Settings
+from ddpjob_operator.lifecycle import roster
 from ddpjob_operator.lifecycle.decide import Decision, decide
 from ddpjob_operator.lifecycle.situation import Cause, Event, Job, Node
 from ddpjob_operator.rendezvous.hub import Hub
@@ -61,7 +62,7 @@ class Reconciler:
             self._hub.forget(uid)
             self._notes.pop(uid, None)
             await self._cleanup.end_groups(uid, None, deleted_only=True)
-            return _RETRY_SECONDS if await self._cleanup.fail_abandoned(uid) else None
+            return _RETRY_SECONDS if await self._cleanup.fail_abandoned(uid, silent=()) else None
         notes = self._notes.setdefault(uid, _Notes())
         spec = JobSpec.model_validate(body["spec"], extra="ignore")  # in an upgrade, the CRD is newer for a while
         job = Job(body["metadata"]["name"], uid, body["metadata"]["generation"], spec)
@@ -90,10 +91,11 @@ class Reconciler:
         if spec.scheduling.gang and is_at_rest and notes.may_have_gang:
             await self._cleanup.delete_gang(body["metadata"]["namespace"], job)
         notes.may_have_gang = not is_at_rest
+        silent = {name for name, node in nodes.items() if node.agent is None or roster.is_silent(node)}
         delays = [
             decision.again_in_seconds,
             notes.obstacle and _RETRY_SECONDS,
-            _RETRY_SECONDS if await self._cleanup.fail_abandoned(uid) else None,
+            _RETRY_SECONDS if await self._cleanup.fail_abandoned(uid, silent) else None,
             None if is_stored else _PROGRESS_SECONDS,
         ]
         return min((delay for delay in delays if isinstance(delay, float)), default=None)
