@@ -1,29 +1,15 @@
 """What `ddpjob run` leaves on a real terminal."""
 
-import fcntl
-import os
-import pty
+import contextlib
 import re
-import struct
-import subprocess
-import termios
 
 from support.local import DDPJOB, write_script
+from support.terminal import Terminal
 
 
 def on_a_terminal(folder, *arguments):
-    ours, theirs = pty.openpty()
-    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
-    environment = {**os.environ, "TERM": "xterm"}
-    process = subprocess.Popen([DDPJOB, *arguments], cwd=folder, env=environment, stdout=theirs, stderr=theirs)
-    os.close(theirs)
-    printed = b""
-    try:
-        while data := os.read(ours, 65536):
-            printed += data
-    except OSError:  # how Linux ends a terminal's output
-        os.close(ours)
-    return process.wait(), re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]", "", printed.decode())
+    with contextlib.closing(Terminal([DDPJOB, *arguments], folder)) as terminal:
+        return terminal.ends(), terminal.shown
 
 
 def test_a_terminal_gets_a_bar_and_lines_that_ranks_share_once(tmp_path):

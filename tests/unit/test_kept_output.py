@@ -7,7 +7,9 @@ import pytest
 
 from ddpjob.agent import kept_output
 from ddpjob.agent.kept_output import ATTEMPTS, BACKLOG_BYTES, PART_BYTES, PARTS, KeptOutput, Stream
+from ddpjob.wire.log_files import folder_of_job
 from ddpjob_operator.client.kept_logs import KeptLogs
+from ddpjob_operator.client.log_lines import LogQuery
 from ddpjob_operator.client.outputs import output_at
 from support.waiting import wait_for
 
@@ -19,8 +21,8 @@ def agent_in(folder, uid=JOB.uid, uri=None):
 
 
 def read(folder, tail=None):
-    kept = KeptLogs(output_at(folder), JOB)
-    return [line for _, line in kept.lines(kept.files, lambda line: True, tail)]
+    kept = KeptLogs(output_at(folder), folder_of_job(JOB.name, JOB.uid), LogQuery(tail))
+    return [line for _, line in kept.lines(kept.files)]
 
 
 def first_part(folder):

@@ -10,10 +10,11 @@ from pathlib import Path
 STATUS_FILE = "status.json"
 
 
-def replace_file(path: Path, text: str) -> None:
+def replace_file(path: Path, text: str, mode: int = 0o666) -> None:
     """Raises OSError, with an earlier file left as it was."""
     unfinished = path.with_name(f".{path.name}-{os.urandom(4).hex()}")
     try:
+        unfinished.touch(mode, exist_ok=False)
         # JSON can hold half a surrogate pair, which UTF-8 cannot.
         unfinished.write_text(text, encoding="utf-8", errors="backslashreplace")
         unfinished.replace(path)
@@ -23,10 +24,10 @@ def replace_file(path: Path, text: str) -> None:
         raise
 
 
-def leave_file(path: Path, text: str) -> None:
+def leave_file(path: Path, text: str, mode: int = 0o666) -> None:
     """In a job's output folder, where the checkpoints report a full volume."""
     with contextlib.suppress(OSError):
-        replace_file(path, text)
+        replace_file(path, text, mode)
 
 
 def within(seconds: float, work: Callable[[], object]) -> bool:

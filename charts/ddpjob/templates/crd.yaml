@@ -742,6 +742,10 @@ spec:
                   exitCode:
                     type: integer
                     description: The process's exit code. A signal counts as 128 plus its number.
+                  cutOff:
+                    type: string
+                    description: The ranks that then failed for a broken connection, as in "ranks 0, 2-7". Their tracebacks
+                      are in `logs/`.
               attempts:
                 type: array
                 description: The last 20 attempts, oldest first.
@@ -838,6 +842,21 @@ spec:
                     slowdown:
                       type: number
                       description: Its own time for a step, over that of the median rank.
+              breakpoints:
+                type: array
+                description: Up to 16 ranks that wait in the debugger.
+                items:
+                  type: object
+                  required:
+                  - rank
+                  - place
+                  properties:
+                    rank:
+                      type: integer
+                      description: The rank.
+                    place:
+                      type: string
+                      description: The file and the line, and the exception if one has opened the debugger.
               initialNodes:
                 type: integer
                 description: '`nodes` at the first attempt, which fixes the default global batch.'
@@ -962,6 +981,10 @@ spec:
                 type: object
                 description: 'The operator''s own: what the time limits count.'
                 properties:
+                  firstActive:
+                    type: string
+                    format: date-time
+                    description: When the job's time began to count, which is before its pods started.
                   activeSeconds:
                     type: number
                     description: Time toward activeDeadlineSeconds, before activeSince.
@@ -1052,6 +1075,10 @@ spec:
                             exitCode:
                               type: integer
                               description: The process's exit code. A signal counts as 128 plus its number.
+                            cutOff:
+                              type: string
+                              description: The ranks that then failed for a broken connection, as in "ranks 0, 2-7". Their
+                                tracebacks are in `logs/`.
                         gone:
                           type: boolean
                           description: Nothing more is awaited from it.
@@ -1196,6 +1223,10 @@ spec:
                       exitCode:
                         type: integer
                         description: The process's exit code. A signal counts as 128 plus its number.
+                      cutOff:
+                        type: string
+                        description: The ranks that then failed for a broken connection, as in "ranks 0, 2-7". Their tracebacks
+                          are in `logs/`.
                   repeatedError:
                     type: object
                     description: The last exception.
@@ -1247,6 +1278,10 @@ spec:
                       exitCode:
                         type: integer
                         description: The process's exit code. A signal counts as 128 plus its number.
+                      cutOff:
+                        type: string
+                        description: The ranks that then failed for a broken connection, as in "ranks 0, 2-7". Their tracebacks
+                          are in `logs/`.
                   notBefore:
                     type: string
                     format: date-time

@@ -31,7 +31,7 @@ _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 class Connection:
     def __init__(self, kubeconfig: str | os.PathLike[str] | None, context: str | None, namespace: str | None) -> None:
-        self._choice = kubeconfig, context
+        self.choice = kubeconfig, context
         own_namespace = self._log_in()
         self.namespace = namespace or own_namespace
         if not NAMESPACE.fullmatch(self.namespace):
@@ -67,11 +67,16 @@ class Connection:
         finally:
             response.close()
 
-    def execute(self, pod_path: str, container: str, command: list[str]) -> ExecStream:
+    def execute(self, pod_path: str, container: str, command: list[str], has_input: bool = True) -> ExecStream:
         from kubernetes.stream import ws_client
 
         _, url, headers, *_ = self._client.param_serialize("GET", f"{pod_path}/exec", auth_settings=["BearerToken"])
-        query = {"container": container, "stdin": "true", "stdout": "true", "command": command}
+        query = {
+            "container": container,
+            "stdin" if has_input else "stderr": "true",
+            "stdout": "true",
+            "command": command,
+        }
         address = f"{url.replace('http', 'ws', 1)}?{urllib.parse.urlencode(query, doseq=True)}"
         try:
             headers = {name.lower(): value for name, value in headers.items()}
@@ -83,7 +88,7 @@ class Connection:
 
     def reopener(self) -> "Callable[[], Connection]":
         """Makes another to the same place. It can be pickled."""
-        return functools.partial(Connection, *self._choice, self.namespace)
+        return functools.partial(Connection, *self.choice, self.namespace)
 
     def close(self) -> None:
         self._client.close()
@@ -91,11 +96,11 @@ class Connection:
     def _log_in(self) -> str:
         """Returns the context's namespace."""
         configuration = Configuration()
-        context, namespace = _load(configuration, *self._choice)
+        context, namespace = _load(configuration, *self.choice)
         configuration.retries, configuration.connection_pool_maxsize = False, 64
         # The same context from now on, whatever `kubectl config use-context` does meanwhile.
-        self._choice, self._host, self._client = (
-            (self._choice[0], context),
+        self.choice, self._host, self._client = (
+            (self.choice[0], context),
             configuration.host,
             ApiClient(configuration),
         )

@@ -10,12 +10,12 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timezone
 
-from ddpjob.wire.log_files import LogFile
+from ddpjob.wire.log_files import LogFile, folder_of_job
 from ddpjob_operator.client.connection import Connection
 from ddpjob_operator.client.fit_script import HISTORY_MARK
 from ddpjob_operator.client.job import Job
-from ddpjob_operator.client.kept_logs import KeptLogs, Stamped, source_of
-from ddpjob_operator.client.log_lines import LogLine
+from ddpjob_operator.client.kept_logs import KeptLogs, Stamped, may_hold
+from ddpjob_operator.client.log_lines import LogLine, LogQuery
 from ddpjob_operator.client.outputs import Output
 from ddpjob_operator.client.pod_logs import Following, PodLog, pods_of, state_of
 from ddpjob_operator.errors import Error
@@ -23,41 +23,35 @@ from ddpjob_operator.spec.kubernetes import Object
 
 
 class JobLog:
-    def __init__(
-        self,
-        connection: Connection,
-        job: Job,
-        open_output: Callable[[], Output],
-        tail: int | None,
-        rank: int | None,
-        attempt: int | None,
-    ) -> None:
+    def __init__(self, connection: Connection, job: Job, open_output: Callable[[], Output], query: LogQuery) -> None:
         self._connection, self._job, self._open_output = connection, job, open_output
-        self._tail, self._rank, self._attempt = tail, rank, attempt
+        self._query, self._tail, self._attempt = query, query.tail, query.attempt
+        self._logs: list[PodLog] = []
         # For each pod whose log could be read, the first attempt that the log still has, or 0 for all.
         self._has_from: dict[str, int] = {}
         # The kept lines of pods that have started or come back meanwhile, which `follow` would repeat.
         self._shown: collections.Counter[tuple[str, str]] = collections.Counter()
 
-    def lines(self, is_over: Callable[[], bool] | None) -> Iterator[LogLine]:
-        """Follows the pods until `is_over`, if that is given."""
+    def so_far(self) -> Iterator[LogLine]:
         pods = self._pods()
-        logs = [PodLog(self._connection, pod) for pod in pods if state_of(pod) != "waiting"]
-        live = [self._read(log) for log in logs]
+        self._logs = [PodLog(self._connection, pod) for pod in pods if state_of(pod) != "waiting"]
+        live = [self._read(log) for log in self._logs]
         sources: list[Iterable[Stamped]] = [*live]
         if self._job.is_kept and self._may_lack_lines(pods) and not self._has_enough(live):
             sources.append(self._kept())
         so_far = filter(self._is_wanted, (line for _, line in heapq.merge(*sources, key=lambda entry: entry[0])))
         yield from so_far if self._tail is None else collections.deque(so_far, maxlen=self._tail)
-        if is_over is not None:
-            with contextlib.closing(Following(self._connection, logs)) as following:
-                yield from filter(self._is_news, following.lines(self._pods, is_over))
+
+    def following(self, is_over: Callable[[], bool]) -> Iterator[LogLine]:
+        """What comes after `so_far`."""
+        with contextlib.closing(Following(self._connection, self._logs)) as following:
+            yield from filter(self._is_news, following.lines(self._pods, is_over))
 
     def _pods(self) -> list[Object]:
         return pods_of(self._connection, self._job)
 
     def _read(self, log: PodLog) -> list[Stamped]:
-        tail = self._tail if self._rank is None and self._attempt is None else None
+        tail = None if self._query.is_selective else self._tail
         entries = log.so_far(tail)
         if log.is_unreadable:
             return entries
@@ -91,9 +85,9 @@ class JobLog:
     def _kept(self) -> Iterator[Stamped]:
         try:
             with self._open_output() as output:
-                kept = KeptLogs(output, self._job)
+                kept = KeptLogs(output, folder_of_job(self._job.name, self._job.uid), self._query)
                 unread = {pod["metadata"]["name"] for pod in self._pods()} - self._has_from.keys()
-                for stamp, line in kept.lines(filter(self._needs, kept.files), self._is_wanted, self._tail):
+                for stamp, line in kept.lines(filter(self._needs, kept.files)):
                     if line.pod in unread:
                         self._shown[line.pod, line.text] += 1
                     yield stamp, line
@@ -101,12 +95,11 @@ class JobLog:
             yield b"", LogLine(f"ddpjob: warning: the lines of lost pods may be missing: {error}", "job", "")
 
     def _needs(self, file: LogFile) -> bool:
-        is_wanted = self._is_wanted(LogLine("", source_of(file), file.pod, attempt=file.attempt))
-        return is_wanted and file.attempt < self._has_from.get(file.pod, math.inf)
+        return may_hold(file, self._query) and file.attempt < self._has_from.get(file.pod, math.inf)
 
     def _is_wanted(self, line: LogLine) -> bool:
         is_warning = line.source == "job"
-        return is_warning or (line.is_from(self._rank, self._attempt) and not line.text.startswith(HISTORY_MARK))
+        return is_warning or (self._query.takes(line) and not line.text.startswith(HISTORY_MARK))
 
     def _is_news(self, line: LogLine) -> bool:
         if self._shown[line.pod, line.text]:

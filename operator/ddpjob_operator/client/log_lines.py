@@ -31,6 +31,23 @@ class LogLine:
         return f"[{self.source}] {self.text}"
 
 
+@dataclass(frozen=True)
+class LogQuery:
+    # Only this many of the past lines that match.
+    tail: int | None = None
+    rank: int | None = None
+    attempt: int | None = None
+    # What a line must contain, in any case.
+    text: str = ""
+
+    @property
+    def is_selective(self) -> bool:
+        return self.rank is not None or self.attempt is not None or bool(self.text)
+
+    def takes(self, line: LogLine) -> bool:
+        return line.is_from(self.rank, self.attempt) and self.text.lower() in line.text.lower()
+
+
 class Speakers:
     def __init__(self, pod: str, index: int) -> None:
         self._pod = pod

@@ -5,7 +5,8 @@ import contextlib
 import difflib
 import functools
 import os
-from collections.abc import Callable, Iterator
+import subprocess
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,14 @@ from ddpjob_operator.client import history, job_logs, pod_logs, reader, reshippi
 from ddpjob_operator.client.base import BaseClient
 from ddpjob_operator.client.connection import Connection, patiently
 from ddpjob_operator.client.fit_script import HISTORY_MARK
+from ddpjob_operator.client.inside import routes
+from ddpjob_operator.client.inside.visiting import Stream
 from ddpjob_operator.client.job import Job
-from ddpjob_operator.client.log_lines import LogLine
+from ddpjob_operator.client.log_lines import LogLine, LogQuery
 from ddpjob_operator.client.outputs import Output
 from ddpjob_operator.client.request import JobOptions, Request
 from ddpjob_operator.errors import Error, JobNotFound, Refused
+from ddpjob_operator.spec.job import TRAINER
 from ddpjob_operator.spec.kubernetes import Object, jobs_path
 from ddpjob_operator.spec.metadata import SUBDOMAIN
 
@@ -36,6 +40,11 @@ class Client(BaseClient):
         """Finds its cluster as kubectl does. In a pod without a kubeconfig, it uses the pod's service account."""
         self.connection = Connection(kubeconfig, context, namespace)
         self.namespace = self.connection.namespace
+
+    def in_namespace(self, namespace: str) -> "Client":
+        """Another client, of the same cluster and context."""
+        kubeconfig, context = self.connection.choice
+        return Client(namespace, context=context, kubeconfig=kubeconfig)
 
     def get(self, name: str) -> Job:
         return Job.of(self._about(name, "GET"))
@@ -62,9 +71,13 @@ class Client(BaseClient):
                 return True
             return now.status.is_final or now.uid != job.uid
 
-        return job_logs.JobLog(self.connection, job, self._opener(job), tail, rank, attempt).lines(
-            is_over if follow else None
-        )
+        log = job_logs.JobLog(self.connection, job, self._opener(job), LogQuery(tail, rank, attempt))
+
+        def lines() -> Iterator[LogLine]:
+            yield from log.so_far()
+            yield from log.following(is_over) if follow else ()
+
+        return lines()
 
     def delete(self, name: str) -> None:
         self._about(name, "DELETE", {"propagationPolicy": "Background"})
@@ -85,6 +98,14 @@ class Client(BaseClient):
 
     def _opener(self, job: Job) -> Callable[[], Output]:
         return functools.partial(reader.open_output, self.connection.reopener(), job)
+
+    def _visit(self, job: Job, pod: str) -> Stream:
+        return routes.visit_pod(self.connection, pod)
+
+    def _run_beside(self, job: Job, pod: str, rank: int, command: Sequence[str]) -> subprocess.CompletedProcess[bytes]:
+        words = routes.command_in_pod(rank, command)
+        with self.connection.execute(f"{self.connection.core}/pods/{pod}", TRAINER, words, has_input=False) as stream:
+            return subprocess.CompletedProcess(command, *stream.wait_for_end())
 
     def _history(self, job: Job) -> builtins.list[dict[str, float]]:
         try:

@@ -7,14 +7,16 @@ import contextlib
 import functools
 import itertools
 import os
+import subprocess
 import threading
-from collections.abc import Callable, Iterator
-from datetime import datetime, timezone
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 from ddpjob_operator.client import history
 from ddpjob_operator.client.base import BaseClient
+from ddpjob_operator.client.inside import routes
+from ddpjob_operator.client.inside.visiting import Stream
 from ddpjob_operator.client.job import Job
 from ddpjob_operator.client.log_lines import LogLine, lines_of
 from ddpjob_operator.client.outputs import Output, output_at
@@ -87,16 +89,22 @@ class LocalClient(BaseClient):
     def _create_retry(self, old: Job, request: Request) -> Job:
         earlier = self._find(old.name)
         earlier.wait_for_its_output()
-        request.options["code"] = request.options.get("code") or earlier.folder
+        request.options["code"] = request.options.get("code") or earlier.local.folder
         request.options["output_path"] = old.status.output_path
         return self.create(request)
 
     def _change(self, name: str, fields: dict[str, Any]) -> Job:
-        self._find(name).change(fields)
+        self._find(name).local.change(fields)
         return self.get(name)
 
     def _opener(self, job: Job) -> Callable[[], Output]:
         return functools.partial(output_at, job.status.output_path)
+
+    def _visit(self, job: Job, pod: str) -> Stream:
+        return routes.visit_here(self._find(job.name).local.sockets, pod)
+
+    def _run_beside(self, job: Job, pod: str, rank: int, command: Sequence[str]) -> subprocess.CompletedProcess[bytes]:
+        return routes.run_here(self._find(job.name).local.sockets, pod, rank, command)
 
     def _history(self, job: Job) -> builtins.list[dict[str, float]]:
         self._find(job.name).end()
@@ -115,55 +123,27 @@ class LocalClient(BaseClient):
 
 class _Running:
     def __init__(self, request: Request, folder: Path, output: claims.Output, lock: IO[bytes]) -> None:
-        self._request = request
-        self._folder, self._output, self._lock = folder, output, lock
-        self._created, self._generation = datetime.now(timezone.utc), 1
-        spec = parse_spec(request.spec)
-        self._job = LocalJob(request.name, spec, output, "127.0.0.1", [], self._hear, self._read, folder)
+        self.local = LocalJob(request.manifest(), output, lock, "127.0.0.1", [], self._hear, self._read, folder)
         self._lines: collections.deque[LogLine] = collections.deque(maxlen=_LINES_KEPT)
         self._line_count = 0
         self._news = threading.Condition()
-        self._is_over = self._is_ending = False
+        self._is_over = False
         self._problem: Exception | None = None
-        self._loop = asyncio.new_event_loop()
-        self._woken = asyncio.Event()
         self._thread = threading.Thread(target=self._run, name=f"ddpjob-{request.name}", daemon=True)
         self._thread.start()
 
     def job(self) -> Job:
         if self._problem is not None:
             raise self._problem
-        manifest = self._request.manifest()
-        more = {"uid": self._job.uid, "generation": self._generation, "creationTimestamp": self._created.isoformat()}
-        return Job.of({**manifest, "metadata": manifest["metadata"] | more, "status": self._job.status.as_json()})
-
-    def change(self, fields: dict[str, Any]) -> None:
-        spec = parse_spec(self._request.spec | fields)
-        if "nodes" in fields:
-            machine.check(spec, self._folder)
-        self._request.spec |= fields
-        self._generation += 1
-
-        def apply() -> None:
-            self._job.change(nodes=spec.nodes, min_nodes=spec.min_nodes, suspend=spec.suspend)
-            self._woken.set()
-
-        with contextlib.suppress(RuntimeError):  # it has just finished
-            self._loop.call_soon_threadsafe(apply)
-
-    @property
-    def folder(self) -> Path:
-        return self._folder
+        return Job.of({**self.local.manifest, "status": self.local.status.as_json()})
 
     def wait_for_its_output(self) -> None:
         """A job that has finished or is suspended holds its folder until its last agent is gone."""
-        while self._thread.is_alive() and not self._lock.closed and self._job.status.phase != "Running":
+        while self._thread.is_alive() and self.local.holds_output and self.local.status.phase != "Running":
             self._thread.join(0.05)
 
     def end(self) -> None:
-        self._is_ending = True
-        if not self._job.status.is_final and self._problem is None:
-            self.change({"suspend": True})
+        self.local.end()
         self._thread.join()
 
     def lines(self, follow: bool, tail: int | None, rank: int | None, attempt: int | None) -> Iterator[LogLine]:
@@ -181,25 +161,13 @@ class _Running:
 
     def _run(self) -> None:
         try:
-            self._loop.run_until_complete(self._run_through_suspensions())
+            asyncio.run(self.local.run())
         except Exception as error:
             self._problem = error
         finally:
-            self._loop.close()
-            self._lock.close()
             with self._news:
                 self._is_over = True
                 self._news.notify_all()
-
-    async def _run_through_suspensions(self) -> None:
-        while not (await self._job.run()).is_final:
-            self._lock.close()  # a notebook's cell that is run again resumes the folder with a new job
-            while self._request.spec.get("suspend") and not self._is_ending:
-                await self._woken.wait()
-                self._woken.clear()
-            if self._is_ending:
-                return
-            self._lock = claims.claim_output(self._output)
 
     def _read(self, pipe: IO[bytes], pod: str, index: int) -> None:
         for line in lines_of(pipe, pod, index):
@@ -209,6 +177,8 @@ class _Running:
     def _hear(self, event: Event) -> None:
         if event.warning:
             self._add(LogLine(f"ddpjob: {event.reason}: {event.message}", "job", ""))
+        for line in event.details.splitlines():
+            self._add(LogLine(f"ddpjob:   {line}", "job", ""))
 
     def _add(self, line: LogLine) -> None:
         with self._news:

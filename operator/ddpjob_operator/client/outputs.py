@@ -33,7 +33,7 @@ class Source(Protocol):
 
     def files(self, folder: str) -> dict[str, File]: ...
 
-    def chunks(self, name: str) -> Iterator[bytes]: ...
+    def chunks(self, name: str, start: int = 0) -> Iterator[bytes]: ...
 
     def changed(self, name: str) -> int: ...
 
@@ -53,10 +53,10 @@ class Output:
         with self._explaining(folder):
             return dict(sorted(self._source.files(folder.strip("/")).items()))
 
-    def chunks(self, name: str) -> Iterator[bytes]:
-        """Read one file at a time. You may stop in the middle."""
+    def chunks(self, name: str, start: int = 0) -> Iterator[bytes]:
+        """From the byte `start` on. Read one file at a time. You may stop in the middle."""
         with self._explaining(name):
-            yield from self._source.chunks(name)
+            yield from self._source.chunks(name, start)
 
     def read(self, name: str) -> bytes:
         return b"".join(self.chunks(name))

@@ -5,10 +5,12 @@ import io
 import json
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import IO
 
-from ddpjob_operator.client import reader_pod
+from ddpjob_operator.client import reader_pod, reader_script
 from ddpjob_operator.client.connection import Connection
+from ddpjob_operator.client.inside.visiting import members_of
 from ddpjob_operator.client.job import Job
 from ddpjob_operator.client.outputs import File, Output
 from ddpjob_operator.client.reader_script import DATA, END, FAILURE
@@ -20,6 +22,12 @@ _LOOK_SECONDS = 0.25
 # A pod that has no node or no volume after this long will hardly get one. An image may take longer.
 _PLACE_SECONDS, _START_SECONDS = 150, 900
 _ON_ITS_WAY = (None, "ContainerCreating", "PodInitializing")
+# A command travels in a URL, whose length a proxy may limit. The input is unbuffered, since the script selects on it.
+_SCRIPT_FROM_INPUT = [
+    *("python3", "-I", "-c"),
+    "import json, sys; __name__ = 'reader'; STREAMS = sys.stdin.buffer.raw, sys.stdout.buffer; "
+    "exec(json.loads(STREAMS[0].readline()))",
+]
 
 
 def open_output(connect: Callable[[], Connection], job: Job) -> Output:
@@ -44,6 +52,18 @@ def open_output(connect: Callable[[], Connection], job: Job) -> Output:
         return Output(job.output_text, Remote(io.BufferedReader(stream), stream), undo.pop_all().close)
 
 
+def open_beside_rank_0(connection: Connection, job: Job) -> Output:
+    """In the running pod of a job's first node, which takes no time to start and needs no volume.
+
+    With a bucket, that pod has only its own files.
+    """
+    pod = members_of(job)[0].pod
+    stream = connection.execute(f"{connection.core}/pods/{pod}", TRAINER, _SCRIPT_FROM_INPUT)
+    script = f"{Path(reader_script.__file__).read_text()}\nserve({reader_pod.folder_in_pods(job)!r}, *STREAMS)"
+    stream.write(f"{json.dumps(script)}\n".encode())
+    return Output(f"the pod {pod}", Remote(io.BufferedReader(stream), stream), stream.close)
+
+
 class Remote:
     """The client's side of `reader_script.serve`."""
 
@@ -54,16 +74,16 @@ class Remote:
     def files(self, folder: str) -> dict[str, File]:
         return {name: File(*file) for name, file in json.loads(b"".join(self._ask("files", folder))).items()}
 
-    def chunks(self, name: str) -> Iterator[bytes]:
-        return self._ask("chunks", name)
+    def chunks(self, name: str, start: int = 0) -> Iterator[bytes]:
+        return self._ask("chunks", name, start)
 
     def changed(self, name: str) -> int:
         return int(b"".join(self._ask("changed", name)))
 
-    def _ask(self, method: str, name: str) -> Iterator[bytes]:
+    def _ask(self, method: str, *arguments: object) -> Iterator[bytes]:
         while self._is_answering:  # the last caller has stopped in the middle of a file
             self._frame()
-        self._requests.write(f"{json.dumps([method, name])}\n".encode())
+        self._requests.write(f"{json.dumps([method, *arguments])}\n".encode())
         self._requests.flush()
         while (frame := self._frame())[0] == DATA:
             yield frame[1]

@@ -38,9 +38,12 @@ _IDENTITY = ("runAsUser", "runAsGroup", "runAsNonRoot", "seLinuxOptions")
 _SMALL_VOLUMES = {"secret", "configMap", "projected"}
 
 
+def folder_in_pods(job: Job) -> str:
+    return posixpath.normpath(f"{_VOLUME}/{'output' if job.spec.checkpoint.output_uri else job.status.output_path}")
+
+
 def serving_command(job: Job) -> list[str]:
-    folder = posixpath.normpath(f"{_VOLUME}/{job.status.output_path}")
-    return [*_COMMAND, job.spec.checkpoint.output_uri or folder]
+    return [*_COMMAND, job.spec.checkpoint.output_uri or folder_in_pods(job)]
 
 
 def render(connection: Connection, job: Job) -> Object:

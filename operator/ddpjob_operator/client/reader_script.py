@@ -44,11 +44,11 @@ class OnDisk:
     def files(self, folder: str) -> dict[str, File]:
         return dict(self._below(self._inside(folder)))
 
-    def chunks(self, name: str) -> Iterator[bytes]:
+    def chunks(self, name: str, start: int = 0) -> Iterator[bytes]:
         if not stat.S_ISREG((path := self._inside(name)).stat().st_mode):
             raise FileNotFoundError(errno.ENOENT, "it is not a file")
         with path.open("rb") as file:
-            left = os.fstat(file.fileno()).st_size  # a log may grow for ever
+            left = max(0, os.fstat(file.fileno()).st_size - file.seek(start))  # a log may grow for ever
             while chunk := file.read(min(left, _CHUNK_BYTES)):
                 left -= len(chunk)
                 yield chunk
@@ -99,9 +99,11 @@ class InBucket:
             if entry.size or name not in folders
         }
 
-    def chunks(self, name: str) -> Iterator[bytes]:
+    def chunks(self, name: str, start: int = 0) -> Iterator[bytes]:
         for part in self._bucket.open(name, self._entry(name).size)[1]:
-            yield bytes(part)
+            if rest := bytes(part[start:]):
+                yield rest
+            start = max(0, start - len(part))
 
     def changed(self, name: str) -> int:
         entry = self._entry(name)
@@ -122,10 +124,10 @@ def serve(place: str, requests: IO[bytes], answers: IO[bytes]) -> None:
 
     source: OnDisk | InBucket | None = None
     while select.select([requests], [], [], _IDLE_SECONDS)[0] and (line := requests.readline()):
-        method, name = json.loads(line)
+        method, *arguments = json.loads(line)
         try:
             source = source or (OnDisk(place) if place.startswith("/") else InBucket(place))
-            answer = getattr(source, method)(name)
+            answer = getattr(source, method)(*arguments)
             for chunk in answer if method == "chunks" else [json.dumps(answer).encode()]:
                 send(DATA, chunk)
         except Exception as error:

@@ -14,7 +14,7 @@ from ddpjob_operator.errors import Error
 # Checkpoints come whole or not at all, and the rest is of use only to the job's own processes.
 _NO_PLAIN_FILE = re.compile(
     r"(^|/)checkpoints/(named|_frozen|(damaged-|set-aside-)?step-\d+-a\d+[^/]*|\.tmp-\d+-\w+)/"
-    r"|(^|/)\.(probe|part)-[0-9a-f]{8}(/|$)|^\.(lock$|\.?sent-up-to)"
+    r"|(^|/)\.(probe|part)-[0-9a-f]{8}(/|$)|^\.(lock$|unlisted$|job\.json$|\.?sent-up-to)"
 )
 
 

@@ -13,7 +13,7 @@ from ddpjob_operator.client.fit_script import PRINT_HISTORY
 from ddpjob_operator.client.project import Project
 from ddpjob_operator.client.request import Request, with_field
 from ddpjob_operator.errors import Error, Refused
-from ddpjob_operator.spec.job import JOB_LABEL, Code
+from ddpjob_operator.spec.job import JOB_LABEL, OWNER_ANNOTATION, Code
 from ddpjob_operator.spec.manifest import parse_spec
 
 if TYPE_CHECKING:  # a dry run needs no Kubernetes client
@@ -21,6 +21,7 @@ if TYPE_CHECKING:  # a dry run needs no Kubernetes client
     from ddpjob_operator.spec.kubernetes import Object
 
 DEFAULT_CLAIM = "ddpjob-checkpoints"
+_WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 _PART_BYTES = 1_000_000  # a ConfigMap holds 1 MiB
 
 
@@ -67,11 +68,11 @@ def split(archive: bytes, job_name: str) -> tuple[dict[str, Any], list[bytes]]:
 def send(connection: "Connection", shipment: Shipment) -> "Object":
     """Returns the job. The code goes first, so that no pod waits for it, and is taken back if the job is refused."""
 
-    name = shipment.manifest["metadata"]["name"]
+    name, manifest = shipment.manifest["metadata"]["name"], _with_owner(connection, shipment.manifest)
 
     def create_job(**query: str) -> "Object":
         try:
-            return connection.request("POST", connection.jobs, shipment.manifest, fieldValidation="Strict", **query)
+            return connection.request("POST", connection.jobs, manifest, fieldValidation="Strict", **query)
         except Refused as error:
             if error.status != 409:
                 raise
@@ -96,6 +97,16 @@ def send(connection: "Connection", shipment: Shipment) -> "Object":
                 connection.request("DELETE", path)
         raise
     return job
+
+
+def _with_owner(connection: "Connection", manifest: "Object") -> "Object":
+    """Kubernetes does not note who has made an object. Before 1.28 it does not tell a user their name either."""
+    try:
+        owner = connection.request("POST", _WHO_AM_I, {})["status"]["userInfo"]["username"]
+    except Error:
+        return manifest
+    annotations = {OWNER_ANNOTATION: owner, **(manifest["metadata"].get("annotations") or {})}
+    return {**manifest, "metadata": {**manifest["metadata"], "annotations": annotations}}
 
 
 def _config_map(code: Code, job_name: str, index: int, part: bytes, owners: "list[Object]") -> "Object":

@@ -4,7 +4,7 @@ import posixpath
 from pathlib import Path, PurePosixPath
 
 from ddpjob.uris import is_uri
-from ddpjob.wire import log_files, protocol
+from ddpjob.wire import log_files, protocol, visits
 from ddpjob_operator.cluster import gangs
 from ddpjob_operator.cluster.outputs import OUTPUT_ANNOTATION, output_key
 from ddpjob_operator.cluster.settings import JobDefaults, Settings
@@ -176,6 +176,7 @@ def _essentials(job: Job, status: JobStatus, images: Images, settings: Settings)
         requirements=spec.code.requirements if spec.code else None,
         scratch_dir=_KIT,
         names_speakers=True,
+        visitors_socket=visits.SOCKET_PATH,
     )
     token = {"serviceAccountToken": {"audience": TOKEN_AUDIENCE, "path": "token", "expirationSeconds": 3600}}
     volumes: Object = {

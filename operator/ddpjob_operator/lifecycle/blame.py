@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ddpjob.wire import protocol
+from ddpjob_operator.lifecycle import ranks
 from ddpjob_operator.lifecycle.situation import Situation
 from ddpjob_operator.spec.status import Ending, FailureRecord
 
@@ -28,10 +29,21 @@ class Fault:
     # For a rank's own exception: the steps that it had finished, and whether it resumes by the library.
     step: int | None = None
     resumes: bool = False
+    # Even the first failure is a broken connection, whose traceback no worker has printed.
+    is_unseen: bool = False
+
+    @property
+    def details(self) -> str:
+        """What a console shows under the first cause."""
+        return self.record.message if self.is_unseen else cut_off_in_words(self.record)
 
     @property
     def counts(self) -> bool:
         return self.record.reason in OWN_FAULTS
+
+
+def cut_off_in_words(failure: FailureRecord) -> str:
+    return f"{failure.cut_off} then lost the connection. The tracebacks are in logs/" if failure.cut_off else ""
 
 
 def first_cause(situation: Situation, ending: Ending) -> Fault | None:
@@ -39,6 +51,8 @@ def first_cause(situation: Situation, ending: Ending) -> Fault | None:
     fault = _lost_member(situation) or (None if ending.planned else _first_failure(situation))
     if fault is not None:
         fault.record.attempt, fault.record.time = situation.status.attempt, situation.time
+        cut_off = {rank for report in situation.reports() for rank in report.cut_off} - {fault.record.rank}
+        fault.record.cut_off = ranks.in_words(cut_off) if cut_off else None
     return fault
 
 
@@ -67,5 +81,6 @@ def _first_failure(situation: Situation) -> Fault | None:
         node=member.node,
         exit_code=exit_code,
     )
+    is_unseen = any(failure.rank in report.cut_off for _, report in reports)
     resumes = any(report.uses_library for _, report in reports)
-    return Fault(record, failure.fatal, None if failure.collateral else failure.step, resumes)
+    return Fault(record, failure.fatal, None if failure.collateral else failure.step, resumes, is_unseen)

@@ -8,6 +8,7 @@ from ddpjob.wire.protocol import Directive
 from ddpjob_operator.lifecycle import (
     check_verdicts,
     checks,
+    debugging,
     directives,
     ending,
     goodput,
@@ -88,6 +89,7 @@ def _advance(situation: Situation, obstacle: Cause | None) -> None:
     storage_waits.keep_time(situation)
     if status.current_attempt is not None:
         ending.advance(situation, status.current_attempt)
+    debugging.note(situation)
     if status.current_attempt is None:
         goodput.note_gap(situation)
     if status.current_attempt is None and not status.is_final:

@@ -56,7 +56,7 @@ def judge(situation: Situation, attempt: AttemptRecord, fault: Fault | None) -> 
     if give_up:
         if give_up == _NO_NEW_STEP:
             status.last_failure = recovery.first_crash or fault.record
-        situation.finish("Failed", give_up[0], f"{status.last_failure.summary} ({give_up[1]})")
+        situation.finish("Failed", give_up[0], f"{status.last_failure.summary} ({give_up[1]})", fault.details)
         return
     status.restarts += fault.counts
     if fault.counts:  # also without a window, which may be set later
@@ -67,7 +67,7 @@ def judge(situation: Situation, attempt: AttemptRecord, fault: Fault | None) -> 
     situation.enter("Restarting", fault.record.reason, fault.record.summary)
     limit = _limit_of(situation.spec.failure_policy)
     count = f"restart {_restarts_that_count(situation)} of {limit}" if fault.counts else "not counted"
-    situation.events.append(Event(fault.record.reason, f"{status.message} ({count})", warning=True))
+    situation.events.append(Event(fault.record.reason, f"{status.message} ({count})", True, fault.details))
 
 
 def count_late(situation: Situation, failure: FailureRecord) -> None:

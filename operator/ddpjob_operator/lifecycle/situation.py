@@ -65,6 +65,8 @@ class Event:
     reason: str
     message: str
     warning: bool = False
+    # More lines, for a console.
+    details: str = ""
 
 
 @dataclass
@@ -116,7 +118,7 @@ class Situation:
     def enter(self, phase: Phase, reason: str, message: str) -> None:
         self.status.phase, self.status.reason, self.status.message = phase, reason, message
 
-    def finish(self, phase: Phase, reason: str, message: str) -> None:
+    def finish(self, phase: Phase, reason: str, message: str, details: str = "") -> None:
         self.enter(phase, reason, message)
         self.status.completion_time, self.status.current_attempt, self.status.nodes = self.time, None, 0
-        self.events.append(Event(reason, message, warning=phase == "Failed"))
+        self.events.append(Event(reason, message, phase == "Failed", details))

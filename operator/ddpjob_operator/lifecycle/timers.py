@@ -13,6 +13,8 @@ def is_queued(situation: Situation) -> bool:
 def keep(situation: Situation) -> None:
     status, clock = situation.status, situation.status.clock
     counts = not (status.is_final or status.phase == "Suspended" or is_queued(situation))
+    if counts and not status.attempt:
+        clock.first_active = clock.first_active or situation.time
     if not counts:
         clock.active_seconds = active_seconds(situation)
     clock.active_since = (clock.active_since or situation.time) if counts else None

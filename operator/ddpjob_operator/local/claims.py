@@ -16,6 +16,9 @@ from ddpjob.files import why_no_output_folder
 from ddpjob.uris import is_uri, why_no_uri
 from ddpjob_operator.errors import Error
 
+# In the folder of a run that was deleted on the page. The next run there removes it.
+UNLISTED_FILE = ".unlisted"
+
 
 @dataclass(frozen=True)
 class Output:
@@ -62,6 +65,7 @@ def claim_output(output: Output) -> IO[bytes]:
         raise Error(reason)
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        (folder / UNLISTED_FILE).unlink(missing_ok=True)
         lock = (folder / ".lock").open("wb")
     except OSError as error:
         raise Error(f"cannot write to the output folder {folder}: {error.strerror}. Choose another one") from None
@@ -72,6 +76,16 @@ def claim_output(output: Output) -> IO[bytes]:
             lock.close()
             raise Error(f"another `ddpjob run` is using {output.name}. Wait for it, or choose another folder") from None
     return lock
+
+
+def is_claimed(folder: Path) -> bool:
+    """By any run, also one in a container or of another user."""
+    try:
+        with (folder / ".lock").open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno == errno.EWOULDBLOCK
+    return False
 
 
 def metrics_ports(host: str, first: int, count: int, required: bool) -> list[int]:

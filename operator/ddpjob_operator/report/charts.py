@@ -68,6 +68,11 @@ def lay_out(curves: dict[str, Curve], fault_steps: list[int]) -> list[Chart]:
 
 def _axis_for(buckets: list[Bucket]) -> Axis:
     low, high = min(bucket.low for bucket in buckets), max(bucket.high for bucket in buckets)
-    # A loss that falls by decades, or has one huge spike, would lie flat on the floor of a linear axis.
-    lies_flat = statistics.median_low(bucket.mean for bucket in buckets) < high / 50
-    return log_axis(low, high) if low > 0 and lies_flat else value_axis(low, high)
+    return log_axis(low, high) if needs_log_scale(buckets) else value_axis(low, high)
+
+
+def needs_log_scale(buckets: list[Bucket]) -> bool:
+    """A loss that falls by decades, or has one huge spike, would lie flat on the floor of a linear axis."""
+    if not buckets or min(bucket.low for bucket in buckets) <= 0:
+        return False
+    return statistics.median_low(bucket.mean for bucket in buckets) < max(bucket.high for bucket in buckets) / 50

@@ -1,10 +1,14 @@
 """Streams metrics.jsonl into curves of bounded size, which keep every extreme."""
 
+import bisect
+import contextlib
+import itertools
 import json
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import BinaryIO
+
+import pydantic_core
 
 from ddpjob.wire.protocol import MAX_REPORTED_NAMES
 
@@ -12,6 +16,10 @@ MAX_BUCKETS = 500
 MAX_LINE_BYTES = 1 << 20
 # What `parse_row` raises.
 NOT_A_ROW = (ValueError, OverflowError, RecursionError)
+_BLOCK_BYTES = 1 << 14
+
+# By name: the steps, and their values.
+Columns = dict[str, tuple[list[int], list[float]]]
 
 
 @dataclass(slots=True)
@@ -26,15 +34,8 @@ class Bucket:
     count: int = 1
 
     def absorb(self, other: "Bucket") -> None:
-        # This runs for every value of the file, and `if` is much faster than min and max.
-        if other.first_step < self.first_step:
-            self.first_step = other.first_step
-        if other.last_step > self.last_step:
-            self.last_step = other.last_step
-        if other.low < self.low:
-            self.low = other.low
-        if other.high > self.high:
-            self.high = other.high
+        self.first_step, self.last_step = min(self.first_step, other.first_step), max(self.last_step, other.last_step)
+        self.low, self.high = min(self.low, other.low), max(self.high, other.high)
         self.count += other.count
         # Weighted, as a sum would overflow near 1e308. Clamped, as rounding could leave the range.
         share = other.count / self.count
@@ -49,16 +50,28 @@ class Buckets:
         self._doublings = 0
         self._by_index: dict[int, Bucket] = {}
 
-    def add(self, step: int, value: float) -> None:
-        self._place(Bucket(step, step, value, value, value))
+    def add(self, steps: list[int], values: list[float]) -> None:
+        """`steps` ascend."""
+        start = 0
+        while start < len(steps):
+            end = bisect.bisect_left(steps, ((steps[start] >> self._doublings) + 1) << self._doublings, start)
+            own = values[start:end]
+            low, high, mean = min(own), max(own), sum(own) / len(own)
+            if not math.isfinite(mean):  # the sum has overflowed
+                mean = sum(value / len(own) for value in own)
+            self._place(Bucket(steps[start], steps[end - 1], low, high, min(high, max(low, mean)), len(own)))
+            self._thin_out()
+            start = end
+
+    def in_order(self) -> list[Bucket]:
+        return [self._by_index[index] for index in sorted(self._by_index)]
+
+    def _thin_out(self) -> None:
         while len(self._by_index) > MAX_BUCKETS:
             narrow, self._by_index = self._by_index, {}
             self._doublings += 1
             for bucket in narrow.values():
                 self._place(bucket)
-
-    def in_order(self) -> list[Bucket]:
-        return [self._by_index[index] for index in sorted(self._by_index)]
 
     def _place(self, bucket: Bucket) -> None:
         holder = self._by_index.setdefault(bucket.first_step >> self._doublings, bucket)
@@ -73,12 +86,14 @@ class Curve:
     """Of these, only the steps and the counts mean anything."""
     last: float = math.nan
 
-    def add(self, step: int, value: float) -> None:
-        self.last = value
-        if math.isfinite(value):
-            self.finite.add(step, value)
-        else:
-            self.not_finite.add(step, 0.0)
+    def add(self, steps: list[int], values: list[float]) -> None:
+        """`steps` ascend."""
+        self.last, is_finite = values[-1], list(map(math.isfinite, values))
+        if not all(is_finite):
+            others = [step for step, holds in zip(steps, is_finite, strict=True) if not holds]
+            self.not_finite.add(others, [0.0] * len(others))
+            steps, values = list(itertools.compress(steps, is_finite)), list(itertools.compress(values, is_finite))
+        self.finite.add(steps, values)
 
 
 @dataclass
@@ -86,35 +101,67 @@ class History:
     curves: dict[str, Curve] = field(default_factory=dict)
     damaged_lines: int = 0
     has_more_names: bool = False
+    # A running job may be writing it.
+    unfinished_line: bytes = b""
+
+    def feed(self, data: bytes) -> None:
+        """The file's next bytes."""
+        for start in range(0, len(data), _BLOCK_BYTES):
+            lines, end, rest = (self.unfinished_line + data[start : start + _BLOCK_BYTES]).rpartition(b"\n")
+            # A damaged file must not fill the memory.
+            self.unfinished_line = rest if len(rest) < MAX_LINE_BYTES else b"?"
+            if end:
+                self._add_lines(lines)
+
+    def add(self, columns: Columns) -> None:
+        for name, (steps, values) in columns.items():
+            if name in self.curves or len(self.curves) < MAX_REPORTED_NAMES:
+                self.curves.setdefault(name, Curve()).add(steps, values)
+            else:
+                self.has_more_names = True
+
+    def add_line(self, line: bytes) -> None:
+        """Raises NOT_A_ROW."""
+        step, values = parse_row(line)
+        self.add({name: ([step], [value]) for name, value in values.items()})
+
+    def _add_lines(self, lines: bytes) -> None:
+        with contextlib.suppress(*NOT_A_ROW, TypeError, LookupError, AttributeError):
+            self.add(_columns_of(lines))
+            return
+        for line in filter(bytes.strip, lines.split(b"\n")):  # to lose only the damaged ones
+            try:
+                self.add_line(line)
+            except NOT_A_ROW:
+                self.damaged_lines += 1
 
 
 def read_history(file: BinaryIO) -> History:
     history = History()
-    for line in _lines(file):
-        try:
-            step, values = parse_row(line)
-        except NOT_A_ROW:
-            # A last line without its end is no damage: a running job is writing it.
-            history.damaged_lines += line.endswith(b"\n") and not line.isspace()
-            continue
-        for name, value in values.items():
-            if name not in history.curves:
-                if len(history.curves) == MAX_REPORTED_NAMES:
-                    history.has_more_names = True
-                    continue
-                history.curves[name] = Curve()
-            history.curves[name].add(step, value)
+    while data := file.read(_BLOCK_BYTES):
+        history.feed(data)
+    with contextlib.suppress(*NOT_A_ROW):
+        history.add_line(history.unfinished_line)
     return history
 
 
-def _lines(file: BinaryIO) -> Iterator[bytes]:
-    """Cuts an overlong line short, so that a damaged file cannot fill the memory."""
-    while line := file.readline(MAX_LINE_BYTES):
-        if len(line) == MAX_LINE_BYTES and not line.endswith(b"\n"):
-            while (rest := file.readline(MAX_LINE_BYTES)) and not rest.endswith(b"\n"):
-                pass
-            line += b"\n"
-        yield line
+def _columns_of(lines: bytes) -> Columns:
+    """Many rows at once, which is several times as fast. Raises unless all are rows, in the order of their steps."""
+    rows = pydantic_core.from_json(b"[%s]" % lines.replace(b"\n", b","))
+    steps = [row.pop("step") for row in rows]
+    is_in_order = set(map(type, steps)) == {int} and steps == sorted(steps) and steps[0] >= 0 and steps[-1] < 1 << 63
+    if not is_in_order or len(rows) != lines.count(b"\n") + 1:
+        raise ValueError("no steps")
+    columns = {}
+    for name in dict.fromkeys(itertools.chain.from_iterable(rows)):
+        values = [row[name] for row in rows if name in row]
+        if bool in set(map(type, values)):
+            raise ValueError("not a number")
+        own = (
+            steps if len(values) == len(rows) else [step for step, row in zip(steps, rows, strict=True) if name in row]
+        )
+        columns[name] = own, list(map(float, values))
+    return columns
 
 
 def parse_row(line: bytes) -> tuple[int, dict[str, float]]:

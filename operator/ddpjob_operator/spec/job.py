@@ -18,6 +18,7 @@ KIND = "DDPJob"
 PLURAL = "ddpjobs"
 # Of a job's pods.
 JOB_LABEL = f"{GROUP}/job"
+OWNER_ANNOTATION = f"{GROUP}/owner"
 INDEX_LABEL = f"{GROUP}/index"
 TRAINER = "trainer"
 

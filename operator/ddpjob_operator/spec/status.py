@@ -76,6 +76,15 @@ class FailureRecord(Record):
     """The cluster node of that pod."""
     exit_code: int | None = None
     """The process's exit code. A signal counts as 128 plus its number."""
+    cut_off: str | None = None
+    """The ranks that then failed for a broken connection, as in "ranks 0, 2-7". Their tracebacks are in `logs/`."""
+
+
+class BreakpointRecord(Record):
+    rank: int
+    """The rank."""
+    place: str
+    """The file and the line, and the exception if one has opened the debugger."""
 
 
 class Goodput(Record):
@@ -292,6 +301,8 @@ class Recovery(Record):
 
 
 class Clock(Record):
+    first_active: datetime | None = None
+    """When the job's time began to count, which is before its pods started."""
     active_seconds: float = 0.0
     """Time toward activeDeadlineSeconds, before activeSince."""
     active_since: datetime | None = None
@@ -359,6 +370,8 @@ class JobStatus(Record):
     """What the last fault or resize added to goodput.recoverySeconds."""
     stragglers: list[Straggler] = []
     """Up to 8 ranks that are steadily slower than the others, slowest first."""
+    breakpoints: list[BreakpointRecord] | None = None
+    """Up to 16 ranks that wait in the debugger."""
     initial_nodes: int | None = None
     """`nodes` at the first attempt, which fixes the default global batch."""
     images: Images | None = None

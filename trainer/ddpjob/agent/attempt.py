@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from ddpjob.agent.output import say
 from ddpjob.agent.spawn import accelerate_launch, launch, processes
 from ddpjob.agent.spawn.forker import Child, Forker, Phase
 from ddpjob.agent.spawn.orders import Address, Fork
@@ -56,13 +57,14 @@ class Attempt:
         self._config = config
         self._arguments = [config.target, *arguments]
         self._forker = forker
-        self._scratch_dir = scratch_dir
+        self.scratch_dir = scratch_dir
         self._log_dir = scratch_dir / f"attempt-{number}"
         self._torchrun: Child | None = None
         self._size = 1 if config.entry == "command" else config.workers_per_node
         self._failures: dict[int | None, Failure] = {}
         # From ranks under a command, which may yet handle their failure itself.
         self._explanations: list[Failure] = []
+        self._cut_off: set[int] = set()
         self._oom_kills = cgroup.oom_kills()
         self._watch = hang.HangWatch()
         # Set while all workers are stuck inside a step.
@@ -76,7 +78,7 @@ class Attempt:
         environment = launch.attempt_environment(self._config, self.number, assignment)
         environment |= accelerate_launch.environment(self._config, self._arguments, len(assignment.addresses))
         if self._config.gpus_per_node:
-            environment |= nccl_traces.environment(self._scratch_dir)
+            environment |= nccl_traces.environment(self.scratch_dir)
         if self._config.entry == "command":
             speaker = f"{'rank' if self._config.workers_per_node == 1 else 'node'} {assignment.node_rank}"
             command = self._forker.fork(Fork("exec", "command", self._arguments, environment), speaker)
@@ -109,8 +111,8 @@ class Attempt:
     def note_paused(self) -> None:
         self._stop = self._stop or _Stop.PAUSED
 
-    def note_failing(self, report: Failing) -> None:
-        """A worker says why it is about to exit."""
+    def note_failing(self, report: Failing) -> bool:
+        """A worker says why it is about to exit. True if it should not print that, since it only follows a peer."""
         rank, text = report.rank, report.message
         if not text and rank in self.workers:
             text = self._last_words(self.workers[rank])
@@ -123,6 +125,12 @@ class Attempt:
         elif rank in self.workers:
             self._record(failure)
             self.rescue.is_under_way()  # now, since this worker may be the one to ask
+            if failure.collateral and report.exception is not None:
+                self._cut_off.add(rank)
+                self.workers[rank].stderr.keep_unseen(report.message)
+                if self._config.token_file is not None:  # a pod's log has no other word of the attempt's end
+                    say(f"rank {rank} has lost its connection to a peer. `ddpjob describe` names the first cause")
+        return rank in self._cut_off
 
     def note_agent_error(self, problem: str) -> None:
         if self._stage is _Stage.RUNNING:
@@ -148,7 +156,7 @@ class Attempt:
 
     @property
     def can_pause(self) -> bool:
-        return any(worker.can_pause for worker in self._connected().values())
+        return any(worker.can_pause for worker in self.connected().values())
 
     @property
     def outcome(self) -> Outcome | None:
@@ -173,22 +181,37 @@ class Attempt:
     def protection(self) -> Protection | None:
         return protection_of(self.joined.values())
 
+    @property
+    def cut_off(self) -> tuple[int, ...]:
+        """The ranks whose tracebacks were left out, since they only tell of a broken connection."""
+        return tuple(sorted(self._cut_off))
+
+    def connected(self) -> dict[int, JoinedWorker]:
+        """A command may go on after its training program has ended."""
+        return {rank: worker for rank, worker in self.joined.items() if worker.left_at is None}
+
+    def pids(self) -> dict[int, int]:
+        """By rank, also of workers that have exited. Under a launcher, of the process that trains."""
+        started = {rank: worker.pid for rank, worker in self.workers.items() if worker.pid is not None}
+        joined = {rank: worker.pid for rank, worker in self.connected().items()}
+        return joined if joined and self._config.entry == "command" else started | joined
+
     def has_moved_within(self, seconds: float) -> bool:
         """A worker has made progress. Time that a save or a `busy` block was granted does not count."""
         since = time.monotonic_ns() - seconds * 1e9
-        return any(worker.counters.last_progress > since for worker in self._connected().values())
+        return any(worker.counters.last_progress > since for worker in self.connected().values())
 
     def stalled(self, timeout: int) -> bool | None:
         if self._has_just_finished(timeout, resumes=True):
             return False
         if self.outcome is not None:
             return None
-        resuming = [worker for worker in self._connected().values() if worker.capabilities.resumes]
+        resuming = [worker for worker in self.connected().values() if worker.capabilities.resumes]
         return self._watch.stalled(self._live_pids().values(), resuming, timeout)
 
     def looks_stalled(self, timeout: int) -> bool | None:
         """Workers are stuck in a step, or are only watched and make none. Stores their stacks, and sets `stall`."""
-        workers = self._connected().values()
+        workers = self.connected().values()
         is_idle = None if self.resumes or self.outcome else hang.are_idle(workers, timeout)
         if self._has_just_finished(timeout, resumes=False):
             is_idle = False
@@ -209,7 +232,7 @@ class Attempt:
             return
         if self.can_pause:
             if save:
-                self.joined[min(self._connected())].counters.pause_wanted = 1
+                self.joined[min(self.connected())].counters.pause_wanted = 1
         elif sum(worker.pid is not None for worker in self.workers.values()) < self._size:
             self.kill()
         else:
@@ -260,7 +283,7 @@ class Attempt:
 
     def _diagnose(self, timeout: int, lives_on: bool) -> Failure | None:
         seconds = self._stuck_seconds or timeout
-        return hang.diagnose(self._live_pids(), self._connected(), seconds, self._stacks, self._scratch_dir, lives_on)
+        return hang.diagnose(self._live_pids(), self.connected(), seconds, self._stacks, self.scratch_dir, lives_on)
 
     def _collect_exits(self) -> None:
         if self._forker.phase is Phase.DEAD and self._stage is _Stage.RUNNING:
@@ -292,10 +315,6 @@ class Attempt:
         left = (each.left_at for each in self.joined.values() if each.capabilities.resumes == resumes)
         return any(moment and time.monotonic() < moment + timeout for moment in left)
 
-    def _connected(self) -> dict[int, JoinedWorker]:
-        """A command may go on after its training program has ended."""
-        return {rank: worker for rank, worker in self.joined.items() if worker.left_at is None}
-
     def _record(self, failure: Failure) -> None:
         if self._stop is not _Stop.TERMINATED and not any(known.reason == "Hung" for known in self._failures.values()):
             self._failures.setdefault(failure.rank, failure)
@@ -304,7 +323,7 @@ class Attempt:
         return cgroup.oom_kills() > self._oom_kills
 
     def _live_pids(self) -> dict[int, int]:
-        joined = {rank: worker.pid for rank, worker in self._connected().items()}
+        joined = {rank: worker.pid for rank, worker in self.connected().items()}
         if self._config.entry == "command" and joined:
             return joined
         return {rank: worker.pid for rank, worker in self.workers.items() if worker.alive and worker.pid is not None}

@@ -20,6 +20,7 @@ from ddpjob.agent.mirroring import Mirroring, mirroring_for
 from ddpjob.agent.neighbours import Echo, Neighbours
 from ddpjob.agent.spawn import launch
 from ddpjob.agent.spawn.forker import Forker, Phase
+from ddpjob.agent.visitors import Visitors
 from ddpjob.agent.watch.volume import VolumeWatch
 from ddpjob.agent.worker_service import WorkerService
 from ddpjob.errors import Error
@@ -75,6 +76,7 @@ class Agent:
         self._echo = Echo(address)
         self._neighbours = Neighbours(self._wake_from_thread)
         self._attempt = self._new_attempt(0)
+        self._visitors = Visitors(config, scratch_dir, lambda: self._attempt)
         self._wrapped_up = True
         self._earlier = metrics.Totals()
         self._switching = threading.Lock()
@@ -221,6 +223,7 @@ class Agent:
         stalled, is_set_up = attempt.stalled(timeout), self._volume.is_ready and self._setup_problem is None
         # A restart does not cure a wait for the volume, so the hang rule counts from the volume's return.
         is_excused = time.monotonic() < self._silent_at + timeout
+        is_debugged = self._visitors.breakpoints.was_in_use_within(timeout)
         return AgentState(
             address=self._address,
             port=self._reserved_port.getsockname()[1],
@@ -233,8 +236,8 @@ class Agent:
             finished_rank=attempt.finished_rank,
             uses_library=attempt.resumes,
             can_pause=attempt.can_pause,
-            stalled=stalled and not is_excused,
-            looks_stalled=attempt.looks_stalled(timeout) and not is_excused,
+            stalled=not is_debugged and stalled and not is_excused,
+            looks_stalled=not is_debugged and attempt.looks_stalled(timeout) and not is_excused,
             stall=attempt.stall,
             protection=attempt.protection,
             progress=attempt.progress,
@@ -255,6 +258,8 @@ class Agent:
             unanswered=self._unanswered(),
             check_port=self._checker.port,
             check=self._checker.result,
+            breakpoints=self._visitors.breakpoints.by_rank,
+            cut_off=attempt.cut_off,
         )
 
     def _unanswered(self) -> tuple[int, ...]:
@@ -276,6 +281,7 @@ class Agent:
 
     def _hear(self, caller: Caller, message: Message) -> None:
         self._service.hear(self._attempt, caller, message)
+        self._visitors.hear(caller, message)
         if not isinstance(message, Reported):  # they are no news, and the next tick picks them up
             self._changed.set()
 

@@ -116,6 +116,10 @@ class Pipe:
         """Waits for the end of the output, which a child of the writer can put off."""
         self._thread.join(seconds)
 
+    def keep_unseen(self, text: str) -> None:
+        """For the output folder alone."""
+        self._console.keep(Stream(self._stream.attempt, self._stream.speaker), f"{text}\n".encode(errors="replace"))
+
     @property
     def tail(self) -> str:
         return self._tail.decode(errors="replace").strip()

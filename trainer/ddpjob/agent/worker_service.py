@@ -12,7 +12,7 @@ from ddpjob.agent.mirroring import Mirroring
 from ddpjob.agent.output import say
 from ddpjob.agent.shard_service import ShardService
 from ddpjob.agent.spawn import launch
-from ddpjob.agent.watch.hang import DUMP_SIGNALS
+from ddpjob.agent.spawn.early_stack import DUMP_SIGNALS
 from ddpjob.agent.watch.volume import VolumeWatch
 from ddpjob.agent.watch.worker import JoinedWorker
 from ddpjob.linux.memory import memory_file
@@ -97,8 +97,7 @@ class WorkerService:
             case messages.Placeholder():
                 attempt.start_worker(launch.environment_of(caller.pid))
             case messages.Failing():
-                attempt.note_failing(message)
-                _answer(caller, messages.Done())
+                _answer(caller, messages.KeepQuiet() if attempt.note_failing(message) else messages.Done())
             case messages.Hello() if attempt.busy:
                 if not self._waiting and self._changes_folder(message):
                     self.committer.commit_newest()
@@ -162,7 +161,7 @@ class WorkerService:
             )
             attempt.welcome(worker)
             self.shards.begin_attempt(attempt.number)
-            welcome = messages.Welcome(DUMP_SIGNALS, self.shards.held(), self.shards.door)
+            welcome = messages.Welcome(DUMP_SIGNALS, self.shards.held(), self.shards.door, str(attempt.scratch_dir))
             _answer(caller, welcome, [counters_file, stack_file, *(slot.file for slot in self._node_slots)])
         finally:
             os.close(counters_file)

@@ -13,7 +13,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ddpjob.session import going_back
+from ddpjob.session import going_back, profiling
 from ddpjob.session.agent_link import EXIT_SECONDS, AgentLink
 from ddpjob.session.step_probe import StepProbe
 from ddpjob.session.stopwatch import OwnTime
@@ -59,6 +59,8 @@ class _Observer:
         counters.stepped_at = now
         if self._timer is not None and now >= self._timer.due_at:
             self._timer.after_step(optimizer, now)
+        if counters.profile_steps and not _is_capturing():
+            profiling.after_step()
 
     def _join(self, optimizer: Optimizer) -> AgentLink | None:
         self._is_on = False
@@ -77,6 +79,7 @@ class _Observer:
 
     def _at_exit(self, link: AgentLink) -> None:
         if self._is_on:
+            profiling.finish()
             link.counters.allow(EXIT_SECONDS)
 
     def _turn_off(self) -> None:

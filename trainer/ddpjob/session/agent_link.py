@@ -30,11 +30,12 @@ class AgentLink:
         welcome, files = self.channel.ask(hello, Welcome)
         for file in files:
             os.set_inheritable(file, False)
-        self.held, self.door = welcome.held, welcome.door
+        self.held, self.door, self.scratch_dir = welcome.held, welcome.door, welcome.scratch_dir
         counters_file, stack_file, *self.slot_files = files
         self._stack_file: int = stack_file
         for number, all_threads in zip(welcome.dump_signals, (False, True), strict=True):
             if AgentLink.latest is None and threading.current_thread() is threading.main_thread():
+                faulthandler.unregister(number)  # or it would not set its handler again
                 # An ending interpreter puts this back. By default the signal would then kill it.
                 signal.signal(number, signal.SIG_IGN)
             faulthandler.register(number, stack_file, all_threads=all_threads)

@@ -57,10 +57,12 @@ class Schedule:
             self.names.append(name)
 
     def due(self, step: int) -> Due | None:
-        if self._keeper.counters.pause_wanted:
+        counters = self._keeper.counters
+        if counters.pause_wanted:
             return Due.PAUSE
         now = time.monotonic()
-        if (self._is_main and self.expects_commit(step)) or (now >= self._commit_at and not self._keeper.committing):
+        is_time = now >= self._commit_at or counters.commit_wanted
+        if (self._is_main and self.expects_commit(step)) or (is_time and not self._keeper.committing):
             return Due.COMMIT
         return Due.SNAPSHOT if now >= self.cadence.due_at and not self.is_busy() else None
 
@@ -75,4 +77,5 @@ class Schedule:
 
     def note_commit(self, step: int) -> None:
         self.is_requested, self.has_asked, self.committed_step = False, False, step
+        self._keeper.counters.commit_wanted = 0
         self._commit_at = time.monotonic() + self._every_seconds

@@ -19,7 +19,7 @@ from typing import Any, ClassVar
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpjob.errors import Error
-from ddpjob.session import going_back, mirrored, output, rescue, resume, runs
+from ddpjob.session import going_back, mirrored, output, profiling, rescue, resume, runs
 from ddpjob.session.agent_link import EXIT_SECONDS
 from ddpjob.session.call_states import CallStates
 from ddpjob.session.copier import Copier
@@ -284,6 +284,8 @@ class Session:
             (self._timeouts.lift if counters.has_hang_rule else self._timeouts.put_back)()
         counters.steps_done += count
         counters.last_progress = time.monotonic_ns()
+        if counters.profile_steps:
+            profiling.after_step()
 
     def wants_state(self) -> bool:
         """Whether a safe point here will save. For a front end that must note something first."""
@@ -405,6 +407,7 @@ class Session:
     def _after_loop(self) -> None:
         self.is_in_loop = False
         self.lockstep.stop()
+        profiling.finish()
 
     def _refuse_if_ended(self) -> None:
         if Session.active is not self:

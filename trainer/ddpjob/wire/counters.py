@@ -38,7 +38,7 @@ class Counters(ctypes.Structure):
     last_progress: int
     busy_until: int
     _unused: int
-    # The agent writes this cell and `has_hang_rule`, and no other.
+    # The agent writes this cell and the last three, and no other.
     pause_wanted: int
     # Where the first loop began, and where the current one will end, or 0.
     first_step: int
@@ -62,6 +62,9 @@ class Counters(ctypes.Structure):
     longest_step_call: int
     probed_at: int
     has_hang_rule: int
+    # A visitor's wishes, which the worker clears once it has met them.
+    commit_wanted: int
+    profile_steps: int
 
     def __new__(cls, file: int = -1) -> "Counters":
         """Maps `file`, or private memory where no agent is reading."""

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from ddpjob import errors
 from ddpjob.wire.channel import SOCKET_VARIABLE, Channel
-from ddpjob.wire.messages import Done, Failing
+from ddpjob.wire.messages import Done, Failing, KeepQuiet
 from ddpjob.wire.protocol import MAX_MESSAGE_CHARACTERS
 
 
@@ -21,20 +21,24 @@ class LastWords:
         self._agent = os.environ.get(SOCKET_VARIABLE)
         self._rank = int(os.environ.get("RANK", 0))
 
-    def of_exception(self, error: BaseException) -> None:
+    def of_exception(self, error: BaseException) -> bool:
+        """False if the agent asks to print no traceback."""
         if isinstance(error, errors.Error):
-            self.of_exit(1, errors.describe(error), str(error), fatal=True)
-            return
-        self.of_exit(1, "".join(traceback.format_exception(error)), errors.headline_of(error))
+            return self.of_exit(1, errors.describe(error), str(error), fatal=True)
+        if type(error).__name__ == "BdbQuit":  # a restart would only stop there again
+            return self.of_exit(1, "".join(traceback.format_exception(error)), "the debugger was quit", fatal=True)
+        return self.of_exit(1, "".join(traceback.format_exception(error)), errors.headline_of(error))
 
-    def of_exit(self, code: int, message: str = "", headline: str | None = None, fatal: bool = False) -> None:
+    def of_exit(self, code: int, message: str = "", headline: str | None = None, fatal: bool = False) -> bool:
         if self._agent is None or os.getpid() != self._pid:
-            return
+            return True
         report = Failing(
             self._rank, code, time.time(), message[-MAX_MESSAGE_CHARACTERS:], headline and headline[:1000], fatal
         )
         with contextlib.suppress(OSError, EOFError), contextlib.closing(Channel.connect(self._agent)) as channel:
-            channel.ask(report, Done)  # so that the agent hears of this before it hears of our exit
+            # We wait, so that the agent hears of this before it hears of our exit.
+            return not isinstance(channel.ask(report, Done)[0], KeepQuiet)
+        return True
 
     def fail_at_exit(self, error: errors.Error) -> NoReturn:
         """An exception in an `atexit` handler would leave the exit code at 0."""

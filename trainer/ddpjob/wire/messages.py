@@ -62,6 +62,8 @@ class Welcome(Message):
     dump_signals: tuple[int, ...]
     held: tuple[HeldShare, ...] = ()
     door: NodeDoor | None = None
+    # A folder that the worker can write to, and the agent can read.
+    scratch_dir: str = ""
 
 
 @dataclass(frozen=True)
@@ -166,6 +168,32 @@ class Failing(Message):
 @dataclass(frozen=True)
 class Done(Message):
     """The agent's answer where it has nothing more to say."""
+
+
+@dataclass(frozen=True)
+class KeepQuiet(Done):
+    """Answers `Failing`. The traceback only tells of another rank's fault, and would bury that rank's own."""
+
+
+@dataclass(frozen=True)
+class AtBreakpoint(Message):
+    """It holds until the sender hangs up. Without `has_visitor`, `Done` answers with a visitor's connection."""
+
+    rank: int
+    place: str
+    has_visitor: bool
+
+
+@dataclass(frozen=True)
+class Profiled(Message):
+    """Answers `Counters.profile_steps`. See `visits.Trace`."""
+
+    path: str = ""
+    first_step: int = 0
+    steps: int = 0
+    seconds: float = 0.0
+    data_seconds: float = 0.0
+    problem: str | None = None
 
 
 @dataclass(frozen=True)

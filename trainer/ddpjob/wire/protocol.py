@@ -87,6 +87,8 @@ class AgentConfig:
     # The job has had an attempt, so its bucket has worked before.
     has_run: bool = False
     from_step: int | None = None
+    # Where the agent listens for visitors.
+    visitors_socket: str | None = None
 
     @property
     def observes(self) -> bool:
@@ -199,6 +201,13 @@ class CheckResult:
     link_problem: str | None = None
 
 
+@dataclass(frozen=True)
+class Breakpoint:
+    rank: int
+    # The file and the line, and the exception if there was one.
+    place: str
+
+
 Outcome = Literal["succeeded", "saved", "stopped", "failed"]
 
 
@@ -250,6 +259,10 @@ class AgentState:
     # Reserved for the next check. None: it cannot run one.
     check_port: int | None = None
     check: CheckResult | None = None
+    # The ranks that have stopped in the debugger.
+    breakpoints: tuple[Breakpoint, ...] = ()
+    # The ranks of the attempt that have failed for a broken connection, and have printed no traceback.
+    cut_off: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

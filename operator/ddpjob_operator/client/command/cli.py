@@ -6,7 +6,7 @@ import sys
 import click
 from click import shell_completion
 
-from ddpjob_operator.client.command import file_commands, job_commands, output_commands, start_commands
+from ddpjob_operator.client.command import file_commands, inside_commands, job_commands, output_commands, start_commands
 from ddpjob_operator.client.command.options import cluster_options
 from ddpjob_operator.client.command.terminal import say_error
 from ddpjob_operator.errors import Error
@@ -14,6 +14,7 @@ from ddpjob_operator.errors import Error
 _SECTIONS = {
     "Start a job": start_commands.COMMANDS,
     "Jobs on a cluster": job_commands.COMMANDS,
+    "Look into a running job": inside_commands.COMMANDS,
     "A job's output": output_commands.COMMANDS,
     "Files, with no cluster": file_commands.COMMANDS,
 }

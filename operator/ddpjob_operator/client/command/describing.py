@@ -8,6 +8,7 @@ from datetime import datetime, timezone
 
 import click
 
+from ddpjob_operator.client.advice import advice_for, message_of
 from ddpjob_operator.client.command import summary
 from ddpjob_operator.client.command.tables import age, print_table
 from ddpjob_operator.client.command.terminal import duration, inert
@@ -15,29 +16,13 @@ from ddpjob_operator.client.connection import Connection
 from ddpjob_operator.client.job import Job
 from ddpjob_operator.client.pod_logs import pods_of
 from ddpjob_operator.errors import Refused
+from ddpjob_operator.lifecycle.blame import cut_off_in_words
 from ddpjob_operator.spec.kubernetes import Object
 from ddpjob_operator.spec.status import AttemptSummary, FailureRecord, parse_time
 
 _TRACEBACK_LINES = 10
 _EVENTS = 8
 _BAR_WIDTH = 24
-_NO_OPERATOR = "No operator has seen this job yet. If that lasts, check that one runs and serves this namespace"
-# For the reasons whose own message names no fix.
-_ADVICE = {
-    "Unschedulable": "No node has room for the pod. Ask for fewer GPUs or resources, or wait for a node",
-    "ErrImagePull": "Check the image's name, and the pods' imagePullSecrets",
-    "ImagePullBackOff": "Check the image's name, and the pods' imagePullSecrets",
-    "CreateContainerConfigError": "Create what `env`, `checkpoint.secretName` or `podTemplate` refers to",
-    "FailedMount": "Create what the volume refers to",
-    "ClaimNotFound": "Create the claim, and the job starts by itself",
-    "ConfigMapNotFound": "Create the ConfigMap, and the job starts by itself",
-    "QuotaExceeded": "The job starts by itself once the namespace's quota has room",
-    "Queued": "The job starts by itself once all its pods are admitted",
-    "Suspended": "To carry on: ddpjob resume {name}",
-    "CrashLoop": "Mend the error below. All output: ddpjob logs {name}",
-    "RestartLimitExceeded": "To carry on from the last checkpoint: ddpjob retry {name}",
-    "DeadlineExceeded": "To carry on from the last checkpoint: ddpjob retry {name}",
-}
 
 
 def describe(connection: Connection, job: Job) -> None:
@@ -45,9 +30,9 @@ def describe(connection: Connection, job: Job) -> None:
     colour = summary.colour(status)
     reason = f" ({status.reason})" if status.reason != status.phase else ""
     click.echo(f"{job.name}: {click.style(status.phase + reason, colour, bold=True)}")
-    _print_indented(status.message if status.observed_generation else _NO_OPERATOR)
-    if advice := _ADVICE.get(status.reason):
-        _print_indented(advice.format(name=job.name))
+    _print_indented(message_of(job))
+    if advice := advice_for(job):
+        _print_indented(advice)
     for condition in (each for each in status.conditions if each.reason in ("CheckpointFailed", "NoProgress")):
         _print_indented(f"Warning: {condition.message}")
     if status.last_failure is not None:
@@ -79,6 +64,8 @@ def _print_failure(failure: FailureRecord, traceback_lines: int) -> None:
     when = f", {age(failure.time)} ago" if failure.time else ""
     click.echo(f"\n{click.style('Last failure', bold=True)}: {failure.reason}{when} ({', '.join(details)})")
     _print_indented("\n".join(failure.message.splitlines()[-traceback_lines:]) if traceback_lines else failure.summary)
+    if failure.cut_off:
+        _print_indented(cut_off_in_words(failure))
 
 
 def _facts(job: Job) -> Iterator[tuple[str, str]]:

@@ -8,6 +8,7 @@ from ddpjob_operator.client.command.view import open_view
 from ddpjob_operator.client.job import Job
 from ddpjob_operator.client.on_cluster import Client
 from ddpjob_operator.errors import Error
+from ddpjob_operator.lifecycle.blame import cut_off_in_words
 from ddpjob_operator.spec.status import JobStatus
 
 # Pods' logs arrive further apart than the output of processes on one machine.
@@ -45,6 +46,7 @@ def _news(before: JobStatus, status: JobStatus) -> list[str]:
     news = []
     if status.last_failure not in (None, before.last_failure) and status.last_failure and not status.is_final:
         news.append(f"{status.last_failure.reason}: {status.last_failure.summary}")
+        news += [f"  {cut_off_in_words(status.last_failure)}"] * bool(status.last_failure.cut_off)
     is_told = status.is_final or status.reason == "Fault" or (news and status.message in news[0])
     if status.message and (status.reason, status.message) != (before.reason, before.message) and not is_told:
         news.append(status.message if status.phase == "Running" else f"{status.reason}: {status.message}")

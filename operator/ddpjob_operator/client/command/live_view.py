@@ -4,6 +4,7 @@ import contextlib
 import math
 import threading
 import time
+from collections.abc import Iterator
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -33,6 +34,9 @@ class LiveView(PlainView):
         self._status = JobStatus()
         self._partial: LogLine | None = None
         self._closing = threading.Event()
+        self._live = Live(console=Console(), auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
+        self._drawing = threading.Lock()
+        self._shows_bar = True
         self._thread = threading.Thread(target=self._draw_regularly, name="ddpjob-view", daemon=True)
         self._thread.start()
 
@@ -54,27 +58,42 @@ class LiveView(PlainView):
         self._status = status
         self._folder.ranks = spec.nodes * (1 if spec.command else spec.workers)
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Lines go on, since workers would block on their output."""
+        with self._drawing:
+            self._shows_bar = False
+            self._draw(is_last=True)
+        try:
+            yield
+        finally:
+            self._shows_bar = True
+
     def close(self) -> None:
         self._closing.set()
         self._thread.join()
 
     def _draw_regularly(self) -> None:
-        live = Live(console=Console(), auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
         is_last = False
         while not is_last:
             is_last = self._closing.wait(_DRAW_SECONDS)
-            with self._changing:
-                lines = [_marked(*each) for each in self._folder.due(math.inf if is_last else time.monotonic())]
-                self._waiting = 0
-                self._changing.notify_all()
-            with contextlib.suppress(
-                Exception, SystemExit
-            ):  # as on a closed terminal. Workers would block on their output
-                live.start()
-                live.update(self._picture())
-                if lines:
-                    live.console.print(Text("\n").join(lines), soft_wrap=True)
-                live.stop() if is_last else live.refresh()
+            with self._drawing:
+                self._draw(is_last)
+
+    def _draw(self, is_last: bool) -> None:
+        with self._changing:
+            lines = [_marked(*each) for each in self._folder.due(math.inf if is_last else time.monotonic())]
+            self._waiting = 0
+            self._changing.notify_all()
+        # As on a closed terminal. Workers would block on their output.
+        with contextlib.suppress(Exception, SystemExit):
+            if self._shows_bar:
+                self._live.start()
+            self._live.update(self._picture() if self._shows_bar else "")
+            if lines:
+                self._live.console.print(Text("\n").join(lines), soft_wrap=True)
+            if self._live.is_started:
+                self._live.stop() if is_last else self._live.refresh()
 
     def _picture(self) -> RenderableType:
         status, progress, partial = self._status, self._status.progress, self._partial
@@ -87,7 +106,7 @@ class LiveView(PlainView):
         top.add_row(
             Text(status.phase, f"bold {colour}"), bar, Text(f"step {summary.steps(progress)}" if progress else "")
         )
-        is_waiting = status.phase != "Running" and not status.is_final and status.message
+        is_waiting = status.reason != "Training" and not status.is_final and status.message
         rows: list[RenderableType] = [
             top,
             Text(inert(status.message if is_waiting else " · ".join(summary.vitals(status))), "dim"),

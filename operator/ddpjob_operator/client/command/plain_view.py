@@ -19,6 +19,10 @@ class PlainView:
     def say(self, message: str) -> None:
         terminal.say(message)
 
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        """While a debugger has the terminal."""
+        return contextlib.nullcontext()
+
     def show_line(self, line: LogLine) -> None:
         with contextlib.suppress(OSError):  # the job matters more than a closed pipe
             print(line, flush=True)

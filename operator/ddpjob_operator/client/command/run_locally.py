@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ddpjob.wire.protocol import METRICS_PORT
+from ddpjob.wire.visits import POST_MORTEM_VARIABLE
 from ddpjob_operator.client.command import summary
 from ddpjob_operator.client.command.inputs import is_manifest, read_file
 from ddpjob_operator.client.command.plain_view import PlainView
@@ -22,7 +23,7 @@ from ddpjob_operator.lifecycle import storage_waits
 from ddpjob_operator.lifecycle.situation import Event
 from ddpjob_operator.local import claims, machine
 from ddpjob_operator.local.runner import LocalJob
-from ddpjob_operator.spec.job import JobSpec
+from ddpjob_operator.spec.job import API_VERSION, KIND, JobSpec
 from ddpjob_operator.spec.manifest import parse_spec, read_manifest
 
 _HOLD_SECONDS = 0.5
@@ -42,6 +43,7 @@ class Request:
     output_dir: str | None
     metrics_host: str
     metrics_port: int | None
+    debugs: bool
 
 
 def run(request: Request) -> int:
@@ -52,14 +54,15 @@ def run(request: Request) -> int:
         ports = claims.metrics_ports(request.metrics_host, first_port, spec.pods, request.metrics_port is not None)
         chosen = request.output_dir or spec.checkpoint.output_uri or spec.checkpoint.path
         output = claims.Output.at(chosen or claims.new_output(Path("ddpjob-runs"), name))
-        with claims.claim_output(output):
+        manifest = _manifest_of(name, spec, request.debugs)
+        with claims.claim_output(output) as lock:
             _introduce(name, spec, output, [f"http://{request.metrics_host}:{port}/metrics" for port in ports])
             with open_view(_HOLD_SECONDS) as view:
                 # Without a terminal, the workers' output passes through untouched.
                 read_output = functools.partial(_show_output, view) if has_terminal() else None
                 show_event = functools.partial(_show_event, view)
-                job = LocalJob(name, spec, output, request.metrics_host, ports, show_event, read_output, Path.cwd())
-                stop_signal = asyncio.run(_run_until_stopped(job, spec, view))
+                job = LocalJob(manifest, output, lock, request.metrics_host, ports, show_event, read_output, Path.cwd())
+                stop_signal = asyncio.run(_run_until_stopped(job, view, output))
     except Error as error:
         say_error(error)
         return _BAD_INPUT
@@ -71,7 +74,7 @@ def run(request: Request) -> int:
     has_gone_back = spec.checkpoint.from_step is not None and job.status.progress is not None
     ending = ", and without --from-step or checkpoint.fromStep" * has_gone_back
     say(f"to resume, run the same command with --output-dir {job.status.output_path}{ending}")
-    return 128 + stop_signal
+    return 128 + (stop_signal or signal.SIGTERM)
 
 
 def _job_of(request: Request) -> tuple[str, JobSpec]:
@@ -116,17 +119,27 @@ def _job_of_manifest(target: str, request: Request) -> tuple[str, JobSpec]:
     return manifest.name, spec
 
 
+def _manifest_of(name: str, spec: JobSpec, debugs: bool) -> dict[str, Any]:
+    raw = spec.model_dump(mode="json", by_alias=True, exclude_unset=True)
+    if debugs and spec.entry == "command":
+        raise Error("--debug cannot see a command's exceptions. Give the job a script or a module, or use breakpoint()")
+    if debugs:
+        raw["env"] = [*(raw.get("env") or ()), {"name": POST_MORTEM_VARIABLE, "value": "1"}]
+    return {"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": name}, "spec": raw}
+
+
 def _with_options(spec: dict[str, Any], request: Request) -> dict[str, Any]:
     for path, value in request.fields.items():
         spec = with_field(spec, path, value)
     return spec
 
 
-async def _run_until_stopped(job: LocalJob, spec: JobSpec, view: PlainView) -> int:
+async def _run_until_stopped(job: LocalJob, view: PlainView, output: claims.Output) -> int:
     """Returns the signal that stopped the job, if one did."""
     running = asyncio.create_task(job.run())
     received: list[int] = []
     has_offered = False
+    debugger = None
 
     def stop(number: int) -> None:
         received.append(number)
@@ -135,14 +148,24 @@ async def _run_until_stopped(job: LocalJob, spec: JobSpec, view: PlainView) -> i
         elif len(received) == 1:
             if number == signal.SIGINT:
                 view.say("stopping. Press Ctrl-C again to stop at once, without saving")
-            job.change(suspend=True)
+            job.end()
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             asyncio.get_running_loop().add_signal_handler(number, stop, number)
+    phase = job.status.phase
     while not running.done():
         await asyncio.wait([running], timeout=_SHOW_SECONDS)
-        view.show_status(spec, job.status)
+        view.show_status(job.spec, job.status)
+        if debugger is None and job.status.breakpoints:  # only now, since its imports would slow every start
+            from ddpjob_operator.client.command.terminal_debugger import TerminalDebugger
+
+            debugger = TerminalDebugger(output.folder, view)
+        if debugger is not None:
+            debugger.follow(job.status)
+        if job.status.phase == "Suspended" != phase and not job.is_ending:
+            view.say("the job is suspended. Resume it on the page, or press Ctrl-C to leave it at that")
+        phase = job.status.phase
         if received and job.status.reason == storage_waits.REASON and not has_offered:
             has_offered = True
             view.say("the newest state is not saved yet, and is tried again. Press Ctrl-C to stop without it")
@@ -161,6 +184,8 @@ def _introduce(name: str, spec: JobSpec, output: claims.Output, metrics_urls: li
 def _show_event(view: PlainView, event: Event) -> None:
     if event.reason != "Suspended":
         view.say(f"{event.reason}: {event.message}" if event.warning else event.message)
+    for line in event.details.splitlines():
+        view.say(f"  {line}")
 
 
 def _show_output(view: PlainView, pipe: IO[bytes], pod: str, index: int) -> None:

@@ -49,6 +49,7 @@ _protect_option = click.option(
     show_envvar=True,
     help="The address that metrics are served on.",
 )
+@click.option("--debug", is_flag=True, help="Open pdb at the first exception, and do not restart.")
 @click.argument("target", required=False)
 @click.argument("arguments", metavar="[ARGS]...", nargs=-1, type=click.UNPROCESSED)
 def run(
@@ -67,6 +68,7 @@ def run(
     keep: int | None,
     metrics_port: int | None,
     metrics_host: str,
+    debug: bool,
     target: str | None,
     arguments: tuple[str, ...],
 ) -> None:
@@ -87,7 +89,7 @@ def run(
         ("workersPerNode",): workers_per_node,
         ("gpusPerNode",): gpus_per_node,
         ("protect",): protect,
-        ("failurePolicy", "maxRestarts"): max_restarts,
+        ("failurePolicy", "maxRestarts"): 0 if debug else max_restarts,
         ("checkpoint", "everySeconds"): checkpoint_every_seconds,
         ("checkpoint", "everySteps"): checkpoint_every_steps,
         ("checkpoint", "keep"): keep,
@@ -101,6 +103,7 @@ def run(
         output_dir=output_dir,
         metrics_host=metrics_host,
         metrics_port=metrics_port,
+        debugs=debug,
     )
     raise SystemExit(run_locally.run(request))
 

@@ -60,7 +60,7 @@ def install() -> None:
         job = _Job(nodes, workers_per_node, bool(is_direct))
         # A shell that has set the ranks itself, or a worker that launches something, knows what it wants.
         if job.is_direct or (not _is_a_worker() and os.environ.get("WORLD_SIZE") == str(nodes)):
-            hooks._after_import("accelerate.utils.launch", functools.partial(_patch, job))
+            hooks.after_import("accelerate.utils.launch", functools.partial(_patch, job))
 
 
 def _patch(job: _Job, module: ModuleType) -> None:

@@ -39,20 +39,20 @@ def install() -> None:
         job_seed = abs(int(Path(settings.output_dir or "", SEED_FILE).read_bytes()))
     os.environ.update(dataclasses.replace(settings, seed=job_seed).as_environment())
     seed = derive_seed(job_seed, int(os.environ["RANK"]))
-    patches.install(settings.output_dir, int(os.environ["RANK"]), _after_import)
+    patches.install(settings.output_dir, int(os.environ["RANK"]), after_import)
     random.seed(derive_seed(seed, "random"))
-    _after_import("numpy.random", lambda numpy: numpy.seed(derive_seed(seed, "numpy") % 2**32))
-    _after_import("torch", lambda torch: torch.manual_seed(seed))
-    _after_import("torch", lambda _: importlib.import_module("ddpjob.frontends.observer").observe())
+    after_import("numpy.random", lambda numpy: numpy.seed(derive_seed(seed, "numpy") % 2**32))
+    after_import("torch", lambda torch: torch.manual_seed(seed))
+    after_import("torch", lambda _: importlib.import_module("ddpjob.frontends.observer").observe())
     for module, front_end in FRONT_ENDS.items():
-        _after_import(module, functools.partial(_adapt, front_end))
+        after_import(module, functools.partial(_adapt, front_end))
 
 
 def _adapt(front_end: str, module: ModuleType) -> None:
     importlib.import_module(front_end).install(module)
 
 
-def _after_import(name: str, action: Callable[[ModuleType], object]) -> None:
+def after_import(name: str, action: Callable[[ModuleType], object]) -> None:
     """Without a warm start, the script must be the first to import torch."""
     if name in sys.modules:
         action(sys.modules[name])

@@ -23,6 +23,7 @@ def node_environment(config: AgentConfig, socket_name: str, address: str) -> dic
     """What holds for every attempt, and so can be set before torch is imported."""
     environment = {**os.environ, SOCKET_VARIABLE: socket_name, "PYTHONUNBUFFERED": "1"}
     environment |= network.interface_variables(address, environment)
+    environment.setdefault("PYTHONBREAKPOINT", "ddpjob.debugger.set_trace")
     if config.workers_per_node > 1 and config.entry != "command":
         environment.setdefault("OMP_NUM_THREADS", "1")  # torchrun's default, which would come after the import
     if config.observes:

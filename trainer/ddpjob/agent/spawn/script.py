@@ -2,7 +2,11 @@
 
 import atexit
 import builtins
+import contextlib
 import functools
+import importlib
+import io
+import os
 import runpy
 import sys
 import types
@@ -11,8 +15,9 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 from ddpjob import errors
-from ddpjob.agent.spawn import accelerate_launch, gloo_exit, hooks
+from ddpjob.agent.spawn import accelerate_launch, early_stack, gloo_exit, hooks
 from ddpjob.wire.last_words import LastWords
+from ddpjob.wire.visits import POST_MORTEM_VARIABLE
 
 
 def main() -> None:
@@ -34,8 +39,11 @@ def set_scene(entry: str, target: str, *arguments: str) -> None:
 
 
 def run(entry: str, target: str, *arguments: str, replay_imports: Callable[[], None] = lambda: None) -> None:
-    last_words = LastWords()
+    last_words, pid = LastWords(), os.getpid()
+    opens_debugger = os.environ.get(POST_MORTEM_VARIABLE) == "1"
     try:
+        early_stack.offer()
+        hooks.after_import("pdb", lambda pdb: setattr(pdb, "set_trace", _set_trace))
         hooks.install()
         accelerate_launch.install()
         set_scene(entry, target, *arguments)
@@ -52,12 +60,20 @@ def run(entry: str, target: str, *arguments: str, replay_imports: Callable[[], N
         while trace is not None and trace.tb_frame.f_code.co_filename == __file__:
             trace = trace.tb_next
         sys.last_type, sys.last_value, sys.last_traceback = type(error), error.with_traceback(trace), trace
-        last_words.of_exception(error)
+        if opens_debugger and trace is not None and os.getpid() == pid and type(error).__name__ != "BdbQuit":
+            importlib.import_module("ddpjob.debugger").post_mortem(error)
+        is_shown = last_words.of_exception(error)
         if isinstance(error, errors.Error):
             sys.stderr.write(errors.describe(error))
-        else:
-            sys.excepthook(type(error), error, trace)
+        else:  # the script may have a hook of its own, which runs either way
+            with contextlib.nullcontext() if is_shown else contextlib.redirect_stderr(io.StringIO()):
+                sys.excepthook(type(error), error, trace)
         sys.exit(1)
+
+
+def _set_trace(**options: object) -> None:
+    """In place of pdb's own, which would read from a standard input that is empty."""
+    importlib.import_module("ddpjob.debugger").stop_in(sys._getframe(1), **options)
 
 
 def _fresh_main(path_entry: Path, command: list[str]) -> types.ModuleType:

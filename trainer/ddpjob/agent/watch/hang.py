@@ -1,28 +1,18 @@
 """Notices that a node's workers make no progress, and finds out which of them holds the others up."""
 
-import os
-import re
-import signal
 import time
 from collections.abc import Collection
 from pathlib import Path
 
 from ddpjob.agent.output import say
 from ddpjob.agent.spawn import processes
-from ddpjob.agent.watch import blame, nccl_traces
+from ddpjob.agent.spawn.early_stack import DUMP_SIGNALS
+from ddpjob.agent.watch import blame, nccl_traces, stacks
 from ddpjob.agent.watch.worker import JoinedWorker
 from ddpjob.files import within
 from ddpjob.wire.protocol import MAX_MESSAGE_CHARACTERS, Failure
 
-# Unlike SIGUSR1, no script uses them. The first dumps the main thread, and the second all threads.
-DUMP_SIGNALS = (signal.SIGRTMIN + 7, signal.SIGRTMIN + 8)
-
-_DUMP_SECONDS = 1.0
 _WRITE_SECONDS = 1.0
-_WAITING = re.compile(
-    r"torch/(distributed|autograd|nn/parallel|cuda)/"
-    r"|ddpjob/(session/(group|replicas|set_saver|shards/meetings)|snapshots/peers)\.py"
-)
 
 
 class HangWatch:
@@ -62,21 +52,19 @@ def diagnose(
     """
     frozen = {rank for rank, pid in pids.items() if processes.is_stopped(pid)}
     traces = nccl_traces.collect(scratch_dir, pids.keys() - frozen)
-    asked = [joined[rank] for rank in pids if rank in joined and not (lives_on and rank in frozen)]
-    for worker in asked:  # it may hold the stack of an earlier stall
-        os.ftruncate(worker.stack_file, 0)
-        os.lseek(worker.stack_file, 0, os.SEEK_SET)
+    workers = [joined[rank] for rank in pids if rank in joined and not (lives_on and rank in frozen)]
+    asked = [stacks.Asked(each.rank, each.pid, each.stack_file) for each in workers]
+    stacks.forget_earlier(asked)
     # The main thread alone comes first: reading the frames of a thread that runs can crash the process.
-    main_threads = _stacks(asked, frozen, DUMP_SIGNALS[0], {})
-    stacks = main_threads if lives_on else _stacks(asked, set(), DUMP_SIGNALS[1], main_threads)
-    if not within(_WRITE_SECONDS, lambda: _store(folder, stacks, traces)):
+    main_threads = stacks.dump(asked, frozen, DUMP_SIGNALS[0], {})
+    texts = main_threads if lives_on else stacks.dump(asked, set(), DUMP_SIGNALS[1], main_threads)
+    if not within(_WRITE_SECONDS, lambda: _store(folder, texts, traces)):
         say(f"the workers' stacks will be in {folder} once the volume has taken them")
 
     def suspect(rank: int) -> Failure:
-        # Innermost first.
-        frames = [line for line in main_threads.get(rank, "").splitlines() if line.startswith("  File")]
+        frames = stacks.frames_in(main_threads.get(rank, ""))
         how = "was stopped by a signal" if rank in frozen else "is stuck"
-        waits = _waits_for_a_peer(frames) or (rank in traces and traces[rank].has_open_collective)
+        waits = stacks.waits_for_a_peer(frames) or (rank in traces and traces[rank].has_open_collective)
         since = joined[rank].counters.last_progress / 1e9 if rank in joined else 0.0
         summary = f"no progress for {timeout} s: rank {rank} {how}. Every rank's stack is in stacks/{folder.name}"
         return Failure(
@@ -92,33 +80,12 @@ def diagnose(
     return blame.first_of(map(suspect, pids))
 
 
-def _store(folder: Path, stacks: dict[int, str], traces: dict[int, nccl_traces.Trace]) -> None:
+def _store(folder: Path, texts: dict[int, str], traces: dict[int, nccl_traces.Trace]) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for rank, stack in stacks.items():
+        for rank, stack in texts.items():
             (folder / f"rank-{rank}.txt").write_text(stack or "The process did not answer the request for its stack.\n")
         for rank, trace in traces.items():
             (folder / f"{nccl_traces.FILE_PREFIX}{rank}").write_bytes(trace.data)
     except OSError as error:
         say(f"cannot write the workers' stacks to {folder}: {error.strerror}")
-
-
-def _waits_for_a_peer(frames: list[str]) -> bool:
-    innermost = next((frame for frame in frames if '/threading.py"' not in frame), "")
-    return bool(_WAITING.search(innermost))
-
-
-def _stacks(joined: list[JoinedWorker], frozen: set[int], number: int, before: dict[int, str]) -> dict[int, str]:
-    for worker in joined:
-        processes.signal_main_thread(worker.pid, number)
-        if worker.rank in frozen:
-            processes.send_signal(worker.pid, signal.SIGCONT)
-    deadline = time.monotonic() + _DUMP_SECONDS
-    stacks: dict[int, str] = {}
-    while time.monotonic() < deadline:
-        time.sleep(0.02)
-        earlier = stacks
-        stacks = {each.rank: os.pread(each.stack_file, 2**20, 0).decode(errors="replace") for each in joined}
-        if stacks == earlier and all(stack != before.get(rank, "") for rank, stack in stacks.items()):
-            break
-    return stacks

@@ -1,0 +1,76 @@
+// Keeps the view of this URL current, and starts the widgets in it.
+
+import "./actions.js";
+import { repeat, request } from "./api.js";
+import { curves } from "./curves.js";
+import { element, sentence, show } from "./dom.js";
+import { log } from "./log.js";
+
+const view = document.getElementById("view");
+const problem = document.getElementById("problem");
+const WIDGETS = { curves, log, fragment };
+// By element: the source that it shows, and how to stop it.
+const widgets = new Map();
+let asked = 0;
+let answered = 0;
+
+async function refresh() {
+  const number = ++asked;
+  const isOutdated = () => number < answered || !(answered = number);
+  try {
+    const html = await (await request(`/api/views${location.pathname}${location.search}`)).text();
+    if (isOutdated()) return;
+    show(view, html);
+    problem.hidden = true;
+    document.title = `${view.querySelector("[data-title]").dataset.title} · ddpjob`;
+    startWidgets();
+  } catch (error) {
+    if (isOutdated()) return;
+    const text = `${sentence(error.message).replace(/[^.?]$/, "$&.")} This page keeps trying.`;
+    if (problem.textContent !== text) problem.textContent = text;
+    problem.hidden = false;
+    view.querySelector(":scope > .loading")?.remove();
+  }
+}
+
+function startWidgets() {
+  for (const [holder, { source, stop }] of widgets) {
+    if (holder.isConnected && holder.dataset.source === source) continue;
+    stop.abort();
+    widgets.delete(holder);
+  }
+  for (const holder of view.querySelectorAll("[data-widget]")) {
+    if (widgets.has(holder)) continue;
+    const { source, widget } = holder.dataset;
+    widgets.set(holder, { source, stop: new AbortController() });
+    WIDGETS[widget](holder, source, widgets.get(holder).stop.signal);
+  }
+}
+
+// A part of a view that takes too long to be asked for every second.
+function fragment(holder, source, signal) {
+  let isShown = false;
+  const load = async () => {
+    if (isShown) return;
+    try {
+      show(holder, await (await request(source, { signal })).text());
+      isShown = true;
+    } catch (error) {
+      if (!signal.aborted) holder.replaceChildren(element("p", "banner", sentence(error.message)));
+    }
+  };
+  repeat(load, 5, signal);
+}
+
+// Filters are part of the URL.
+let typing;
+document.addEventListener("input", ({ target }) => {
+  if (!target.form?.matches("[data-filter]")) return;
+  const chosen = String(new URLSearchParams([...new FormData(target.form)].filter(([, value]) => value)));
+  history.replaceState(null, "", location.pathname + (chosen && `?${chosen}`));
+  clearTimeout(typing);
+  typing = setTimeout(refresh, 150);
+});
+document.addEventListener("submit", (event) => event.target.matches("[data-filter]") && event.preventDefault());
+document.addEventListener("acted", refresh);
+repeat(refresh, 1, new AbortController().signal);
