@@ -91,8 +91,8 @@ test-schedulers: install
 cluster-down:
 	dev/cluster down
 
-LOCAL_BENCHMARKS := command_start snapshots shards restart goodput peers buckets observing step_cost replica_check hogwild many_agents
-KIND_BENCHMARKS := cluster_start recovery many_jobs
+LOCAL_BENCHMARKS := command_start snapshots shards restart goodput peers buckets observing step_cost replica_check hogwild many_agents page
+KIND_BENCHMARKS := cluster_start recovery many_jobs page_on_kind
 # For a part: make bench ONLY="goodput restart". A word after a colon picks within one, as in ONLY=goodput:trainer.
 ONLY ?= $(LOCAL_BENCHMARKS) $(KIND_BENCHMARKS)
 ON_KIND = $(filter $(KIND_BENCHMARKS) $(KIND_BENCHMARKS:=:%),$(ONLY))

@@ -42,7 +42,7 @@ def test_a_rank_waits_for_a_visitor_past_the_hang_timeout_and_trains_on(start, t
         assert "->\t    loss.backward()" in debugger.greeting
         with pytest.raises(Error, match="someone else is in the debugger of rank 1"):
             client.debug("out", 1)
-        assert client.stacks("out")[0].title == "rank 1: waits at a breakpoint"
+        assert client.stacks("out")[0].title == "rank 1: waiting at a breakpoint"
     # Three times the timeout, and past the rule for stalls.
     wait_for(lambda: run.status["attempt"] > 1 or time.monotonic() > stopped_at + 7, "time to pass")
     assert (run.status["attempt"], run.status["reason"]) == (1, "AtBreakpoint")

@@ -38,15 +38,15 @@ def test_stacks_name_a_frozen_rank_and_a_profile_a_slow_loader_and_the_bits_stay
     run.trains()
 
     os.kill(pid := run.worker(1), signal.SIGSTOP)
-    frozen, waiting = wait_for(lambda: "waits" in (text := ddpjob(tmp_path, "stacks", "out")) and text, "a wait").split(
-        "\n\n"
-    )[:2]
-    assert frozen == "rank 1: is stopped by a signal   <-- stands out"
-    assert re.match(r'rank 0: waits for a peer\n  File ".*inspected.py", line \d+ in <module>\n', waiting)
+    frozen, waiting = wait_for(
+        lambda: "waiting" in (text := ddpjob(tmp_path, "stacks", "out")) and text, "a wait"
+    ).split("\n\n")[:2]
+    assert frozen == "rank 1: stopped by a signal   <-- stands out"
+    assert re.match(r'rank 0: waiting for a peer\n  File ".*inspected.py", line \d+ in <module>\n', waiting)
     (run.output / "stuck-1").touch()
     os.kill(pid, signal.SIGCONT)
     stuck = wait_for(lambda: "in dawdle" in (text := ddpjob(tmp_path, "stacks", "out")) and text, "rank 1 to stick")
-    assert re.match(r"rank 1: runs   <-- stands out\n.*<module>\n.*in dawdle\n\nrank 0: waits", stuck)
+    assert re.match(r"rank 1: running   <-- stands out\n.*<module>\n.*in dawdle\n\nrank 0: waiting", stuck)
     assert "has not made 3 step(s) within 1 s" in ddpjob(tmp_path, "profile", "out", "--steps=3", "--timeout=1", code=1)
     (run.output / "stuck-1").rename(run.output / "slow-data-1")
     # The steps of the profile that was given up come first.
@@ -94,7 +94,7 @@ def test_a_script_that_has_made_no_step_shows_its_stacks_and_runs_commands_besid
     wait_for(lambda: len([*tmp_path.glob("up-*")]) == 4, run.describe)
     printed = ddpjob("/", "stacks", name)
     assert re.fullmatch(
-        r"rank 1: runs   <-- stands out\n.*\n.* in download\n\nranks 0, 2, 3: runs\n.*\n.* in wait\n\n", printed
+        r"rank 1: running   <-- stands out\n.*\n.* in download\n\nranks 0, 2, 3: running\n.*\n.* in wait\n\n", printed
     )
     assert "has made no step that ddpjob can see" in ddpjob(tmp_path, "profile", name, code=1)
     assert "has no rank 4. Its ranks are 0 to 3" in ddpjob(tmp_path, "exec", name, "--rank=4", code=1)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from support.local import ROOT
+from support.page import chromium, drawn, opened, serving
 
 
 def run(*command, **options):
@@ -36,7 +37,7 @@ def repository(tmp_path_factory):
 
 
 @pytest.mark.timeout(900)
-def test_an_install_from_a_wheel_trains_and_one_from_git_has_the_same_files(repository, tmp_path):
+def test_an_install_from_a_wheel_trains_and_shows_its_page_and_one_from_git_has_the_same_files(repository, tmp_path):
     run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, repository)
     (wheel,) = tmp_path.glob("*.whl")
     venv.create(tmp_path / "venv", symlinks=True)
@@ -57,6 +58,10 @@ def test_an_install_from_a_wheel_trains_and_one_from_git_has_the_same_files(repo
     printed = run(tools / "ddpjob", "run", "-m", "ddpjob.examples.linear_regression", cwd=tmp_path, env=environment)
     weights = re.search(r"w1=(\S+) w2=(\S+) b=(\S+)", printed).groups()
     assert list(map(float, weights)) == pytest.approx([2, -3.5, 3.7], abs=0.01)
+    with serving("ddpjob-runs", program=tools / "ddpjob", cwd=tmp_path, env=environment) as url:
+        with chromium() as browser, opened(browser, url) as page:
+            page.get_by_role("link", name="linear-regression").click()
+            assert len(drawn(page, "loss")[0]) > 100
     run(*pip, "uninstall", "--yes", "ddpjob")
     assert not any(file.exists() for file in from_wheel)
     assert install(f"git+file://localhost{repository}", "--no-deps") == from_wheel

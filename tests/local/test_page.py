@@ -62,7 +62,7 @@ def test_a_job_is_watched_through_a_fault_looked_into_and_steered_with_no_reload
     expect(page.get_by_text("There is no job here yet")).to_be_visible()
     run = start("--nodes", 2, SCRIPTS / "inspected.py", "--steps", 10**5)
     expect(page.get_by_role("row", name="out")).to_contain_text(
-        re.compile(r"Running.* of 100,000 .* left\s+Exact", re.S)
+        re.compile(r"Running.* of 100,000\s.* left\s+Exact", re.S)
     )
     page.get_by_role("link", name="out").click()
     assert page.url.endswith("/jobs/out")
@@ -94,7 +94,7 @@ def test_a_job_is_watched_through_a_fault_looked_into_and_steered_with_no_reload
     go_to(page, "Stacks")
     os.kill(pid := run.worker(0), signal.SIGSTOP)
     click(page, "Take stacks")
-    expect(page.locator(".stack.odd")).to_contain_text("rank 0: is stopped by a signal")
+    expect(page.locator(".stack.odd")).to_contain_text("rank 0: stopped by a signal")
     os.kill(pid, signal.SIGCONT)
     go_to(page, "Manifest")
     expect(page.locator("pre")).to_contain_text("nodes: 2")

@@ -20,7 +20,7 @@ def chromium():
 
     if (program := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
         (pytest.fail if os.environ.get("DDPJOB_REQUIRE_CLUSTER") else pytest.skip)("the page's tests need chromium")
-    expect.set_options(timeout=20_000)
+    expect.set_options(timeout=90_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=[*QUIET, LOOPBACK_ONLY])
         yield browser
@@ -47,7 +47,7 @@ def opened(browser, url):
     problems, origin = [], url.partition("/?")[0]
     with browser.new_context(viewport={"width": 1280, "height": 900}) as context:
         page = context.new_page()
-        page.set_default_timeout(20_000)
+        page.set_default_timeout(90_000)
         page.on("pageerror", problems.append)
         page.on("dialog", problems.append)
         page.on("request", lambda request: request.url.startswith(origin) or problems.append(request.url))

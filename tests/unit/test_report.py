@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from ddpjob_operator.errors import Error
 from ddpjob_operator.report import write_report
 from ddpjob_operator.report.axes import log_axis, value_axis
-from ddpjob_operator.report.curves import MAX_BUCKETS, read_history
+from ddpjob_operator.report.curves import MAX_BUCKETS, History, read_history
 from ddpjob_operator.report.wording import duration
 
 NO_STATUS = "no status.json, so no timeline and no goodput"
@@ -230,6 +230,35 @@ def test_the_mean_of_huge_values_does_not_overflow():
     )
     buckets = read_history(io.BytesIO(lines)).curves["x"].finite.in_order()
     assert [bucket.mean for bucket in buckets] == pytest.approx([0.85e308] * 500)
+
+
+@pytest.mark.parametrize(
+    ("clock", "said"),
+    [
+        ({"firstActive": at(0)}, "09:00:00 UTC, ended 2026-03-01 09:04:20 UTC, with 1 min in a queue or suspended"),
+        ({}, "09:00:20 UTC, ended 2026-03-01 09:04:20 UTC, with 40 s in a queue or suspended"),
+        ({"firstActive": at(60)}, "09:01:00 UTC, ended 2026-03-01 09:04:20 UTC"),
+    ],
+)
+def test_the_start_and_the_end_agree_with_the_active_time(tmp_path, clock, said):
+    status = {**STATUS, "startTime": at(20), "completionTime": at(260), "clock": clock}
+    assert Page(tmp_path, status).texts("*[@id='lifetime']") == [f"Started 2026-03-01 {said}"]
+
+
+@given(st.lists(st.tuples(st.integers(0, 3000), st.floats() | st.sampled_from(["nan", None, True, "x"]))), st.data())
+def test_a_history_is_the_same_in_whatever_pieces_it_arrives(rows, data):
+    rows = sorted(rows, key=lambda row: row[0]) if data.draw(st.booleans()) else rows
+    text = "".join(json.dumps({"step": step, "ab"[step % 2]: value}) + "\n" for step, value in rows).encode()
+    history, cut = History(), data.draw(st.integers(0, len(text)))
+    history.feed(text[:cut])
+    history.feed(text[cut:])
+    assert history.damaged_lines == sum(value is None or value is True or value == "x" for _, value in rows)
+    finite = [(step, value) for step, value in rows if type(value) is float and math.isfinite(value)]
+    buckets = [each for curve in history.curves.values() for each in curve.finite.in_order()]
+    assert sum(each.count for each in buckets) == len(finite)
+    assert all(
+        any(each.first_step == step and each.low <= value <= each.high for each in buckets) for step, value in finite
+    )
 
 
 def test_memory_does_not_grow_with_the_file():

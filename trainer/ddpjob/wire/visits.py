@@ -31,7 +31,7 @@ class RankStack:
     rank: int
     # Of the main thread, outermost first, without the frames that have started the script.
     frames: tuple[str, ...]
-    state: Literal["runs", "waits for a peer", "is stopped by a signal", "does not answer", "has exited"]
+    state: Literal["running", "waiting for a peer", "stopped by a signal", "not answering", "exited"]
 
 
 @dataclass(frozen=True)

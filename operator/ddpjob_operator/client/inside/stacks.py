@@ -8,8 +8,8 @@ from ddpjob_operator.client.inside.visiting import Agents, for_each, members_of
 from ddpjob_operator.errors import Error, Refused
 from ddpjob_operator.lifecycle.ranks import in_words
 
-_BUSY, _WAITS = "runs", "waits for a peer"
-_DEBUGGED = "waits at a breakpoint"
+_BUSY, _WAITS = "running", "waiting for a peer"
+_DEBUGGED = "waiting at a breakpoint"
 # A state, and frames.
 _Stack = tuple[str, tuple[str, ...]]
 
@@ -17,7 +17,7 @@ _Stack = tuple[str, tuple[str, ...]]
 @dataclass(frozen=True)
 class StackGroup:
     ranks: list[int]
-    # "runs", "waits for a peer", "waits at a breakpoint", or why there is no stack.
+    # "running", "waiting for a peer", "waiting at a breakpoint", or why there is no stack.
     state: str
     # Outermost first, as in a traceback.
     frames: list[str]
@@ -35,13 +35,13 @@ def take(agents: Agents) -> list[StackGroup]:
 
     def ask(node: int) -> dict[int, _Stack]:
         ranks = range(node * job.spec.workers, (node + 1) * job.spec.workers)
-        found: dict[int, _Stack] = dict.fromkeys(ranks, ("has not started, or has not joined its agent", ()))
+        found: dict[int, _Stack] = dict.fromkeys(ranks, ("not started, or not yet joined to its agent", ()))
         try:
             stacks = agents.ask(members[node].pod, Question("stacks")).stacks
         except Error as error:  # one node that is stuck may be just what the user is looking for
             if len(members) == 1 or (isinstance(error, Refused) and error.status in (401, 403)):
                 raise
-            return dict.fromkeys(ranks, (f"cannot be asked, since {error}", ()))
+            return dict.fromkeys(ranks, (f"out of reach: {error}", ()))
         if job.spec.command and job.spec.workers > 1:  # until its workers join, a command has its node's number
             stacks = tuple(each for each in stacks if each.frames or len(stacks) > 1)
         return found | {each.rank: (_DEBUGGED if each.rank in debugged else each.state, each.frames) for each in stacks}

@@ -78,7 +78,7 @@ def _described(rank: int, pid: int, frames: list[str]) -> RankStack:
     if frames:
         own = [*itertools.takewhile(lambda frame: not _STARTER.search(frame), frames)] or frames
         shown = tuple(frame.strip() for frame in reversed(own))
-        return RankStack(rank, shown, "waits for a peer" if waits_for_a_peer(frames) else "runs")
+        return RankStack(rank, shown, "waiting for a peer" if waits_for_a_peer(frames) else "running")
     if processes.is_stopped(pid):
-        return RankStack(rank, (), "is stopped by a signal")
-    return RankStack(rank, (), "does not answer" if processes.is_alive(pid) else "has exited")
+        return RankStack(rank, (), "stopped by a signal")
+    return RankStack(rank, (), "not answering" if processes.is_alive(pid) else "exited")
