@@ -3,6 +3,7 @@
 A view is timed from the browser's navigation until it is drawn, with a new server each time, so nothing of ours is cached.
 """
 
+import bisect
 import contextlib
 import json
 import random
@@ -29,7 +30,7 @@ from support.page import chromium, drawn, opened, serving
 
 JOBS, STEPS, LOG_BYTES = 1000, 10**6, 10**8
 NEEDLE = "the one line that is searched for"
-ROUNDS, ROUND_SECONDS = 20, 5
+ROUNDS, ROUND_SECONDS = 60, 2
 
 
 def finished_run(folder: Path) -> Path:
@@ -65,7 +66,7 @@ def seconds_to_show(
 
 
 def shows_all_jobs(page: Page) -> None:
-    page.wait_for_function(f"document.querySelectorAll('td.job').length === {JOBS}")
+    page.wait_for_function(f"() => document.querySelectorAll('td.job').length === {JOBS}")
 
 
 def print_time(title: str, seconds: list[float]) -> None:
@@ -121,7 +122,7 @@ def large_things(browser: Browser, repeats: int) -> None:
             f"A curve of {STEPS:,} steps": ("/jobs/large", lambda page: drawn(page, "loss")),
             "The end of a log of 100 MB": (
                 "/jobs/large/logs",
-                lambda page: page.wait_for_function("document.querySelectorAll('.log div').length === 1000"),
+                lambda page: page.wait_for_function("() => document.querySelectorAll('.log div').length === 1000"),
             ),
             "A search through all of it": (
                 "/jobs/large/logs?search=searched",
@@ -140,28 +141,36 @@ def large_things(browser: Browser, repeats: int) -> None:
         print_row("TensorBoard", spread(theirs, ".2f"), f"{statistics.median(ours) / statistics.median(theirs):.2f}")
 
 
+def set_hidden(page: Page, is_hidden: bool) -> None:
+    """A hidden page asks for nothing. Unlike closing it, this has no start whose cost would spill into a round."""
+    page.evaluate("value => Object.defineProperty(document, 'hidden', {value, configurable: true})", is_hidden)
+
+
 def step_cost(browser: Browser) -> None:
-    """One worker, so that the browser has a core, as on a user's machine. The page is open and closed in turn."""
-    with launch("ddpjob", "transformer", workers=1) as run, serving(run.folder) as url, opened(browser, url) as page:
+    """One worker, so that the browser has a core, as on a user's machine. The page is shown and hidden in turn."""
+    with launch("ddpjob", "wide", workers=1, mib=12) as run, serving(run.folder) as url, opened(browser, url) as page:
         run.first_step()
-
-        def mean_step(address: str) -> float:
-            page.goto(address)
-            page.wait_for_timeout(1000)
-            first = len(run.steps())
-            page.wait_for_timeout(1000 * ROUND_SECONDS)
-            steps = run.steps()[first:]
-            return (steps[-1].ended - steps[0].ended) / (len(steps) - 1)
-
-        addresses = [url.replace("/?", f"/jobs/{run.folder.name}?"), url.replace("/?", "/static/icon.svg?")]
-        page.goto(addresses[0])
+        page.get_by_role("link", name=run.folder.name).click()
         drawn(page, "loss")
-        rounds = [{each: mean_step(each) for each in addresses[:: 1 if index % 2 else -1]} for index in range(ROUNDS)]
-    ratios = [each[addresses[0]] / each[addresses[1]] for each in rounds]
-    mean, error = statistics.mean(ratios), statistics.stdev(ratios) / ROUNDS**0.5
-    print_head("A transformer's step", "Open ÷ closed, with its standard error", "Target")
-    closed = statistics.mean(each[addresses[1]] for each in rounds)
-    print_row(f"{closed * 1e3:.0f} ms", f"{mean:.3f} ± {error:.3f}", Target("under", 1.01).verdict(mean))
+
+        def period(is_hidden: bool) -> tuple[float, float]:
+            set_hidden(page, is_hidden)
+            started = time.time()
+            page.wait_for_timeout(1000 * ROUND_SECONDS)
+            return started, time.time()
+
+        rounds = [{each: period(each) for each in (index % 2 == 0, index % 2 == 1)} for index in range(ROUNDS)]
+        ends = [step.ended for step in run.steps()]
+
+    def mean_step(start: float, end: float) -> float:
+        first, last = bisect.bisect(ends, start), bisect.bisect(ends, end) - 1
+        return (ends[last] - ends[first]) / (last - first)
+
+    ratios = [mean_step(*each[False]) / mean_step(*each[True]) for each in rounds]
+    mean, error = statistics.geometric_mean(ratios), statistics.stdev(ratios) / ROUNDS**0.5
+    print_head("Step", "Shown ÷ hidden, with its standard error", "Target, for the mean and two errors")
+    hidden = statistics.mean(mean_step(*each[True]) for each in rounds)
+    print_row(f"{hidden * 1e3:.1f} ms", f"{mean:.4f} ± {error:.4f}", Target("under", 1.01).verdict(mean + 2 * error))
 
 
 if __name__ == "__main__":

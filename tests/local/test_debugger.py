@@ -48,7 +48,8 @@ def test_a_rank_waits_for_a_visitor_past_the_hang_timeout_and_trains_on(start, t
     assert (run.status["attempt"], run.status["reason"]) == (1, "AtBreakpoint")
 
     step = run.steps()[-1].step
-    debug("continue\n")
+    # This child outlives the debugger, and has its connections.
+    debug("os.fork() or (time.sleep(1000), os._exit(0))\ncontinue\n")
     wait_for(lambda: run.steps()[-1].step > step and run.status["reason"] == "Training", run.describe)
     assert "breakpoints" not in run.status
     # The hang rule watches again.

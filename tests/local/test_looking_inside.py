@@ -6,10 +6,12 @@ import os
 import re
 import signal
 import subprocess
+import sys
 
 import pytest
 import torch
 
+from ddpjob.agent.watch import stacks
 from ddpjob_operator import Error, LocalClient
 from support.local import DDPJOB, write_script
 from support.trainee import SCRIPTS, assert_same_bits
@@ -159,3 +161,69 @@ def test_a_broken_connection_that_is_the_first_cause_keeps_its_traceback(start, 
     run = start("--max-restarts", 0, write_script(tmp_path, "raise RuntimeError('Connection closed by peer')"))
     run.fails()
     assert run.printed.count('train.py", line 1, in <module>') == 1
+
+
+def test_a_busy_worker_gets_no_signal_and_one_that_holds_the_gil_still_shows_its_stack():
+    """faulthandler crashes a process that is running Python now and then. Here its signal would always do that."""
+    program = """if True:
+        import ctypes, faulthandler, os, signal, sys
+        from ddpjob.wire import own_stack
+        own_stack.offer(os.getpid())
+        def busy():
+            faulthandler.unregister(own_stack.SIGNAL)
+            signal.signal(own_stack.SIGNAL, signal.SIG_DFL)
+            while True: sorted(range(9), key=lambda each: -each)
+        def stuck():
+            while True: ctypes.PyDLL(None).pause()
+        globals()[sys.argv[1]]()
+    """
+    workers = [subprocess.Popen([sys.executable, "-c", program, place]) for place in ("busy", "stuck")]
+    try:
+        pids = {rank: worker.pid for rank, worker in enumerate(workers)}
+
+        def places():
+            return [(*each.frames, "", "")[1].rpartition(" in ")[2] for each in stacks.look_at(pids)]
+
+        wait_for(lambda: places() == ["busy", "stuck"], places, seconds=30)
+        assert places() == ["busy", "stuck"]
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.wait()
+
+
+def test_a_profile_gives_way_to_the_scripts_own_profiler(tmp_path, monkeypatch):
+    script = """
+        import os, time, torch
+        from torch import profiler
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        def check(own):
+            assert sum(event.name == "aten::addmm" for event in own.events()) <= 1
+        with profiler.profile(schedule=profiler.schedule(wait=4, warmup=1, active=1), on_trace_ready=check) as own:
+            while not os.path.exists("enough"):
+                model(torch.ones(1, 2)).sum().backward()
+                optimizer.step()
+                time.sleep(0.02)
+                own.step()
+    """
+    monkeypatch.chdir(tmp_path)
+    with LocalClient() as client:
+        name = client.submit(write_script(tmp_path, script), max_restarts=0).name
+        wait_for(lambda: client.get(name).status.progress, "a step")
+        outcomes = set()
+
+        def has_seen_both():
+            try:
+                outcomes.add(f"cut short: {client.profile(name, 50).steps < 6}")
+            except Error as error:
+                outcomes.add(str(error))
+            return len(outcomes) > 1
+
+        wait_for(has_seen_both, lambda: outcomes, interval=0.013)
+        assert outcomes == {
+            "cut short: True",
+            "rank 0: the script is running a profiler of its own. Try again when that has ended",
+        }
+        (tmp_path / "enough").touch()
+        assert client.wait(name).status.phase == "Succeeded"

@@ -58,10 +58,10 @@ def test_an_install_from_a_wheel_trains_and_shows_its_page_and_one_from_git_has_
     printed = run(tools / "ddpjob", "run", "-m", "ddpjob.examples.linear_regression", cwd=tmp_path, env=environment)
     weights = re.search(r"w1=(\S+) w2=(\S+) b=(\S+)", printed).groups()
     assert list(map(float, weights)) == pytest.approx([2, -3.5, 3.7], abs=0.01)
-    with serving("ddpjob-runs", program=tools / "ddpjob", cwd=tmp_path, env=environment) as url:
-        with chromium() as browser, opened(browser, url) as page:
-            page.get_by_role("link", name="linear-regression").click()
-            assert len(drawn(page, "loss")[0]) > 100
+    server = serving("ddpjob-runs", program=tools / "ddpjob", cwd=tmp_path, env=environment)
+    with server as url, chromium() as browser, opened(browser, url) as page:
+        page.get_by_role("link", name="linear-regression").click()
+        assert len(drawn(page, "loss")[0]) > 100
     run(*pip, "uninstall", "--yes", "ddpjob")
     assert not any(file.exists() for file in from_wheel)
     assert install(f"git+file://localhost{repository}", "--no-deps") == from_wheel

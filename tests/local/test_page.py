@@ -11,7 +11,9 @@ import signal
 import socket
 import subprocess
 import tarfile
+import urllib.error
 import urllib.parse
+import urllib.request
 import uuid
 
 import psutil
@@ -25,6 +27,8 @@ from support.trainee import SCRIPTS
 from support.waiting import wait_for
 
 HOSTILE = "<img src=x onerror=alert(1)>&amp;"
+HAS_RED = """canvas => canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data.some(
+    (red, at, all) => at % 4 == 0 && red > 180 && all[at + 1] < 80 && all[at + 3] > 100)"""
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +51,11 @@ def page(browser, tmp_path):
 
 def phase(page):
     return page.locator("h1 .phase")
+
+
+def fits(page, width):
+    page.set_viewport_size({"width": width, "height": 700})
+    return wait_for(lambda: page.evaluate("document.documentElement.scrollWidth") == width, "the page to fit")
 
 
 def stored_run(folder, rows, **status):
@@ -74,6 +83,7 @@ def test_a_job_is_watched_through_a_fault_looked_into_and_steered_with_no_reload
     expect(page.locator("main section").first).to_contain_text("rank 1 was killed by SIGKILL")
     expect(page.locator(".ranks .failed")).to_have_text("rank 1 failed in attempt 1")
     expect(page.get_by_role("img", name=re.compile(r"loss by step, rank 1 was killed.* at step \d+"))).to_be_visible()
+    wait_for(lambda: page.locator("figure canvas").evaluate(HAS_RED), "the fault's line", interval=0.3)
     expect(page.locator("#attempts tr")).to_have_count(3)
     expect(page.locator("#goodput")).to_contain_text("recovery")
     (run.output / "slow-work-0").touch()
@@ -125,9 +135,12 @@ def test_a_job_is_watched_through_a_fault_looked_into_and_steered_with_no_reload
     go_to(page, "Overview")
     expect(page.get_by_role("img", name=re.compile(r"Resizing at step \d+, Suspending at step"))).to_be_visible()
 
+    requested = []
+    page.on("request", lambda request: requested.append(request.url))
     page.get_by_role("button", name="Delete…").click()
     click(page, "Cancel")
-    expect(phase(page)).to_have_text("Running")
+    run.trains(after_attempt=3)
+    assert not any(url.endswith("/delete") for url in requested)
     click(page, "Delete…")
     expect(page.get_by_text("There is no job here yet")).to_be_visible()
     assert run.ends(143)["lastCheckpoint"]["step"] == run.steps()[-1].step
@@ -146,7 +159,7 @@ def test_a_failed_run_shows_its_words_as_text_is_retried_and_its_log_is_followed
         print("MORE from", rank)
         time.sleep(1000)
     """
-    name = f"{HOSTILE} 100% #?"
+    name = f"{HOSTILE} 100% #?{{1}}"
     start("--workers-per-node=2", "--max-restarts=0", write_script(tmp_path, script), output=name).fails()
     expect(page.locator(".why")).to_contain_text(f"rank 1: ValueError: {HOSTILE}")
     page.get_by_role("link", name=name).click()
@@ -191,8 +204,8 @@ def test_runs_are_filtered_and_compared_by_keyboard_with_gaps_and_fit_a_narrow_d
     stored_run(tmp_path / "a", [{"step": step, "loss": value, HOSTILE: 1} for step, value in enumerate(values)])
     stored_run(tmp_path / "b", [{"step": 1, "loss": 7}, {"step": 9, "loss": 5}], protection="Exact")
     stored_run(tmp_path / "c", [], phase="Failed", reason="CrashLoop", message="out of luck")
-    (tmp_path / "damaged").mkdir()
-    (tmp_path / "damaged/status.json").write_text("[")
+    for index, text in enumerate(["[", "[]", '{"startTime": null}', '{"status": 1}']):
+        write_script(tmp_path, text, f"damaged-{index}/status.json")
     names = page.locator("td.job a")
     expect(names).to_have_count(3)
     page.get_by_label("Search").fill("LUCK")
@@ -201,14 +214,20 @@ def test_runs_are_filtered_and_compared_by_keyboard_with_gaps_and_fit_a_narrow_d
     expect(page.get_by_text("No job matches")).to_be_visible()
     page.get_by_label("Search").fill("")
     page.get_by_label("Protection").select_option("Exact")
+    expect(page).to_have_url(re.compile("protection=Exact"))
     page.reload()
     expect(names).to_have_text(["b"])
     page.get_by_label("Protection").select_option("")
-    for name in "ab":
-        page.get_by_label(f"Compare {name}").focus()
-        with page.expect_response(re.compile("/api/views")):  # a refresh must leave the focus and the ticks alone
-            pass
-        page.keyboard.press("Space")
+    stored_run(tmp_path / "newest", [], startTime="2100-01-01T00:00:00Z")
+    expect(names).to_have_count(3)
+    page.get_by_label("Compare a").focus()
+    shutil.rmtree(tmp_path / "newest")
+    expect(names).to_have_count(2)
+    page.keyboard.press("Space")
+    page.get_by_label("Protection").select_option("Exact")
+    expect(names).to_have_text(["b"])
+    assert fits(page, 360) and fits(page, 1280)
+    page.get_by_label("Compare b").press("Space")
     page.get_by_role("button", name="Compare").press("Enter")
     steps, *lines = drawn(page, "loss")
     curves = [{step: value for step, value in zip(steps, line, strict=True) if value is not None} for line in lines]
@@ -224,9 +243,17 @@ def test_runs_are_filtered_and_compared_by_keyboard_with_gaps_and_fit_a_narrow_d
 
     light = page.evaluate("getComputedStyle(document.body).backgroundColor")
     page.emulate_media(color_scheme="dark")
-    page.set_viewport_size({"width": 360, "height": 700})
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") != light
-    wait_for(lambda: page.evaluate("document.documentElement.scrollWidth") == 360, "the page to fit")
+    assert fits(page, 360)
+    extremes = {
+        "tiny": [1e-300, -1e-40],
+        "huge": [1.7e308, -1.7e308],
+        "falls": [1, 1e-25, 1e-40],
+        "flat": [1, 1 + 1e-15],
+    }
+    rows = ({"step": step, name: value} for name, values in extremes.items() for step, value in enumerate(values))
+    (tmp_path / "a/metrics.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    assert [drawn(page, name)[0] for name in extremes] == [list(range(len(each))) for each in extremes.values()]
 
     shutil.move(tmp_path / "a", tmp_path / "away")
     expect(page.get_by_role("alert")).to_contain_text("There is no run 'a'")
@@ -256,7 +283,7 @@ def test_a_request_without_the_token_or_from_another_host_or_origin_is_refused(t
                 {"Origin": "null"},
             ):
                 assert answer(*request, X_Token=token, **foreign).status == 403
-        assert answer("/static/page.js", Cookie=cookie).status == 200
+        assert (answer("/", Cookie=cookie).status, answer("/?token=old", Cookie=cookie).status) == (200, 401)
         assert {answer(*request, Cookie=cookie).status for request in data} == {401}
         assert answer("/api/views/jobs/..%2Fa", X_Token=token).status == 404
         assert [answer(*request, X_Token=token, Origin=f"http://{address.netloc}").status for request in data] == [
@@ -267,3 +294,16 @@ def test_a_request_without_the_token_or_from_another_host_or_origin_is_refused(t
 
         taken = subprocess.run([DDPJOB, "ui", f"--port={address.port}", tmp_path], capture_output=True, text=True)
         assert (taken.returncode, taken.stderr.endswith("Choose another --port\n")) == (1, True)
+
+
+def test_the_browsers_command_line_has_a_ticket_for_one_request_and_no_token(tmp_path):
+    opener = tmp_path / write_script(
+        tmp_path, f'#!/bin/sh\necho "$1" > {tmp_path}/part; mv {tmp_path}/part {tmp_path}/url', "open"
+    )
+    opener.chmod(0o755)
+    with serving(tmp_path, flags=(), env={**os.environ, "BROWSER": str(opener)}) as url:
+        wait_for((tmp_path / "url").exists, "the browser")
+        given = (tmp_path / "url").read_text().strip()
+        assert url.rpartition("=")[2] not in given and urllib.request.urlopen(given).url == url
+        with pytest.raises(urllib.error.HTTPError, match="401"):
+            urllib.request.urlopen(given)

@@ -28,9 +28,9 @@ def chromium():
 
 
 @contextlib.contextmanager
-def serving(*arguments, program=DDPJOB, **options):
+def serving(*arguments, program=DDPJOB, flags=("--no-browser",), **options):
     """Gives the address that `ddpjob ui` prints."""
-    command = [program, "ui", "--no-browser", "--port=0", *arguments]
+    command = [program, "ui", *flags, "--port=0", *arguments]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options) as process:
         try:
             yield process.stdout.readline().strip()

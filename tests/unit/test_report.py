@@ -161,7 +161,7 @@ def test_names_and_messages_stay_text_and_nothing_is_loaded(tmp_path, text):
     status = {
         "message": text,
         "attempts": [attempt(1, 0, 5, lastStep=1, reason=text, summary=text)],
-        "lastFailure": {"reason": text, "summary": text, "message": text, "pod": text},
+        "lastFailure": {"reason": text, "summary": text, "message": f"{text}\n", "pod": text},
     }
     page = Page(tmp_path, {"metadata": {"name": text}, "status": status}, [{"step": 1, text: 1}])
     assert page.texts("h3") == page.texts("pre") == page.texts("h1/bdi") == [text]

@@ -51,17 +51,20 @@ class _Terminal(io.TextIOBase):
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._unsent = ""
-        self._visitor: io.BufferedRWPair | None = None
+        self._visitor: socket.socket | None = None
         self._stop: tuple[Channel, str] | None = None
 
     @contextlib.contextmanager
     def stopped_at(self, place: str) -> Iterator[None]:
         """The job's status says so for as long as the connection to the agent is open."""
-        with contextlib.closing(Channel.connect(_AGENT or "")) as agent:
+        agent = Channel.connect(_AGENT or "")
+        try:
             self._stop = agent, place
             if self._visitor is not None:
                 agent.send(AtBreakpoint(self._rank, place, has_visitor=True))
             yield
+        finally:
+            _end(agent.socket)
 
     def write(self, text: str) -> int:
         self._unsent += text
@@ -71,32 +74,39 @@ class _Terminal(io.TextIOBase):
         visitor = self._visitor = self._visitor or self._wait_for_visitor()
         with contextlib.suppress(OSError):
             self._send(AWAITS_LINE)
-            if line := visitor.readline():
-                return line.decode(errors="replace")
+            with visitor.makefile("rb", buffering=0) as lines:
+                if line := lines.readline():
+                    return line.decode(errors="replace")
         # The rank stays where it is, and the next visitor is shown the place.
         self.hang_up()
         return "list .\n"
 
     def hang_up(self) -> None:
         if self._visitor is not None:
-            with contextlib.suppress(OSError), self._visitor:
+            with contextlib.suppress(OSError):
                 self._send(b"")
+            _end(self._visitor)
         self._visitor = None
 
     def _send(self, ending: bytes) -> None:
         assert self._visitor is not None
         text, self._unsent = self._unsent, ""
-        self._visitor.write(text.encode(errors="replace").replace(AWAITS_LINE, b"") + ending)
-        self._visitor.flush()
+        self._visitor.sendall(text.encode(errors="replace").replace(AWAITS_LINE, b"") + ending)
 
-    def _wait_for_visitor(self) -> io.BufferedRWPair:
+    def _wait_for_visitor(self) -> socket.socket:
         assert self._stop is not None
         agent, place = self._stop
         (file,) = agent.ask(AtBreakpoint(self._rank, place, has_visitor=False), Done)[1]
-        with socket.socket(fileno=file) as connection:
-            connection.set_inheritable(False)
-            connection.settimeout(None)
-            return connection.makefile("rwb")
+        connection = socket.socket(fileno=file)
+        connection.set_inheritable(False)
+        connection.settimeout(None)
+        return connection
+
+
+def _end(connection: socket.socket) -> None:
+    """Closing is not enough: a loader's processes that were forked meanwhile have it open too."""
+    with connection, contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
 
 
 class _Debugger(pdb.Pdb):

@@ -26,9 +26,12 @@ class ExecStream(io.RawIOBase):
     def writable(self) -> bool:
         return True
 
+    def set_timeout(self, seconds: float | None) -> None:
+        self._websocket.settimeout(seconds)
+
     def wait_for_end(self) -> tuple[int, bytes, bytes]:
         """The command's exit code, standard output and standard error."""
-        self._websocket.settimeout(None)
+        self.set_timeout(None)
         channels = {_OUTPUT: bytearray(), _ERRORS: bytearray(), _STATUS: bytearray()}
         while message := self._receive():
             channels[message[:1]] += message[1:]

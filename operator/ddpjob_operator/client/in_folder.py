@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+import os
 import subprocess
 import time
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ddpjob.files import STATUS_FILE
+from ddpjob.uris import is_uri
 from ddpjob.wire.protocol import python_program
 from ddpjob_operator.client.access import JobAccess
 from ddpjob_operator.client.inside import routes
@@ -42,7 +44,7 @@ class FolderClient(JobAccess):
             job = Job.of(_as_object(stored, record, output))
         except FileNotFoundError:
             raise self._not_found(name) from None
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             cause = getattr(error, "strerror", None) or "it is not a job's status"
             raise Error(f"cannot read {output / STATUS_FILE}: {cause}") from None
         status = job.status
@@ -85,13 +87,16 @@ class FolderClient(JobAccess):
         old, record = self.get(name), self.record(name)
         if record is None:
             raise Error(f"{name} has no record of how it was started. Run its command again, with --output-dir")
+        if Path(record.output) != self.output_of(name).resolve():
+            raise Error(f"{name} was moved or copied from {record.output}. Run its command again, with --output-dir")
         if self.is_live(name):
             raise Error(f"the job {name} is {old.status.phase}, and its `ddpjob run` is still there")
         spec = {field: value for field, value in record.job["spec"].items() if field != "suspend"}
         if old.status.progress is not None:  # it has gone back already
             spec["checkpoint"] = {key: value for key, value in spec.get("checkpoint", {}).items() if key != "fromStep"}
         manifest = {**record.job, "metadata": {"name": record.job["metadata"]["name"]}, "spec": spec}
-        self._launch(name, record, manifest, lambda: self.is_live(name) and self.get(name).uid != old.uid)
+        output = old.status.output_path if is_uri(old.status.output_path) else record.output
+        self._launch(output, record, manifest, lambda: self.is_live(name) and self.get(name).uid != old.uid)
         return self.get(name)
 
     def close(self) -> None:
@@ -110,8 +115,9 @@ class FolderClient(JobAccess):
 
     def record(self, name: str) -> RunRecord | None:
         """None for a download, another user's run, or one of an earlier release."""
-        with contextlib.suppress(OSError, ValueError):
-            return RunRecord.model_validate(json.loads((self.output_of(name) / RECORD_FILE).read_bytes()))
+        with contextlib.suppress(OSError, ValueError), (self.output_of(name) / RECORD_FILE).open("rb") as file:
+            if os.fstat(file.fileno()).st_uid == os.getuid():  # a retry runs what it names
+                return RunRecord.model_validate(json.load(file))
         return None
 
     def is_live(self, name: str) -> bool:
@@ -144,11 +150,13 @@ class FolderClient(JobAccess):
     def _send(self, name: str, order: Order) -> bool:
         return self.is_live(name) and presence.send(self.sockets_of(name), order)
 
-    def _launch(self, name: str, record: RunRecord, manifest: dict[str, Any], has_started: Callable[[], bool]) -> None:
+    def _launch(
+        self, output: str, record: RunRecord, manifest: dict[str, Any], has_started: Callable[[], bool]
+    ) -> None:
         program = [record.python, "-c", python_program("ddpjob_operator.client.command")]
         try:
             process = subprocess.Popen(
-                [*program, "run", "--output-dir", self.output_of(name), "-"],
+                [*program, "run", "--output-dir", output, "-"],
                 cwd=record.folder,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,

@@ -7,6 +7,7 @@ import os
 import secrets
 import shutil
 import socket
+import time
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -18,6 +19,7 @@ from ddpjob_operator.errors import Error
 
 # In the folder of a run that was deleted on the page. The next run there removes it.
 UNLISTED_FILE = ".unlisted"
+_TRIES = 5
 
 
 @dataclass(frozen=True)
@@ -69,13 +71,17 @@ def claim_output(output: Output) -> IO[bytes]:
         lock = (folder / ".lock").open("wb")
     except OSError as error:
         raise Error(f"cannot write to the output folder {folder}: {error.strerror}. Choose another one") from None
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno == errno.EWOULDBLOCK:  # any other error: a file system without locks
-            lock.close()
-            raise Error(f"another `ddpjob run` is using {output.name}. Wait for it, or choose another folder") from None
-    return lock
+    for _ in range(_TRIES):  # `is_claimed` holds the lock for a moment too
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.02)
+            continue
+        except OSError:  # a file system without locks
+            pass
+        return lock
+    lock.close()
+    raise Error(f"another `ddpjob run` is using {output.name}. Wait for it, or choose another folder")
 
 
 def is_claimed(folder: Path) -> bool:

@@ -39,6 +39,7 @@ class RunRecord(BaseModel):
     # Where the run was started, and with which Python.
     folder: str
     python: str
+    output: str
     sockets: str
     events: list[PastEvent]
 

@@ -88,6 +88,8 @@ class LocalJob:
     def change(self, fields: Object) -> None:
         """As an edit of the spec on a cluster. Any thread may call it. Raises Error."""
         with self._changing:
+            if self.is_ending and fields != {"suspend": True}:
+                raise Error("the job is stopping for good. Start it again once it has")
             metadata, spec = self.manifest["metadata"], self.manifest["spec"] | fields
             if "nodes" in fields:
                 machine.check(parse_spec(spec), self.folder)
@@ -134,7 +136,9 @@ class LocalJob:
     def _write_record(self, wait_seconds: float = 0.0) -> None:
         if self.holds_output:
             places = {"folder": str(self.folder), "python": sys.executable, "sockets": str(self.sockets)}
-            record = presence.RunRecord(job=self.manifest, events=list(self._events), **places)
+            record = presence.RunRecord(
+                job=self.manifest, events=list(self._events), output=str(self._output.folder), **places
+            )
             self._record_file.write(json.dumps(record.model_dump(), default=datetime.isoformat), wait_seconds)
 
     async def _run_until_suspended(self) -> JobStatus:

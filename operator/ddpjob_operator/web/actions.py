@@ -3,6 +3,7 @@
 import secrets
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -16,11 +17,14 @@ from ddpjob_operator.web.views import Views, url_of
 # "said" is shown as a notice, "html" below the button, "go" is the next view, and "file" is downloaded.
 Outcome = dict[str, str]
 
+_OFFER_SECONDS = 3 * 3600
+
 
 class Actions:
     def __init__(self, place: Place, views: Views, scratch_dir: Path) -> None:
         # What the browser may download, by a random name. A folder goes as a tar archive.
         self.files: dict[str, Path] = {}
+        self._offered_at: dict[str, float] = {}
         self._place, self._views, self._scratch_dir = place, views, scratch_dir
         self._by_name: dict[str, Callable[[Job, Mapping[str, str]], Outcome]] = {
             "suspend": self._suspend,
@@ -41,6 +45,12 @@ class Actions:
         if fields.get("uid", job.uid) != job.uid:
             raise Error(f"another job has taken the name {job.name} meanwhile. Look at it, and try again")
         return self._by_name[action](job, fields)
+
+    def forget_old_files(self) -> None:
+        for name, path in list(self.files.items()):
+            if time.monotonic() > self._offered_at[name] + _OFFER_SECONDS:
+                del self.files[name], self._offered_at[name]
+                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
 
     def _suspend(self, job: Job, _: Mapping[str, str]) -> Outcome:
         self._place.client_of(job).suspend(job.name)
@@ -89,7 +99,8 @@ class Actions:
         return Path(tempfile.mkdtemp(dir=self._scratch_dir))
 
     def _offer(self, path: Path) -> str:
-        self.files[name := secrets.token_urlsafe()] = path
+        self._offered_at[name := secrets.token_urlsafe()] = time.monotonic()
+        self.files[name] = path
         return f"{API}/files/{name}"
 
 

@@ -28,6 +28,8 @@ _NO_TOKEN = "This needs the token. Open the address that `ddpjob ui` has printed
 class Door:
     def __init__(self, port: int) -> None:
         self.token = secrets.token_urlsafe(24)
+        # For the command line that opens the browser, which other users can see. It is good for one request.
+        self.ticket = secrets.token_urlsafe(24)
         self._cookie_name, self._cookie = f"ddpjob-{port}", secrets.token_urlsafe(24)
 
     def guard(self, app: web.Application) -> None:
@@ -39,7 +41,11 @@ class Door:
         host = request.headers.get("Host", "")  # its port may be that of a tunnel
         if host.partition(":")[0] not in _HOSTS or request.headers.get("Origin", f"http://{host}") != f"http://{host}":
             raise web.HTTPForbidden(text="This page answers only to itself, at 127.0.0.1 or localhost.")
-        has_cookie = _matches(request.cookies.get(self._cookie_name), self._cookie)
+        if _matches(request.query.get("ticket"), self.ticket):
+            self.ticket = secrets.token_urlsafe(24)
+            raise web.HTTPFound(f"/?token={self.token}")
+        # The script would keep an outdated token in place of the right one.
+        has_cookie = _matches(request.cookies.get(self._cookie_name), self._cookie) and "token" not in request.query
         if not (self._has_token(request) or (has_cookie and not request.path.startswith(API))):
             raise web.HTTPUnauthorized(text=_NO_TOKEN)
         return await handler(request)

@@ -33,13 +33,16 @@ def stream(log: Log, send: Send, has_left: threading.Event) -> None:
     send(_encoded(log.so_far()))
     news: queue.SimpleQueue[LogLine] = queue.SimpleQueue()
 
+    def is_over() -> bool:
+        if has_left.is_set():  # a log that is over would still wait for its last lines
+            raise ConnectionAbortedError
+        return False
+
     def follow() -> None:
         try:
-            for line in log.following(has_left.is_set):
-                if has_left.is_set():
-                    return
+            for line in log.following(is_over):
                 news.put(line)
-        except Error:
+        except (Error, ConnectionAbortedError):
             has_left.set()
 
     threading.Thread(target=follow, name="ddpjob-page-log", daemon=True).start()

@@ -32,6 +32,8 @@ from ddpjob_operator.web.views import MAX_COMPARED, TABS, Views
 
 _USUAL_PORT = 8720
 _TIDY_SECONDS = 10
+# A folder's name may have braces, which the default pattern leaves out.
+_JOB = "/jobs/{key:[^/]+}"
 _STATIC = Path(__file__).with_name("static")
 _REPORT_STYLE = Path(ddpjob_operator.report.__file__).with_name("templates") / "report.css"
 
@@ -59,15 +61,18 @@ async def _serve(routes: "_Routes", listener: socket.socket, opens_browser: bool
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
     await runner.setup()
     await web.SockSite(runner, listener).start()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
-    print(url := f"http://127.0.0.1:{port}/?token={door.token}", flush=True)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+    print(f"http://127.0.0.1:{port}/?token={door.token}", flush=True)
     if opens_browser:
-        threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
+        threading.Thread(
+            target=webbrowser.open, args=(f"http://127.0.0.1:{port}/?ticket={door.ticket}",), daemon=True
+        ).start()
     while not stopped.is_set():
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(stopped.wait(), _TIDY_SECONDS)
-        await in_thread(routes.curves.forget_idle)
+        await in_thread(routes.tidy)
     await runner.cleanup()
     routes.curves.forget_idle(0)
 
@@ -78,13 +83,17 @@ class _Routes:
         self._place, self._views = place, Views(place)
         self._actions = Actions(place, self._views, scratch_dir)
 
+    def tidy(self) -> None:
+        self.curves.forget_idle()
+        self._actions.forget_old_files()
+
     def add_to(self, app: web.Application) -> None:
         app.middlewares.append(_explain_errors)
-        tabs = "/jobs/{key}/{tab:" + "|".join(TABS) + "}"
+        tabs = _JOB + "/{tab:" + "|".join(TABS) + "}"
         for path, view in {
             "/": self._jobs,
             "/compare": self._compare,
-            "/jobs/{key}": self._job,
+            _JOB: self._job,
             tabs: self._job,
         }.items():
             app.add_routes([web.get(path, self._shell), web.get(f"{API}/views{path}", view)])
@@ -92,10 +101,10 @@ class _Routes:
             [
                 web.get("/report.css", self._report_style),
                 web.static("/static", _STATIC),
-                web.get(API + "/jobs/{key}/curves", self._curves),
-                web.get(API + "/jobs/{key}/checkpoints", self._checkpoints),
-                web.get(API + "/jobs/{key}/log", self._log),
-                web.post(API + "/jobs/{key}/{action}", self._act),
+                web.get(API + _JOB + "/curves", self._curves),
+                web.get(API + _JOB + "/checkpoints", self._checkpoints),
+                web.get(API + _JOB + "/log", self._log),
+                web.post(API + _JOB + "/{action}", self._act),
                 web.get(API + "/files/{name}", self._file),
             ]
         )
@@ -138,7 +147,7 @@ class _Routes:
 
     async def _file(self, request: web.Request) -> web.StreamResponse:
         if (path := self._actions.files.get(request.match_info["name"])) is None or not path.exists():
-            raise JobNotFound("this file was offered only once. Ask the page for it again")
+            raise JobNotFound("this file is no longer on offer. Ask the page for it again")
         name = urllib.parse.quote(path.name + ".tar" * path.is_dir())
         headers = {
             "Content-Disposition": f"attachment; filename*=UTF-8''{name}",

@@ -16,7 +16,7 @@ from ddpjob_operator.report.goodput import split
 from ddpjob_operator.report.page import environment_for
 from ddpjob_operator.report.timeline import lifetime_of, timeline_of
 from ddpjob_operator.spec.dump import dump_yaml
-from ddpjob_operator.spec.status import JobStatus, Phase
+from ddpjob_operator.spec.status import FailureRecord, JobStatus, Phase
 from ddpjob_operator.web.places import Place, key_of
 
 TABS = ("overview", "logs", "stacks", "profile", "checkpoints", "events", "manifest")
@@ -89,25 +89,32 @@ def _passes(job: Job, owner: str, search: str, phase: str, protection: str) -> b
 
 def _grid_of(job: Job) -> list[NodeRow]:
     """Between attempts and afterwards, it shows the pods that the job last had."""
-    status, workers = job.status, job.spec.workers
-    failure, attempt = status.last_failure, status.current_attempt
-    nodes = (
-        [(each.pod, each.node) for each in attempt.members]
-        if attempt
-        else [(each.name, None) for each in status.pods if not each.spare]
-    )
+    status, workers, failure = job.status, job.spec.workers, job.status.last_failure
+    if (attempt := status.current_attempt) is not None:
+        nodes = [(each.pod, each.node, each.loss) for each in attempt.members]
+    else:
+        nodes = [(each.name, None, None) for each in status.pods if not each.spare]
     marks = {each.rank: ("slow", f"{each.slowdown - 1:.0%} slower") for each in status.stragglers}
-    if failure is not None and failure.rank is not None:
-        marks.setdefault(failure.rank, ("failed", f"failed in attempt {failure.attempt}"))
     marks |= {each.rank: ("debugged", "at a breakpoint") for each in status.breakpoints or ()}
+
+    def cell(rank: int, pod: str, loss: FailureRecord | None) -> RankCell:
+        if loss is not None:
+            return RankCell(rank, "failed", loss.reason)
+        if rank not in marks and failure is not None and (failure.rank, failure.pod) == (rank, pod):
+            return RankCell(rank, "failed", f"failed in attempt {failure.attempt}")
+        if rank not in marks and failure is not None and failure.rank is None and _has_place_of(pod, failure.pod):
+            return RankCell(rank, "failed", f"{failure.reason} in attempt {failure.attempt}")
+        return RankCell(rank, *marks.get(rank, ("", "")))
+
     return [
-        NodeRow(
-            pod,
-            machine,
-            [RankCell(rank, *marks.get(rank, ("", ""))) for rank in range(index * workers, (index + 1) * workers)],
-        )
-        for index, (pod, machine) in enumerate(nodes)
+        NodeRow(pod, machine, [cell(rank, pod, loss) for rank in range(index * workers, (index + 1) * workers)])
+        for index, (pod, machine, loss) in enumerate(nodes)
     ]
+
+
+def _has_place_of(pod: str, other: str | None) -> bool:
+    """A successor's name differs only in its last part."""
+    return pod.rpartition("-")[0] == (other or "").rpartition("-")[0]
 
 
 def _seconds_left(status: JobStatus) -> float | None:

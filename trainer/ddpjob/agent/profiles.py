@@ -54,7 +54,12 @@ class Profiles:
                     raise Error(f"rank {due[0].rank} has ended before the profile was done. Try again")
                 await keep_visitor()
                 await asyncio.sleep(_LOOK_SECONDS)
-            return [await asyncio.to_thread(_pack, each, self._awaited[each], folder) for each in workers]
+            answers = {each: self._awaited[each] for each in workers}
+            packing = asyncio.create_task(asyncio.to_thread(lambda: [_pack(*each, folder) for each in answers.items()]))
+            packing.add_done_callback(lambda done: done.cancelled() or done.exception())  # its visitor may leave first
+            while not (await asyncio.wait([packing], timeout=_LOOK_SECONDS))[0]:
+                await keep_visitor()
+            return packing.result()
         finally:
             for worker in workers:
                 if (answer := self._awaited.pop(worker)) and answer.path:

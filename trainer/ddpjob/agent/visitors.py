@@ -79,7 +79,7 @@ class Visitors:
         elif not attempt.busy:
             raise Error("the job is between two attempts. Try again in a moment")
         elif question.about == "stacks":
-            await visitor.reply(Reply(stacks=tuple(stacks.look_at(attempt.pids(), attempt.connected()))))
+            await visitor.reply(Reply(stacks=tuple(stacks.look_at(attempt.pids()))))
         elif question.about == "save":
             await visitor.reply(Reply(step=_ask_for_commit(attempt)))
         elif question.about == "debug":

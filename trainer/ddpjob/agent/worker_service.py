@@ -12,7 +12,7 @@ from ddpjob.agent.mirroring import Mirroring
 from ddpjob.agent.output import say
 from ddpjob.agent.shard_service import ShardService
 from ddpjob.agent.spawn import launch
-from ddpjob.agent.spawn.early_stack import DUMP_SIGNALS
+from ddpjob.agent.watch.hang import DUMP_SIGNALS
 from ddpjob.agent.watch.volume import VolumeWatch
 from ddpjob.agent.watch.worker import JoinedWorker
 from ddpjob.linux.memory import memory_file

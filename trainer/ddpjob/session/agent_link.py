@@ -7,6 +7,7 @@ import signal
 import threading
 from typing import ClassVar
 
+from ddpjob.wire import own_stack
 from ddpjob.wire.channel import SOCKET_VARIABLE, Channel, Message
 from ddpjob.wire.counters import Counters
 from ddpjob.wire.messages import Hello, Welcome
@@ -35,10 +36,10 @@ class AgentLink:
         self._stack_file: int = stack_file
         for number, all_threads in zip(welcome.dump_signals, (False, True), strict=True):
             if AgentLink.latest is None and threading.current_thread() is threading.main_thread():
-                faulthandler.unregister(number)  # or it would not set its handler again
                 # An ending interpreter puts this back. By default the signal would then kill it.
                 signal.signal(number, signal.SIG_IGN)
             faulthandler.register(number, stack_file, all_threads=all_threads)
+        own_stack.offer(os.getpid())
         self.counters = Counters(counters_file)
         os.close(counters_file)
         if AgentLink.latest is not None:

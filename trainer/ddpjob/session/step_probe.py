@@ -4,17 +4,16 @@ A loop's body may hold an evaluation, so time without a step proves nothing. One
 does. A thread looks at the stack, and only while no step ends, so a step pays nothing for this.
 """
 
-import gc
 import os
 import re
 import signal
-import sys
 import threading
 import time
 from collections.abc import Iterator
 from types import FrameType
 from typing import ClassVar
 
+from ddpjob.wire import own_stack
 from ddpjob.wire.counters import Counters
 
 _LOOK_SECONDS = 0.5
@@ -68,7 +67,7 @@ class StepProbe:
 
     def _look(self, counters: Counters) -> tuple[tuple[int, ...] | None, bool]:
         """The outermost call of a step that is running, and whether it has been seen before."""
-        stacks = {thread: list(_outwards(frame)) for thread, frame in _innermost_frames().items()}
+        stacks = {thread: list(_outwards(frame)) for thread, frame in own_stack.innermost_frames().items()}
         own = stacks.get(self._trainer, [])
         if any(_COMPILING.search(frame.f_code.co_filename) for stack in stacks.values() for frame in stack):
             return None, False
@@ -80,17 +79,6 @@ class StepProbe:
         # Holding the frame would keep its tensors alive, and the next call may get its id. So it gets a mark.
         is_marked, own[depth].f_trace_lines = not own[depth].f_trace_lines, False
         return (id(own[depth]),), is_marked
-
-
-def _innermost_frames() -> dict[int, FrameType]:
-    """In Python 3.11, a collection inside this call can deadlock."""
-    collects = gc.isenabled()
-    gc.disable()
-    frames = sys._current_frames()
-    if collects:
-        gc.enable()
-    del frames[threading.get_ident()]  # a frame that holds itself would hold all the others
-    return frames
 
 
 def _outwards(frame: FrameType | None) -> Iterator[FrameType]:

@@ -27,6 +27,7 @@ class Debugger:
             _, self._stream = undo.enter_context(
                 agents.visit(member_of(job, self.rank).pod, Question("debug", (self.rank,)))
             )
+            self._stream.set_timeout(None)  # a command may take any time
             # Where the rank has stopped.
             self.greeting = self._read_answer()
             self.close = undo.pop_all().close
@@ -38,8 +39,8 @@ class Debugger:
         if "\n" in line:
             raise Error("pdb takes one line at a time")
         with contextlib.suppress(OSError):  # the rank has ended, which the answer shows
-            self._stream.write(f"{line}\n".encode(errors="replace"))
-            self._stream.flush()
+            self._stream.file.write(f"{line}\n".encode(errors="replace"))
+            self._stream.file.flush()
         return self._read_answer()
 
     def __enter__(self) -> Self:
@@ -58,7 +59,7 @@ class Debugger:
 
     def _pieces(self) -> Iterator[bytes]:
         with contextlib.suppress(OSError):
-            while piece := self._stream.read1(2**16):
+            while piece := self._stream.file.read1(2**16):
                 yield piece
                 if piece.endswith(AWAITS_LINE):
                     return

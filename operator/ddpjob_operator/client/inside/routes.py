@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ddpjob.wire.visits import SOCKET_PATH
 from ddpjob_operator.client.inside import visitor_script
-from ddpjob_operator.client.inside.visiting import Stream
+from ddpjob_operator.client.inside.visiting import SILENCE_SECONDS, Stream
 from ddpjob_operator.errors import Error
 from ddpjob_operator.local import presence
 from ddpjob_operator.spec.job import TRAINER
@@ -21,14 +21,15 @@ if TYPE_CHECKING:
 def visit_here(sockets: Path, pod: str) -> Stream:
     if (connection := presence.connect(presence.agent_socket(sockets, pod))) is None:
         raise Error(f"the agent {pod} takes no visitors from here. Run this as the user and on the machine of its run")
-    with connection:
-        connection.settimeout(None)  # a debugger's command may take any time
-        return connection.makefile("rwb")
+    with connection:  # which stays open for as long as its file does
+        connection.settimeout(SILENCE_SECONDS)
+        return Stream(connection.makefile("rwb"), connection.settimeout)
 
 
 def visit_pod(connection: "Connection", pod: str) -> Stream:
     stream = connection.execute(f"{connection.core}/pods/{pod}", TRAINER, _script("python3", SOCKET_PATH))
-    return io.BufferedRWPair(stream, stream)
+    stream.set_timeout(SILENCE_SECONDS)
+    return Stream(io.BufferedRWPair(stream, stream), stream.set_timeout)
 
 
 def command_here(sockets: Path, pod: str, rank: int, command: Sequence[str]) -> list[str]:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ddpjob.wire import protocol
 from ddpjob.wire.visits import Question, Reply
@@ -15,11 +15,19 @@ from ddpjob_operator.client.job import Job
 from ddpjob_operator.errors import Error
 from ddpjob_operator.spec.status import Member
 
-Stream = io.BufferedIOBase
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _AT_ONCE = 32
+# An agent that is at work sends a sign of life more often than this.
+SILENCE_SECONDS = 20
+
+
+class Stream(NamedTuple):
+    """To an agent. A read gives up after SILENCE_SECONDS, until `set_timeout` says otherwise."""
+
+    file: io.BufferedIOBase
+    set_timeout: Callable[[float | None], None]
 
 
 def members_of(job: Job) -> list[Member]:
@@ -62,9 +70,9 @@ class Agents:
         stream = self.connect(pod)
         try:
             with _explaining(pod):
-                stream.write(f"{protocol.encode(question)}\n".encode())
-                stream.flush()
-                while (line := stream.readline()) == b"\n" and not is_overdue():
+                stream.file.write(f"{protocol.encode(question)}\n".encode())
+                stream.file.flush()
+                while (line := stream.file.readline()) == b"\n" and not is_overdue():
                     pass
             if line == b"\n":
                 raise TimeoutError
@@ -75,7 +83,7 @@ class Agents:
             yield reply, stream
         finally:
             with contextlib.suppress(OSError):
-                stream.close()
+                stream.file.close()
 
     def ask(self, pod: str, question: Question) -> Reply:
         with self.visit(pod, question) as (reply, _):
@@ -84,7 +92,7 @@ class Agents:
 
 def read_exactly(stream: Stream, size: int, pod: str) -> bytes:
     with _explaining(pod):
-        if len(data := stream.read(size)) < size:
+        if len(data := stream.file.read(size)) < size:
             raise ConnectionResetError
     return data
 

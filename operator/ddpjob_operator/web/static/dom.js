@@ -32,6 +32,11 @@ function updateChildren(parent, model) {
   for (const left of unused.values()) left.forEach((child) => child.remove());
   let next = parent.firstChild;
   for (const child of wanted) {
+    // Text makes way, since an element that is moved loses its focus.
+    while (child.parentNode === parent && next !== child && next.nodeType === Node.TEXT_NODE) {
+      next = next.nextSibling;
+      next.previousSibling.remove();
+    }
     if (child === next) next = next.nextSibling;
     else parent.insertBefore(child, next);
   }

@@ -19,8 +19,12 @@ export function log(holder, source, signal) {
   }
 
   async function follow() {
+    // A browser has only six connections to the server, so a hidden tab gives its own back.
+    const hidden = new AbortController();
+    document.addEventListener("visibilitychange", () => hidden.abort(), { signal: hidden.signal });
+    const either = AbortSignal.any([signal, hidden.signal]);
     try {
-      const reader = (await request(source, { signal })).body.pipeThrough(new TextDecoderStream()).getReader();
+      const reader = (await request(source, { signal: either })).body.pipeThrough(new TextDecoderStream()).getReader();
       let unread = "";
       let isFirst = true;
       for (let piece = await reader.read(); !piece.done; piece = await reader.read()) {
@@ -37,7 +41,9 @@ export function log(holder, source, signal) {
       }
     } catch (error) {
       const kept = lines.isConnected ? [lines] : [];
-      if (!signal.aborted) holder.replaceChildren(element("p", "banner", sentence(error.message)), ...kept);
+      if (!either.aborted) holder.replaceChildren(element("p", "banner", sentence(error.message)), ...kept);
+    } finally {
+      hidden.abort();
     }
   }
 

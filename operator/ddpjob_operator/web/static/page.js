@@ -11,6 +11,8 @@ const problem = document.getElementById("problem");
 const WIDGETS = { curves, log, fragment };
 // By element: the source that it shows, and how to stop it.
 const widgets = new Map();
+// The jobs that are ticked, also those that a filter hides.
+const compared = new Set();
 let asked = 0;
 let answered = 0;
 
@@ -21,6 +23,7 @@ async function refresh() {
     const html = await (await request(`/api/views${location.pathname}${location.search}`)).text();
     if (isOutdated()) return;
     show(view, html);
+    for (const box of view.querySelectorAll("input[name=job]")) box.checked = compared.has(box.value);
     problem.hidden = true;
     document.title = `${view.querySelector("[data-title]").dataset.title} · ddpjob`;
     startWidgets();
@@ -62,15 +65,24 @@ function fragment(holder, source, signal) {
   repeat(load, 5, signal);
 }
 
-// Filters are part of the URL.
+// Filters are part of the URL. A form says how many milliseconds after the last key they take effect.
 let typing;
 document.addEventListener("input", ({ target }) => {
   if (!target.form?.matches("[data-filter]")) return;
   const chosen = String(new URLSearchParams([...new FormData(target.form)].filter(([, value]) => value)));
-  history.replaceState(null, "", location.pathname + (chosen && `?${chosen}`));
   clearTimeout(typing);
-  typing = setTimeout(refresh, 150);
+  typing = setTimeout(() => {
+    history.replaceState(null, "", location.pathname + (chosen && `?${chosen}`));
+    refresh();
+  }, Number(target.form.dataset.filter));
 });
-document.addEventListener("submit", (event) => event.target.matches("[data-filter]") && event.preventDefault());
+document.addEventListener("change", ({ target }) => {
+  if (target.name === "job") target.checked ? compared.add(target.value) : compared.delete(target.value);
+});
+document.addEventListener("submit", (event) => {
+  if (!event.target.matches("[data-filter], #compared")) return;
+  event.preventDefault();
+  if (event.target.id === "compared") location.assign(`/compare?${new URLSearchParams([...compared].map((key) => ["job", key]))}`);
+});
 document.addEventListener("acted", refresh);
 repeat(refresh, 1, new AbortController().signal);

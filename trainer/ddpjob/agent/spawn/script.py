@@ -15,7 +15,8 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 from ddpjob import errors
-from ddpjob.agent.spawn import accelerate_launch, early_stack, gloo_exit, hooks
+from ddpjob.agent.spawn import accelerate_launch, gloo_exit, hooks
+from ddpjob.wire import own_stack
 from ddpjob.wire.last_words import LastWords
 from ddpjob.wire.visits import POST_MORTEM_VARIABLE
 
@@ -42,7 +43,7 @@ def run(entry: str, target: str, *arguments: str, replay_imports: Callable[[], N
     last_words, pid = LastWords(), os.getpid()
     opens_debugger = os.environ.get(POST_MORTEM_VARIABLE) == "1"
     try:
-        early_stack.offer()
+        own_stack.offer(pid)
         hooks.after_import("pdb", lambda pdb: setattr(pdb, "set_trace", _set_trace))
         hooks.install()
         accelerate_launch.install()

@@ -1,16 +1,19 @@
 """Notices that a node's workers make no progress, and finds out which of them holds the others up."""
 
+import signal
 import time
 from collections.abc import Collection
 from pathlib import Path
 
 from ddpjob.agent.output import say
 from ddpjob.agent.spawn import processes
-from ddpjob.agent.spawn.early_stack import DUMP_SIGNALS
 from ddpjob.agent.watch import blame, nccl_traces, stacks
 from ddpjob.agent.watch.worker import JoinedWorker
 from ddpjob.files import within
 from ddpjob.wire.protocol import MAX_MESSAGE_CHARACTERS, Failure
+
+# Unlike SIGUSR1, no script uses them. The first dumps the main thread, and the second all threads.
+DUMP_SIGNALS = (signal.SIGRTMIN + 7, signal.SIGRTMIN + 8)
 
 _WRITE_SECONDS = 1.0
 
@@ -56,7 +59,10 @@ def diagnose(
     asked = [stacks.Asked(each.rank, each.pid, each.stack_file) for each in workers]
     stacks.forget_earlier(asked)
     # The main thread alone comes first: reading the frames of a thread that runs can crash the process.
-    main_threads = stacks.dump(asked, frozen, DUMP_SIGNALS[0], {})
+    if lives_on:
+        main_threads = stacks.take_gently({each.rank: each.pid for each in asked})
+    else:
+        main_threads = stacks.dump(asked, frozen, DUMP_SIGNALS[0], {})
     texts = main_threads if lives_on else stacks.dump(asked, set(), DUMP_SIGNALS[1], main_threads)
     if not within(_WRITE_SECONDS, lambda: _store(folder, texts, traces)):
         say(f"the workers' stacks will be in {folder} once the volume has taken them")

@@ -1,4 +1,4 @@
-"""Asks workers for their Python stacks. faulthandler answers a signal, so that works while a worker is stuck in C."""
+"""Asks workers for their Python stacks, also while they are stuck in C."""
 
 import contextlib
 import itertools
@@ -9,8 +9,8 @@ import time
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from ddpjob.agent.spawn import early_stack, processes
-from ddpjob.agent.watch.worker import JoinedWorker
+from ddpjob.agent.spawn import processes
+from ddpjob.wire import own_stack
 from ddpjob.wire.visits import RankStack
 
 _DUMP_SECONDS = 1.0
@@ -39,6 +39,10 @@ def dump(asked: Collection[Asked], frozen: Collection[int], number: int, before:
         processes.signal_main_thread(worker.pid, number)
         if worker.rank in frozen:
             processes.send_signal(worker.pid, signal.SIGCONT)
+    return _read_when_written(asked, before)
+
+
+def _read_when_written(asked: Collection[Asked], before: Mapping[int, str]) -> dict[int, str]:
     deadline = time.monotonic() + _DUMP_SECONDS
     stacks: dict[int, str] = {}
     while time.monotonic() < deadline:
@@ -60,17 +64,26 @@ def waits_for_a_peer(frames: list[str]) -> bool:
     return bool(_WAITING.search(innermost))
 
 
-def look_at(pids: Mapping[int, int], joined: Mapping[int, JoinedWorker]) -> list[RankStack]:
-    """The main threads, for a visitor. It changes nothing: a frozen rank stays frozen, and so shows no stack."""
-    awake = {rank: pid for rank, pid in pids.items() if processes.is_alive(pid) and not processes.is_stopped(pid)}
+def take_gently(pids: Mapping[int, int]) -> dict[int, str]:
+    """The main threads by rank, of workers that are to live on."""
     with contextlib.ExitStack() as afterwards:
-        asked = [Asked(rank, pid, joined[rank].stack_file) for rank, pid in awake.items() if rank in joined]
-        for rank in awake.keys() - joined.keys():
-            if (file := early_stack.open_of(awake[rank])) is not None:
-                afterwards.callback(os.close, file)
-                asked.append(Asked(rank, awake[rank], file))
-        forget_earlier(asked)
-        found = dump(asked, (), early_stack.DUMP_SIGNALS[0], {})
+        asked = []
+        for rank, pid in pids.items():
+            if (offer := own_stack.open_offer(pid)) is not None:
+                for file in offer:
+                    afterwards.callback(os.close, file)
+                asked.append(Asked(rank, pid, offer.stack_file))
+                forget_earlier(asked[-1:])
+                with contextlib.suppress(OSError):
+                    os.write(offer.bell, b"?")
+        found = _read_when_written(asked, {})
+        silent = [each for each in asked if not found[each.rank]]
+        return found | (dump(silent, (), own_stack.SIGNAL, {}) if silent else {})
+
+
+def look_at(pids: Mapping[int, int]) -> list[RankStack]:
+    """For a visitor. It changes nothing: a frozen rank stays frozen, and so shows no stack."""
+    found = take_gently({rank: pid for rank, pid in pids.items() if not processes.is_stopped(pid)})
     return [_described(rank, pid, frames_in(found.get(rank, ""))) for rank, pid in sorted(pids.items())]
 
 
