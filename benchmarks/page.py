@@ -6,6 +6,7 @@ A view is timed from the browser's navigation until it is drawn, with a new serv
 import bisect
 import contextlib
 import json
+import os
 import random
 import re
 import shutil
@@ -18,6 +19,7 @@ import time
 import urllib.request
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
@@ -30,7 +32,7 @@ from support.page import chromium, drawn, opened, serving
 
 JOBS, STEPS, LOG_BYTES = 1000, 10**6, 10**8
 NEEDLE = "the one line that is searched for"
-ROUNDS, ROUND_SECONDS = 60, 2
+ROUNDS, ROUND_SECONDS = 40, 2
 
 
 def finished_run(folder: Path) -> Path:
@@ -117,9 +119,13 @@ def large_things(browser: Browser, repeats: int) -> None:
         (run / "metrics.jsonl").write_text("".join(rows))
         write_events(events := Path(name, "events"), losses)
         write_log(run)
+        os.sync()
         views = {
             f"A list of {JOBS:,} runs": ("/", shows_all_jobs),
-            f"A curve of {STEPS:,} steps": ("/jobs/large", lambda page: drawn(page, "loss")),
+            f"A curve of {STEPS:,} steps": (
+                "/jobs/large",
+                lambda page: page.wait_for_function("() => document.querySelector('figure')?.plot"),
+            ),
             "The end of a log of 100 MB": (
                 "/jobs/large/logs",
                 lambda page: page.wait_for_function("() => document.querySelectorAll('.log div').length === 1000"),
@@ -141,6 +147,17 @@ def large_things(browser: Browser, repeats: int) -> None:
         print_row("TensorBoard", spread(theirs, ".2f"), f"{statistics.median(ours) / statistics.median(theirs):.2f}")
 
 
+class Period(NamedTuple):
+    start: float
+    end: float
+    on_a_core: float
+
+
+def seconds_on_a_core(pid: int) -> float:
+    """Of the process's main thread."""
+    return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9
+
+
 def set_hidden(page: Page, is_hidden: bool) -> None:
     """A hidden page asks for nothing. Unlike closing it, this has no start whose cost would spill into a round."""
     page.evaluate("value => Object.defineProperty(document, 'hidden', {value, configurable: true})", is_hidden)
@@ -153,24 +170,31 @@ def step_cost(browser: Browser) -> None:
         page.get_by_role("link", name=run.folder.name).click()
         drawn(page, "loss")
 
-        def period(is_hidden: bool) -> tuple[float, float]:
+        pid = run.steps()[0].pid
+
+        def period(is_hidden: bool) -> Period:
             set_hidden(page, is_hidden)
-            started = time.time()
+            started, before = time.time(), seconds_on_a_core(pid)
             page.wait_for_timeout(1000 * ROUND_SECONDS)
-            return started, time.time()
+            return Period(started, time.time(), seconds_on_a_core(pid) - before)
 
         rounds = [{each: period(each) for each in (index % 2 == 0, index % 2 == 1)} for index in range(ROUNDS)]
         ends = [step.ended for step in run.steps()]
 
-    def mean_step(start: float, end: float) -> float:
-        first, last = bisect.bisect(ends, start), bisect.bisect(ends, end) - 1
+    def mean_step(period: Period) -> float:
+        first, last = bisect.bisect(ends, period.start), bisect.bisect(ends, period.end) - 1
         return (ends[last] - ends[first]) / (last - first)
 
-    ratios = [mean_step(*each[False]) / mean_step(*each[True]) for each in rounds]
-    mean, error = statistics.geometric_mean(ratios), statistics.stdev(ratios) / ROUNDS**0.5
-    print_head("Step", "Shown ÷ hidden, with its standard error", "Target, for the mean and two errors")
-    hidden = statistics.mean(mean_step(*each[True]) for each in rounds)
-    print_row(f"{hidden * 1e3:.1f} ms", f"{mean:.4f} ± {error:.4f}", Target("under", 1.01).verdict(mean + 2 * error))
+    def stretch(period: Period) -> float:
+        """How much longer the work took than it ran. Unlike a step's time, this leaves the machine's swings out."""
+        return (period.end - period.start) / period.on_a_core
+
+    hidden = statistics.mean(mean_step(each[True]) for each in rounds)
+    print_head(f"Steps of {hidden * 1e3:.1f} ms", "Shown ÷ hidden, with its standard error", "Target, with two errors")
+    for title, measure in (("Time for a step", mean_step), ("Time ÷ the worker's time on a core", stretch)):
+        ratios = [measure(each[False]) / measure(each[True]) for each in rounds]
+        mean, error = statistics.geometric_mean(ratios), statistics.stdev(ratios) / ROUNDS**0.5
+        print_row(title, f"{mean:.4f} ± {error:.4f}", Target("under", 1.01).verdict(mean + 2 * error))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import subprocess
+import urllib.parse
 
 import pytest
 
@@ -44,7 +45,7 @@ def serving(*arguments, program=DDPJOB, flags=("--no-browser",), **options):
 @contextlib.contextmanager
 def opened(browser, url):
     """Fails for an error in the page's scripts, and for a request to another host."""
-    problems, origin = [], url.partition("/?")[0]
+    problems, origin = [], f"http://{urllib.parse.urlsplit(url).netloc}/"
     with browser.new_context(viewport={"width": 1280, "height": 900}) as context:
         page = context.new_page()
         page.set_default_timeout(90_000)
@@ -53,7 +54,7 @@ def opened(browser, url):
         page.on("request", lambda request: request.url.startswith(origin) or problems.append(request.url))
         page.goto(url)
         yield page
-    assert not problems
+    assert not problems, problems
 
 
 def click(page, name):

@@ -5,6 +5,7 @@ Every view's URL gets the same empty shell. Its script then asks for the view un
 
 import asyncio
 import contextlib
+import gc
 import io
 import shutil
 import signal
@@ -39,6 +40,7 @@ _REPORT_STYLE = Path(ddpjob_operator.report.__file__).with_name("templates") / "
 
 
 def serve(place: Place, port: int | None, opens_browser: bool) -> None:
+    gc.freeze()  # or reading a long curve would have the collector go through all modules again and again
     with _listen(port) as listener, tempfile.TemporaryDirectory(prefix="ddpjob-ui-") as scratch_dir:
         asyncio.run(_serve(_Routes(place, Path(scratch_dir)), listener, opens_browser))
 
