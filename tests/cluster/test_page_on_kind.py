@@ -156,7 +156,7 @@ def test_a_job_is_watched_debugged_and_steered_by_whoever_may_and_only_watched_b
         expect(page.locator("h1 .phase")).to_have_text("Failed")
         last_step = job.status["progress"]["step"]
         page.goto(page.url.partition("/jobs/")[0] + "/compare?job=default.seen&job=default.waits")
-        assert drawn(page, "loss")[0][-1] > 0.9 * last_step
+        wait_for(lambda: drawn(page, "loss")[0][-1] > 0.99 * last_step, "the curve from a reader pod", interval=0.5)
         page.get_by_role("link", name="seen").click()
         click(page, "Retry…")
         expect(page.locator("h1")).to_contain_text("seen-retry-")

@@ -6,6 +6,7 @@ import urllib.request
 
 import torch
 
+from ddpjob_operator.client.in_folder import FolderClient
 from support.local import COMMAND, TRAINEE, write_script
 from support.trainee import assert_same_bits
 from support.waiting import wait_for
@@ -123,3 +124,16 @@ def test_a_script_without_the_library_is_watched_and_may_record_a_cuda_graph(sta
     """
     run = start(script=write_script(tmp_path, script), gpusPerNode=1, failurePolicy={"maxRestarts": 0})
     assert run.succeeds()["protection"] == "Watched"
+
+
+def test_a_profile_and_stacks_see_the_devices_work_and_cost_no_restart(start, tmp_path, device, two_ranks):
+    options, environment = two_ranks
+    run = start(*options, write_script(tmp_path, SCRIPT), env=environment)
+    wait_for(lambda: run.status.get("progress", {}).get("step", 0) > 3, run.describe)
+    client = FolderClient(run.output)
+    profile = client.profile("out", 2, path=tmp_path / "traces")
+    assert [each.rank for each in profile.ranks] == [0, 1] and all(each.peers_share > 0 for each in profile.ranks)
+    assert any(each.name.startswith("aten::") for each in profile.operations) == (device == "cpu")
+    assert all(group.frames for group in client.stacks("out"))
+    run.hurry()
+    assert run.succeeds()["attempt"] == 1

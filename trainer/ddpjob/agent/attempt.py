@@ -125,7 +125,7 @@ class Attempt:
         elif rank in self.workers:
             self._record(failure)
             self.rescue.is_under_way()  # now, since this worker may be the one to ask
-            if failure.collateral and report.exception is not None:
+            if failure.collateral and report.exception is not None and rank not in self._cut_off:
                 self._cut_off.add(rank)
                 self.workers[rank].stderr.keep_unseen(report.message)
                 if self._config.token_file is not None:  # a pod's log has no other word of the attempt's end
