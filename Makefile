@@ -11,7 +11,7 @@ BUILD := docker build --force-rm $(NETWORK) \
 # Tests start hundreds of interpreters, and each would compile our sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-oldest soak lint format generate images released-operator cluster test-cluster test-schedulers cluster-down bench
+.PHONY: install demo test test-quick test-oldest soak lint format generate images dist released-operator cluster test-cluster test-schedulers cluster-down bench
 
 install: .venv/installed
 
@@ -67,6 +67,14 @@ generate: install
 images:
 	$(BUILD) --target operator -t ddpjob-operator -t ddpjob-operator:$(VERSION) .
 	$(BUILD) --target trainer -t ddpjob-trainer -t ddpjob-trainer:$(VERSION) .
+
+# What a release consists of: the wheel, the chart and the two images. TAG, if given, must name this version.
+dist:
+	$(if $(filter-out v$(VERSION),$(TAG)),$(error the tag is $(TAG), but pyproject.toml has the version $(VERSION)))
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir dist .
+	helm package charts/ddpjob --version $(VERSION) --app-version $(VERSION) --destination dist
+	$(MAKE) images
+	docker save --output dist/ddpjob-images-$(VERSION).tar ddpjob-operator:$(VERSION) ddpjob-trainer:$(VERSION)
 
 # For the test of an upgrade. SOURCE holds the release's files.
 released-operator:
