@@ -41,11 +41,6 @@ class Client(BaseClient):
         self.connection = Connection(kubeconfig, context, namespace)
         self.namespace = self.connection.namespace
 
-    def in_namespace(self, namespace: str) -> "Client":
-        """Another client, of the same cluster and context."""
-        kubeconfig, context = self.connection.choice
-        return Client(namespace, context=context, kubeconfig=kubeconfig)
-
     def get(self, name: str) -> Job:
         return Job.of(self._about(name, "GET"))
 

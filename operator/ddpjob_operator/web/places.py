@@ -89,7 +89,8 @@ class OnCluster:
 
     def _client_in(self, namespace: str) -> Client:
         if namespace not in self._clients:
-            self._clients[namespace] = self._own.in_namespace(namespace)
+            kubeconfig, context = self._own.connection.choice
+            self._clients[namespace] = Client(namespace, context=context, kubeconfig=kubeconfig)
         return self._clients[namespace]
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -71,6 +72,8 @@ def _token_source(config: AgentConfig, agent: Agent) -> Callable[[], str]:
     def input_ended() -> None:
         loop.remove_reader(sys.stdin)
         agent.leave()
+        if config.visitors_socket is not None:  # `ddpjob run` was killed, and has left its folder of sockets
+            shutil.rmtree(Path(config.visitors_socket).parent, ignore_errors=True)
 
     loop.add_reader(sys.stdin, input_ended)
     return lambda: token
