@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from ddpjob_operator.client.in_folder import FolderClient
 from support.local import TRAINEE, write_script
 from support.waiting import wait_for
 
@@ -137,14 +138,16 @@ def test_nothing_outlives_a_killed_agent(start, tmp_path):
     run.process.send_signal(signal.SIGSTOP)  # or it would start the next agent
     os.kill(next(pid for pid, name in before.items() if name == "ddpjob-agent"), signal.SIGKILL)
     wait_for(lambda: run.processes().keys() == {run.process.pid}, lambda: f"the end of {run.processes()}")
-    assert list(scratch.glob("ddpjob-*")) == []
+    assert list(scratch.glob("ddpjob-*")) == list(scratch.glob("ddpjob-run-*")), "only the live run's own sockets"
 
 
 def test_when_ddpjob_run_is_killed_the_agents_save_and_leave(start):
     run = start("--nodes", 2, TRAINEE, "--pace", 0.05, "--epochs", 1000)
     run.trains()
+    sockets = FolderClient(run.output).sockets_of("out")
     run.process.kill()
     wait_for(lambda: not run.processes(), lambda: f"the end of {run.processes()}")
+    assert not sockets.exists()
     assert (run.output / f"checkpoints/step-{run.steps()[-1].step}-a1").exists()
 
 
