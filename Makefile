@@ -29,16 +29,13 @@ demo: install
 test: install
 	$(if $(TESTS),$(BIN)/pytest $(TESTS),dev/test)
 
-# The storms at their full length, and the tests that are marked `soak`.
+# For every change. It needs no Docker.
+test-quick: install
+	$(BIN)/pytest -q tests/unit tests/local/test_guarded_loops.py tests/local/test_loop_forms.py
+
+# Every test, with the storms at their full length and the tests that are marked `soak`.
 soak: install
-	DDPJOB_TEST_FULL_STORMS=1 $(BIN)/pytest tests/local/test_recovery.py tests/local/test_protected_scripts.py \
-		tests/local/test_trainer.py tests/local/test_lightning.py tests/local/test_composed_scripts.py tests/local/test_buckets.py \
-		tests/local/test_thawing.py tests/local/test_framework_jobs.py tests/local/test_examples.py \
-		tests/local/test_sharded_jobs.py tests/local/test_sharded_frameworks.py tests/local/test_losing_one_step.py \
-		tests/local/test_standbys.py tests/local/test_stalls.py tests/local/test_spares.py \
-		tests/gpu/test_node_checks_on_device.py tests/cluster/test_spares_on_kind.py \
-		tests/cluster/test_recovery_on_kind.py tests/cluster/test_frameworks_on_kind.py tests/cluster/test_own_scripts.py \
-		tests/cluster/test_buckets_on_kind.py tests/cluster/test_converted.py
+	DDPJOB_TEST_FULL_STORMS=1 $(BIN)/pytest
 
 # The front ends under the oldest releases that they protect. These go into a folder of their own, in front of .venv's.
 OLDEST := transformers==4.57.1 tokenizers==0.22.1 huggingface_hub==0.36.0 accelerate==1.10.1 peft==0.17.1 trl==0.24.0 \

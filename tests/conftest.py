@@ -16,10 +16,15 @@ with contextlib.suppress(ImportError):  # tests/gpu does without it
 pytest.register_assert_rewrite("support")
 
 
+def is_for_soak(item):
+    """The mark's arguments, if it has any, are the ids of the cases that it is for."""
+    return any(not mark.args or item.callspec.id in mark.args for mark in item.iter_markers("soak"))
+
+
 def pytest_collection_modifyitems(config, items):
     if not os.environ.get("DDPJOB_TEST_FULL_STORMS"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("soak")])
-        items[:] = [item for item in items if not item.get_closest_marker("soak")]
+        config.hook.pytest_deselected(items=[item for item in items if is_for_soak(item)])
+        items[:] = [item for item in items if not is_for_soak(item)]
 
 
 @pytest.fixture

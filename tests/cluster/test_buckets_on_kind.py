@@ -100,6 +100,7 @@ def test_a_failed_job_shows_its_lost_pods_log_and_is_retried_from_an_earlier_ste
     assert any(each.state == "set aside" for each in client().checkpoints("back"))
 
 
+@pytest.mark.soak
 def test_a_watched_script_finds_its_own_checkpoint_on_a_new_pod_in_a_restricted_namespace(bucket, namespace, tmp_path):
     script = """
         import os, pathlib, time

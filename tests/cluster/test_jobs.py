@@ -127,6 +127,7 @@ def test_jobs_pass_in_a_namespace_that_enforces_restricted_and_get_no_api_token(
     assert not [path for path in mounts if "serviceaccount" in path]
 
 
+@pytest.mark.soak
 def test_the_hogwild_and_data_parallel_examples_learn():
     kubectl("apply", "-f", "examples/hogwild.yaml", "-f", "examples/data-parallel.yaml")
     assert ClusterJob("hogwild").ends("Succeeded")["progress"]["metrics"]["unexplained"] < 0.1

@@ -75,6 +75,7 @@ def test_the_operator_is_lost_during_creation_training_a_restart_and_completion(
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.soak
 def test_an_upgrade_and_an_uninstall_leave_a_job_running(namespace, tmp_path):
     job = ClusterJob.trainee("survivor", "--epochs", 1000, "--pace", 0.1, checkpoint={"everySeconds": 2})
     bystander = ClusterJob.apply("bystander", command=["true"], suspend=True)

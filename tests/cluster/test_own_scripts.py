@@ -38,6 +38,7 @@ def test_a_protected_script_ends_in_the_same_bits_after_losing_pod_0_and_a_node(
     assert_same_bits(results_in(job.output), under_torchrun(tmp_path, script, "--batch-norm", EPOCHS=epochs))
 
 
+@pytest.mark.soak
 def test_an_untouched_script_shows_its_step_its_pace_and_its_stall(torch_image):
     script = SCRIPTS / "untouched.py"
     job = ClusterJob.apply(

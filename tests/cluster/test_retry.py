@@ -1,5 +1,7 @@
 """The way back from a failed job: the log of its lost pod, and a retry from an earlier step."""
 
+import pytest
+
 from support.cluster import ClusterJob, client, command, kubectl
 from support.local import DDPJOB, TRAINEE, write_script
 from support.trainee import assert_same_bits
@@ -8,6 +10,7 @@ from support.waiting import wait_for
 GREETING = "print(f'hello from attempt {attempt}')\n"
 
 
+@pytest.mark.soak
 def test_a_failed_job_shows_its_lost_pods_log_and_is_retried_from_an_earlier_step(tmp_path, undisturbed):
     start = "run = ddpjob.init"
     script = write_script(tmp_path, TRAINEE.read_text().replace(start, GREETING + start))

@@ -6,6 +6,7 @@ from support.trainee import assert_same_bits
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.soak
 def test_a_lost_pod_resumes_from_its_peers_copy_and_two_lost_pods_from_the_last_commit(tmp_path):
     script, epochs = PROTECTED / "sharded.py", "8"
     job = ClusterJob.apply(

@@ -3,6 +3,7 @@
 import contextlib
 import json
 
+import pytest
 import yaml
 
 from support.cluster import WORKERS, ClusterJob, command, kubectl, leader, refusal
@@ -50,6 +51,7 @@ def test_the_chart_finds_openshift():
     assert not is_found()
 
 
+@pytest.mark.soak
 def test_a_drain_moves_a_pod_and_repeats_no_step(undisturbed):
     job = ClusterJob.trainee("drained", "--pace", 0.5)
     job.trains(workers=2)
@@ -89,6 +91,7 @@ def operator_out_of_reach():
         yield
 
 
+@pytest.mark.soak
 def test_a_job_waits_for_a_sidecar_that_holds_its_network_back_and_stops_it_at_the_end(tmp_path, torch_image):
     wheel = write_greeting_wheel(tmp_path)
     (tmp_path / "requirements.txt").write_text(f"http://127.0.0.1:8000/{wheel.name}\n")

@@ -186,6 +186,7 @@ def test_no_permission_no_resource_and_no_job_each_get_one_line_and_leave_nothin
     )
 
 
+@pytest.mark.soak
 def test_the_doctor_finds_that_two_nodes_share_no_volume_and_leaves_nothing():
     done = attempt("doctor", "--nodes", 2, "--cluster", "--claim", "")
     assert re.findall(r"\[rank (\d)\] ok +all-reduce", done.stdout) == ["0", "1"], done.stdout + done.stderr
@@ -193,6 +194,7 @@ def test_the_doctor_finds_that_two_nodes_share_no_volume_and_leaves_nothing():
     assert (done.returncode, "doctor" in ddpjob("list")) == (1, False)
 
 
+@pytest.mark.soak
 def test_the_full_doctor_trains_through_two_faults_to_the_same_bits_and_leaves_no_job():
     report = ddpjob("doctor", "--cluster", "--full")
     assert re.match(r"ddpjob \S+ on Kubernetes v1\.\d+\S*, 2 nodes with 0 GPU", report), report

@@ -1,5 +1,7 @@
 """Every wait has a reason in the status, and ends by itself when its cause goes away."""
 
+import pytest
+
 from support.cluster import CLAIM, WORKERS, ClusterJob, command, config_map, kubectl
 from support.plain import PLAIN_DDP
 from support.waiting import wait_for
@@ -44,6 +46,7 @@ def test_a_missing_claim_and_one_that_cannot_be_shared_are_named(namespace):
     assert "unbound immediate PersistentVolumeClaims" in job.waits_for("Unschedulable")
 
 
+@pytest.mark.soak
 def test_an_image_that_cannot_be_pulled_or_has_no_python_and_missing_gpus_are_named():
     # Nothing listens on port 1 of the node.
     unpullable = ClusterJob.apply("unpullable", **QUICK, image="127.0.0.1:1/none:1")

@@ -25,6 +25,7 @@ def learnt_through_a_kill(run, after):
     return learnt["0"]
 
 
+@pytest.mark.soak
 def test_accelerate_trains_one_model_on_two_nodes_and_resumes(start, tmp_path):
     shutil.copytree(ROOT / "examples/accelerate", tmp_path, dirs_exist_ok=True)
     run = start("job.yaml")

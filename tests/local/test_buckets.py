@@ -85,7 +85,7 @@ def test_every_rank_of_a_watched_script_finds_rank_0s_own_checkpoint(start, s3, 
 def test_an_outage_delays_commits_and_no_step_or_restart(start, s3, tmp_path, outage):
     uri, arguments = s3.new_uri(), ["--pace", "0.05", "--epochs", "1000"]
     run = start(uri=uri, script=TRAINEE, args=arguments, workersPerNode=2, checkpoint={"everySteps": 5})
-    wait_for(lambda: stored_step(uri), run.describe)
+    wait_for(lambda: "lastCheckpoint" in run.status, run.describe)
     with getattr(s3, outage)():
         back_at = time.monotonic() + 60 * FULL_STORMS
         wait_for(lambda: "delayed" in condition_of(run).get("message", ""), run.describe)
@@ -101,6 +101,7 @@ def test_an_outage_delays_commits_and_no_step_or_restart(start, s3, tmp_path, ou
     assert Checkpoints(Bucket(uri)).fetch_newest(tmp_path / "copy", pytest.fail, marks=False)[1].step == last
 
 
+@pytest.mark.soak
 def test_no_part_of_an_upload_is_left_after_a_kill_and_a_later_commit(start, s3):
     uri = s3.new_uri()
     run = start(uri=uri, script=TRAINEE, args=["--pace", "0.3", "--ballast", "40"], checkpoint={"everySteps": 2})
@@ -123,6 +124,7 @@ def test_no_part_of_an_upload_is_left_after_a_kill_and_a_later_commit(start, s3)
     assert all(folder.counts for folder in Checkpoints(Bucket(uri)).all_folders())
 
 
+@pytest.mark.soak
 def test_every_node_loads_the_newest_named_checkpoint_and_a_later_job_starts_from_it(start, s3, tmp_path):
     script = """
         import torch, ddpjob
@@ -152,6 +154,7 @@ def test_every_node_loads_the_newest_named_checkpoint_and_a_later_job_starts_fro
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.soak
 def test_trainer_ends_with_its_best_model_on_every_node_also_after_all_were_lost(start, s3, tmp_path):
     uri, script, environment = s3.new_uri(), FRAMEWORKS / "with_trainer.py", {**OFFLINE, "EPOCHS": "2"}
     uses = ["twice", "best", "keeps_all"]

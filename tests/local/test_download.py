@@ -190,7 +190,7 @@ def test_no_name_and_no_link_leads_a_write_out_of_the_target(tmp_path, capsys):
             plain = dict.fromkeys([*files, "fine", "window", "up/f"], File(4, ""))
             return plain | {name: File(0, "", to) for name, to in links.items()}
 
-        def chunks(self, name):
+        def chunks(self, name, start):
             yield b"evil"
 
         def changed(self, name):

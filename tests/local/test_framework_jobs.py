@@ -13,6 +13,7 @@ from support.protected import torchrun
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("name", ["with_trainer", pytest.param("with_lightning", marks=pytest.mark.soak)])
+@pytest.mark.soak
 def test_a_planned_stop_repeats_no_step_and_a_hang_is_cured(start, tmp_path, name):
     script, environment = FRAMEWORKS / f"{name}.py", {**OFFLINE, "EPOCHS": "12"}
     kills = ["--kill=-1,,0", "--kill=1,forward,11", "--hang"]

@@ -14,6 +14,7 @@ from support.waiting import wait_for
 from support.workers import on_one_worker, on_workers
 
 
+@pytest.mark.soak
 def test_the_autoencoder_learns_through_a_killed_process_and_a_killed_worker(start):
     def children():
         ranks = [pid for pid, name in run.processes().items() if name == "ddpjob-rank0"]

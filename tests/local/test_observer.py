@@ -48,6 +48,7 @@ def test_an_untouched_script_shows_its_pace_a_stall_and_a_straggler_and_is_left_
     assert status["progress"]["step"] > values["ddpjob_step"]
 
 
+@pytest.mark.soak
 def test_a_stalled_script_is_restarted_if_the_job_asks_for_that(start):
     policy = {"hangTimeoutSeconds": 2, "restartOnStall": True}
     run = start(script=UNTOUCHED, workersPerNode=2, warmStart=False, failurePolicy=policy)

@@ -41,6 +41,7 @@ def train_with_kills(start, name, *arguments, nodes=1, workers=2, harness=()):
 @pytest.mark.parametrize(
     "name", ["epochs", "steps", "accumulation", "gan", "augmentation", "with_accelerate", "early_stopping"]
 )
+@pytest.mark.soak("with_accelerate", "augmentation", "early_stopping", "gan")
 def test_a_killed_script_ends_in_the_same_bits(start, tmp_path, name):
     assert_same_bits(train_with_kills(start, name), under_torchrun(tmp_path / "plain", PROTECTED / f"{name}.py"))
 

@@ -41,6 +41,7 @@ def test_a_kill_at_any_point_of_the_loop_gives_the_same_bits(start, undisturbed)
     assert run.history() == undisturbed("--epochs", 5).history()
 
 
+@pytest.mark.soak
 def test_an_agent_killed_in_the_middle_of_a_commit_gives_the_same_bits(start, undisturbed):
     arguments = [*LONG, "--ballast", "64", *faults("1,0,commit,20,kill-agent")]
     run = start(script=TRAINEE, args=arguments, nodes=2, checkpoint={"everySteps": 100})
@@ -113,6 +114,7 @@ def test_a_rank_0_that_is_slow_after_the_inner_loop_is_not_overtaken_by_another_
 
 
 @pytest.mark.parametrize(("nodes", "workers"), [(2, 1), (1, 2)])
+@pytest.mark.soak("2-1")
 def test_a_hang_names_the_stuck_rank_and_keeps_every_stack(start, undisturbed, nodes, workers):
     arguments = [
         *LONG,

@@ -39,6 +39,7 @@ def test_a_plain_torchrun_script_runs_as_it_is_with_its_arguments_as_typed(start
 
 
 @pytest.mark.parametrize(("launcher", "workers"), [("python", 2), ("torchrun", 4)])
+@pytest.mark.soak("torchrun-4")
 def test_a_command_joins_the_other_nodes(start, launcher, workers):
     run = start(command=[f"{sys.prefix}/bin/{launcher}", PLAIN_DDP], nodes=2, workersPerNode=2)
     run.succeeds()

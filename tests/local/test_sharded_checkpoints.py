@@ -368,6 +368,7 @@ def test_from_pretrained_opens_the_export_of_a_model_that_was_built_on_the_meta_
     torch.testing.assert_close(opened(tokens).logits, logits)
 
 
+@pytest.mark.soak
 def test_export_refuses_bad_input_and_changes_nothing(tmp_path):
     train(tmp_path, "fsdp", 2, steps=2)
     checkpoint, before = tmp_path / "checkpoints/step-2-a1", stored_files(tmp_path)

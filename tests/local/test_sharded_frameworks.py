@@ -23,6 +23,7 @@ TRAINER, LIGHTNING = FRAMEWORKS / "with_trainer.py", FRAMEWORKS / "with_lightnin
     ],
     ids=lambda each: getattr(each, "stem", each),
 )
+@pytest.mark.soak("with_trainer-loaded_as_fsdp")
 def test_a_killed_script_ends_in_the_same_bits(tmp_path, script, set_up):
     killed = assert_survives(tmp_path, script, *set_up.split(), kills=random_kills(set_up))
     assert list(killed.output.glob("checkpoints/step-*/shard-1.safetensors"))
@@ -31,6 +32,7 @@ def test_a_killed_script_ends_in_the_same_bits(tmp_path, script, set_up):
 @pytest.mark.parametrize(
     "script", [TRAINER, pytest.param(LIGHTNING, marks=pytest.mark.soak)], ids=lambda each: each.stem
 )
+@pytest.mark.soak
 def test_a_finished_call_is_loaded_in_place_of_training(tmp_path, script):
     killed = assert_survives(
         tmp_path, script, "fsdp", "twice", *["best"] * (script is LIGHTNING), kills=["0,before the last,1"]

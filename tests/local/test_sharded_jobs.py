@@ -34,6 +34,7 @@ def unbroken(tmp_path_factory):
 
 
 @pytest.mark.parametrize("layout", ["fsdp", "hsdp", "tp", "2d", "zero", "pipeline"])
+@pytest.mark.soak("tp", "hsdp", "pipeline", "zero")
 def test_each_layout_survives_kills_in_steps_snapshots_and_commits(start, unbroken, layout):
     chance = random.Random(layout)
     moments = [(chance.randrange(4), chance.randint(4, 60 // KILLS), chance.randrange(20)) for _ in range(KILLS)]
@@ -113,6 +114,7 @@ def test_a_storm_of_mixed_faults_gives_the_same_bits(start, unbroken):
     assert_same_bits(results_in(run.output, 4), unbroken("fsdp", 4, epochs))
 
 
+@pytest.mark.soak
 def test_where_the_copies_do_not_fit_the_job_says_so_and_a_lost_node_goes_back_to_a_commit(start, tmp_path, unbroken):
     cramped = f"""
         import runpy
@@ -131,6 +133,7 @@ def test_where_the_copies_do_not_fit_the_job_says_so_and_a_lost_node_goes_back_t
     assert_same_bits(results_in(run.output), unbroken("fsdp", 2))
 
 
+@pytest.mark.soak
 def test_a_later_run_keeps_its_snapshots_through_breaks_and_a_lost_node(start, tmp_path):
     script = """
         import os, time, torch, torch.distributed as dist
@@ -159,6 +162,7 @@ def test_a_later_run_keeps_its_snapshots_through_breaks_and_a_lost_node(start, t
     assert re.search(r"resuming at step \d+ from the checkpoint .*run-2", run.printed), run.describe()
 
 
+@pytest.mark.soak
 def test_an_elastic_job_carries_on_with_its_own_shards_and_the_copies(start):
     run = start(script=HARNESS, args=[*PACED, "fsdp"], nodes=2, minNodes=1, workersPerNode=2, checkpoint=NO_COMMITS)
     run.trains()

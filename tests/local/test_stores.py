@@ -131,6 +131,7 @@ def writer():
         process.join()
 
 
+@pytest.mark.soak("s3")
 def test_under_kills_at_random_moments_there_is_always_a_whole_checkpoint(place, writer):
     chance, last, torn = random.Random(0), 0, 0
     for _ in range(KILLS):

@@ -1,6 +1,8 @@
 import re
 import urllib.request
 
+import pytest
+
 from support.local import write_script
 from support.waiting import wait_for
 
@@ -18,6 +20,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.soak
 def test_in_an_even_job_no_rank_is_named_and_one_that_becomes_30_percent_slower_is(start, tmp_path):
     run = start("--workers-per-node", 2, write_script(tmp_path, SCRIPT))
     wait_for(lambda: run.status.get("goodput", {}).get("usefulSeconds", 0) > 13, run.describe, interval=0.2)

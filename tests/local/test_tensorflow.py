@@ -42,6 +42,7 @@ def python():
     return python
 
 
+@pytest.mark.soak
 def test_the_example_learns_through_a_kill_and_the_killed_rank_is_named(start, tmp_path, python):
     shutil.copytree(EXAMPLE, tmp_path, dirs_exist_ok=True)
     run = start("job.yaml", python=python, env=ENVIRONMENT)

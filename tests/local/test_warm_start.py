@@ -20,6 +20,7 @@ def seen_by_ranks(folder):
 
 
 @pytest.mark.parametrize(("entry", "warm_starts"), [("script", (True, False)), ("module", (True,))])
+@pytest.mark.soak("module-warm_starts1")
 def test_a_script_sees_what_it_sees_under_torchrun(start, tmp_path, monkeypatch, entry, warm_starts):
     monkeypatch.delenv("OMP_NUM_THREADS")
     (tmp_path / "project").mkdir()

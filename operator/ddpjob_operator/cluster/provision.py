@@ -16,6 +16,8 @@ from ddpjob_operator.spec.kubernetes import Object, core_path
 from ddpjob_operator.spec.status import JobStatus
 
 _MAX_MESSAGE = 1000
+# The scheduler's, and Kueue's for a group whose pods are still being created.
+_BEFORE_PLACEMENT = ("FailedScheduling", "ErrWorkloadCompose")
 _BY_ADMISSION = re.compile("PodSecurity|ValidatingAdmissionPolicy|webhook")
 
 
@@ -66,7 +68,7 @@ class Provisioner:
         events = await self._api.request(
             "GET", core_path("events", pod["metadata"]["namespace"]), fieldSelector=selector
         )
-        found = [event for event in events["items"] if event["reason"] != "FailedScheduling"]
+        found = [event for event in events["items"] if event["reason"] not in _BEFORE_PLACEMENT]
         last = max(found, key=lambda event: event.get("lastTimestamp") or "", default=None)
         return Cause(last["reason"], f"{pod['metadata']['name']}: {last['message']}"[:_MAX_MESSAGE]) if last else None
 
