@@ -103,7 +103,8 @@ class Trials:
         parent.send(Verdict(None))
 
     def _await(self, pid: int, trial: Channel) -> Verdict:
-        if self.lifeline in select.select([trial.socket, self.lifeline], [], [])[0]:
+        # After a verdict the trial carries on, and may have got an order on the lifeline before we wake.
+        if trial.socket not in select.select([trial.socket, self.lifeline], [], [])[0]:
             os.killpg(0, signal.SIGKILL)
         try:
             verdict = trial.receive()[0]
