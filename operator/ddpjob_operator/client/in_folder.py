@@ -121,13 +121,17 @@ class FolderClient(JobAccess):
         return None
 
     def is_live(self, name: str) -> bool:
-        record = self.record(name)
-        return record is not None and presence.is_live(Path(record.sockets), self.output_of(name))
+        return self._live_sockets(name) is not None
 
     def sockets_of(self, name: str) -> Path:
-        if (record := self.record(name)) is None or not self.is_live(name):
+        if (sockets := self._live_sockets(name)) is None:
             raise _out_of_reach(name)
-        return Path(record.sockets)
+        return sockets
+
+    def _live_sockets(self, name: str) -> Path | None:
+        if (record := self.record(name)) is None:
+            return None
+        return Path(record.sockets) if presence.is_live(Path(record.sockets), self.output_of(name)) else None
 
     @property
     def _is_one_run(self) -> bool:
@@ -148,7 +152,8 @@ class FolderClient(JobAccess):
         return routes.run_here(self.sockets_of(job.name), pod, rank, command)
 
     def _send(self, name: str, order: Order) -> bool:
-        return self.is_live(name) and presence.send(self.sockets_of(name), order)
+        sockets = self._live_sockets(name)
+        return sockets is not None and presence.send(sockets, order)
 
     def _launch(
         self, output: str, record: RunRecord, manifest: dict[str, Any], has_started: Callable[[], bool]

@@ -11,6 +11,7 @@ from ddpjob_operator.client import downloading
 from ddpjob_operator.client.job import Job
 from ddpjob_operator.errors import Error
 from ddpjob_operator.web.door import API
+from ddpjob_operator.web.fields import whole_number
 from ddpjob_operator.web.places import Place
 from ddpjob_operator.web.views import Views, url_of
 
@@ -62,7 +63,7 @@ class Actions:
         return {"said": "The job carries on."}
 
     def _scale(self, job: Job, fields: Mapping[str, str]) -> Outcome:
-        scaled = self._place.client_of(job).scale(job.name, nodes := _whole(fields, "nodes"))
+        scaled = self._place.client_of(job).scale(job.name, nodes := whole_number(fields, "nodes"))
         lowered = f" minNodes is now {nodes} too." * (scaled.spec.min_nodes != job.spec.min_nodes)
         return {"said": f"The job goes on with {nodes} node(s).{lowered}"}
 
@@ -80,7 +81,7 @@ class Actions:
         return {"html": self._views.render("stack_groups", groups=self._place.client_of(job).stacks(job.name))}
 
     def _profile(self, job: Job, fields: Mapping[str, str]) -> Outcome:
-        found = self._place.client_of(job).profile(job.name, _whole(fields, "steps"), path=self._new_folder())
+        found = self._place.client_of(job).profile(job.name, whole_number(fields, "steps"), path=self._new_folder())
         links = {each.rank: self._offer(each.trace) for each in found.ranks}
         return {"html": self._views.render("profile_result", profile=found, links=links)}
 
@@ -102,9 +103,3 @@ class Actions:
         self._offered_at[name := secrets.token_urlsafe()] = time.monotonic()
         self.files[name] = path
         return f"{API}/files/{name}"
-
-
-def _whole(fields: Mapping[str, str], name: str) -> int:
-    if not (text := fields.get(name, "")).isdecimal() or len(text) > 9:
-        raise Error(f"{name} is {text!r}. Give a whole number")
-    return int(text)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 
 from ddpjob_operator.client.log_lines import LogLine, LogQuery
 from ddpjob_operator.errors import Error
+from ddpjob_operator.web.fields import whole_number
 from ddpjob_operator.web.places import Log
 from ddpjob_operator.web.threads import Send
 
@@ -19,9 +20,7 @@ _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 def query_of(asked: Mapping[str, str]) -> LogQuery:
     def whole(name: str) -> int | None:
-        if (text := asked.get(name, "")) and not (text.isdecimal() and len(text) < 10):
-            raise Error(f"{name} is {text!r}. Give a whole number")
-        return int(text) if text else None
+        return whole_number(asked, name) if asked.get(name) else None
 
     return LogQuery(
         min(whole("tail") or _USUAL_LINES, _MAX_LINES), whole("rank"), whole("attempt"), asked.get("search", "")
