@@ -72,16 +72,20 @@ def test_every_rank_of_a_watched_script_finds_rank_0s_own_checkpoint(start, s3, 
     assert start_of(attempt=2) >= epoch
     wait_for(lambda: any(f"epoch-{epoch + later}/" in name for name in Bucket(uri).list() for later in (3, 4, 5)), uri)
     kill_all_nodes(run)
-    assert start_of(attempt=3) >= epoch + 3
+    resumed = start_of(attempt=3)
+    assert resumed >= epoch + 3
     (tmp_path / "hurry").touch()
     run.succeeds()
     bucket = Bucket(uri)
     assert [int(bucket.read(f"total-{rank}.txt")) for rank in range(2)] == [2 * sum(range(41))] * 2
     assert [bucket.read(f"{rank}/train.log") for rank in range(2)] == [b"done"] * 2
-    assert sorted(bucket.at("logs/checkpoints").list()) == ["epoch-39/state.pt", "epoch-40/state.pt"]
+    # Deletions are sent last, so the killed nodes may have taken some along. The script never repeats those.
+    unsent = {f"epoch-{older}/state.pt" for older in range(resumed - 1)}
+    assert bucket.at("logs/checkpoints").list().keys() - unsent == {"epoch-39/state.pt", "epoch-40/state.pt"}
 
 
 @pytest.mark.parametrize("outage", ["frozen", *["stopped"] * FULL_STORMS])
+@pytest.mark.storm
 def test_an_outage_delays_commits_and_no_step_or_restart(start, s3, tmp_path, outage):
     uri, arguments = s3.new_uri(), ["--pace", "0.05", "--epochs", "1000"]
     run = start(uri=uri, script=TRAINEE, args=arguments, workersPerNode=2, checkpoint={"everySteps": 5})
