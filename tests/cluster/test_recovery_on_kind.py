@@ -67,6 +67,7 @@ def test_where_two_snapshots_do_not_fit_the_limit_checkpoints_go_straight_to_the
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.storm
 def test_a_storm_of_faults_gives_the_same_bits(undisturbed):
     kinds = ["kill"] * 10 + ["freeze", "delete", "evict", "force"] * 2 + ["kill agent", "pause node"]
     kinds = kinds if FULL_STORMS else ["kill", "kill", "freeze", "force", "kill agent", "pause node"]

@@ -41,6 +41,7 @@ def assert_right_through_kills(recipe, folder, calm, kills):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.storm
 def test_a_composed_script_is_right_or_refused_at_its_first_start(tmp_path, record_property, seed):
     chance = random.Random(seed)
     recipe = Recipe.drawn(chance)

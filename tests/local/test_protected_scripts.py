@@ -42,10 +42,12 @@ def train_with_kills(start, name, *arguments, nodes=1, workers=2, harness=()):
     "name", ["epochs", "steps", "accumulation", "gan", "augmentation", "with_accelerate", "early_stopping"]
 )
 @pytest.mark.soak("with_accelerate", "augmentation", "early_stopping", "gan")
+@pytest.mark.storm
 def test_a_killed_script_ends_in_the_same_bits(start, tmp_path, name):
     assert_same_bits(train_with_kills(start, name), under_torchrun(tmp_path / "plain", PROTECTED / f"{name}.py"))
 
 
+@pytest.mark.storm
 def test_a_script_with_no_seed_starts_the_same_in_every_attempt(start, tmp_path):
     harness = ("--draws", tmp_path)
     killed = train_with_kills(start, "unseeded", nodes=2, harness=harness)
@@ -53,6 +55,7 @@ def test_a_script_with_no_seed_starts_the_same_in_every_attempt(start, tmp_path)
     assert_same_bits(killed, unbroken)
 
 
+@pytest.mark.storm
 def test_four_workers_with_batch_norm_end_in_the_same_bits(start, tmp_path):
     killed = train_with_kills(start, "epochs", "--batch-norm", nodes=2, workers=4)
     assert_same_bits(killed, under_torchrun(tmp_path / "plain", PROTECTED / "epochs.py", "--batch-norm", workers=4))

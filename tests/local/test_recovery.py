@@ -172,6 +172,7 @@ def footprint(pid):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.storm
 def test_a_storm_of_faults_gives_the_same_bits_and_the_agent_does_not_grow(start, undisturbed):
     each_kind = ["kill", "terminate", "interrupt", "freeze", "kill agent", "evict", "kill warm"]
     counts = (28, 7, 7, 3, 2, 2, 1) if FULL_STORMS else (8, 2, 2, 1, 1, 1, 1)

@@ -24,6 +24,7 @@ TRAINER, LIGHTNING = FRAMEWORKS / "with_trainer.py", FRAMEWORKS / "with_lightnin
     ids=lambda each: getattr(each, "stem", each),
 )
 @pytest.mark.soak("with_trainer-loaded_as_fsdp")
+@pytest.mark.storm
 def test_a_killed_script_ends_in_the_same_bits(tmp_path, script, set_up):
     killed = assert_survives(tmp_path, script, *set_up.split(), kills=random_kills(set_up))
     assert list(killed.output.glob("checkpoints/step-*/shard-1.safetensors"))

@@ -1,6 +1,5 @@
 """With `protect` and faults, a sharded script ends in the same bits as without both under plain torchrun."""
 
-import contextlib
 import functools
 import os
 import random
@@ -27,14 +26,15 @@ NO_COMMITS = {"everySeconds": 3600}
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     @functools.cache
-    def train(layout, workers, epochs=2):
-        return under_torchrun(tmp_path_factory.mktemp("plain"), SCRIPT, layout, workers=workers, EPOCHS=str(epochs))
+    def train(layout, workers):
+        return under_torchrun(tmp_path_factory.mktemp("plain"), SCRIPT, layout, workers=workers)
 
     return train
 
 
 @pytest.mark.parametrize("layout", ["fsdp", "hsdp", "tp", "2d", "zero", "pipeline"])
 @pytest.mark.soak("tp", "hsdp", "pipeline", "zero")
+@pytest.mark.storm
 def test_each_layout_survives_kills_in_steps_snapshots_and_commits(start, unbroken, layout):
     chance = random.Random(layout)
     moments = [(chance.randrange(4), chance.randint(4, 60 // KILLS), chance.randrange(20)) for _ in range(KILLS)]
@@ -74,44 +74,6 @@ def test_a_lost_node_resumes_from_the_others_copy_and_planned_stops_repeat_no_st
     assert second.succeeds()["protection"] == "Exact"
     assert second.repeated_steps() == repeated
     assert_same_bits(results_in(second.output, 4), unbroken("hsdp", 4))
-
-
-@pytest.mark.timeout(1800)
-@pytest.mark.soak
-def test_a_storm_of_mixed_faults_gives_the_same_bits(start, unbroken):
-    kinds = ["kill"] * 5 + ["freeze", "stop agent", "kill agent", "kill warm process", "kill both agents"]
-    kinds *= 10
-    chance, epochs = random.Random(18), 12
-    chance.shuffle(kinds)
-    run = start(
-        script=HARNESS,
-        args=[*PACED, "fsdp"],
-        nodes=2,
-        workersPerNode=2,
-        env={"EPOCHS": str(epochs)},
-        checkpoint={"everySteps": 5},
-        failurePolicy={"maxRestarts": len(kinds), "hangTimeoutSeconds": 3},
-    )
-    attempt = run.trains().attempt
-    for kind in kinds:
-        rank = chance.randrange(4)
-        victims = {
-            "kill": [(run.worker(rank), signal.SIGKILL)],
-            "freeze": [(run.worker(rank), signal.SIGSTOP)],
-            "stop agent": [(run.agent(rank), signal.SIGTERM)],
-            "kill agent": [(run.agent(rank), signal.SIGKILL)],
-            "kill warm process": [(run.warm_process(rank), signal.SIGKILL)],
-            "kill both agents": [(run.agent(each), signal.SIGKILL) for each in (0, 2)],
-        }
-        for victim in victims[kind]:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(*victim)
-        attempt = run.trains(after_attempt=attempt).attempt
-    run.hurry()
-    status = run.succeeds()
-    assert status["attempt"] > len(kinds)
-    assert status["protection"] == "Exact"
-    assert_same_bits(results_in(run.output, 4), unbroken("fsdp", 4, epochs))
 
 
 @pytest.mark.soak

@@ -79,6 +79,7 @@ if FULL_STORMS:
 
 
 @pytest.mark.parametrize(("habit", "way", "workers", "kills"), CASES)
+@pytest.mark.storm
 def test_weights_may_thaw_and_freeze_during_a_run(tmp_path, habit, way, workers, kills):
     calm = habit().train(way, tmp_path / "calm", workers)
     assert_close(calm, habit().expected())

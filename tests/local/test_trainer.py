@@ -41,6 +41,7 @@ def edited(folder, old, new):
 
 @pytest.mark.parametrize("set_up", SET_UPS)
 @pytest.mark.soak("seq2seq best")
+@pytest.mark.storm
 def test_kills_at_random_moments_change_nothing(tmp_path, set_up):
     assert_survives(tmp_path, SCRIPT, *set_up.split(), kills=random_kills(set_up))
 

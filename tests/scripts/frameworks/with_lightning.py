@@ -86,7 +86,7 @@ class Model(pl.LightningModule):
         return self.head(self.body(self.embedding(tokens).mean(1)))
 
     def on_train_epoch_start(self):
-        if self.current_epoch:
+        if 0 < self.current_epoch < 20:  # a long run must keep a loss to learn from
             self.scale *= 0.9 + self.means[-1] / 100
 
     def training_step(self, batch, index):

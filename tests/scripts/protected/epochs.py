@@ -22,10 +22,12 @@ norm = nn.BatchNorm1d(48) if "--batch-norm" in sys.argv else nn.Identity()
 model = DDP(nn.Sequential(nn.Linear(6, 48), norm, nn.ReLU(), nn.Dropout(0.2), nn.Linear(48, 2)))
 torch.manual_seed(100 + rank)
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=1, gamma=0.9)
+epochs = int(os.environ.get("EPOCHS", 6))
+# A long run must still learn at its end, or a fault there would not show in the weights.
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=1 + epochs // 20, gamma=0.9)
 
 guard = ddpjob.protect(model, optimizer, scheduler)
-for epoch in guard(range(int(os.environ.get("EPOCHS", 6)))):
+for epoch in guard(range(epochs)):
     sampler.set_epoch(epoch)
     model.train()
     for inputs, labels in guard(loader):
