@@ -8,7 +8,11 @@ _PACKAGE = Path(__file__).parent
 
 
 class Error(Exception):
-    """A mistake in a script, its settings or its files. A restart cannot cure it, so the job fails at once."""
+    """A mistake in a script, its settings or its files. The message says what is wrong and how to fix it.
+
+    A restart cannot cure such a mistake. So if the script does not catch this exception, the job fails at once,
+    where another crash would restart it.
+    """
 
     __module__ = "ddpjob"
 

@@ -30,10 +30,22 @@ class _Shape(NamedTuple):
 
 
 def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The state dict of a checkpoint's first model, on the CPU, for `model.load_state_dict`. Needs no job.
+    """Reads a model's weights from a checkpoint or an exported file.
 
-    `path` is a checkpoint's folder, an output folder (for its newest whole checkpoint), or an exported `.pt` or
-    `.safetensors` file, on this machine or as a URI in a bucket. Not collective.
+    It works in any Python process, with or without a job, and one rank may call it alone. If a checkpoint holds
+    several models, it reads the first one that the script gave to `run.prepare` or `ddpjob.protect`. A sharded model
+    is put together in memory.
+
+    Args:
+        path: A checkpoint's folder, an output folder, or an exported `.pt` or `.safetensors` file. For an output
+            folder, the newest undamaged checkpoint is read. Each may be on this machine, or in a bucket and given as a
+            URI, such as `s3://bucket/folder`.
+
+    Returns:
+        The state dict, with its tensors on the CPU, for `model.load_state_dict`.
+
+    Raises:
+        Error: There is no checkpoint at `path`, or it is damaged, cannot be read or holds no model.
     """
     session, settings = Session.active, JobSettings.from_environment()
     if session is not None:

@@ -29,14 +29,33 @@ Item = TypeVar("Item")
 
 
 def protect(*objects: Any, output_dir: str | os.PathLike[str] | None = None, **named: Any) -> "Guard":
-    """Makes `objects` the run's state, and resumes them if there is a stored one. Collective.
+    """Makes a training loop of your own survive faults: saves the given objects as it runs, and restores them.
 
-    It takes models, optimizers, anything else with `state_dict` and `load_state_dict`, random generators, tensors,
-    arrays, and dicts and lists. All are restored in place. Call it just before the loop.
+    Call it on every rank, after `init_process_group` or `accelerator.prepare`, and just before the loop. Then wrap the
+    loops in the guard that it returns. If the output folder holds an earlier state, the objects get it back in place.
+    The script keeps its own seeds, samplers and DDP wrapper.
 
-    A job supplies `output_dir`. Outside one, the output goes to a new folder under `ddpjob-runs/`, and a given
-    `output_dir` resumes what it holds. A later call ends this run and starts another, in the subfolder `run-<n>` unless
-    it is given a folder of its own.
+    A script may train several models in turn, as in a k-fold. Each further call ends the current run and starts
+    another, in the subfolder `run-<n>` of the output folder unless it is given a folder of its own.
+
+    Args:
+        *objects: What the loop changes and reads again later: models, optimizers, anything else with `state_dict` and
+            `load_state_dict`, random generators, tensors, arrays, and containers such as dicts and lists. There must be
+            an optimizer among these or `named`, since the guard counts its steps. `None` is ignored. A resume matches
+            the objects with the saved ones by kind and order.
+        output_dir: The folder for checkpoints, metrics and the log. `None` takes the job's output folder, which is the
+            variable `DDPJOB_OUTPUT_DIR`. If that is not set, as under plain `python` or `torchrun`, each start gets a
+            new folder under `ddpjob-runs/`, and so resumes nothing.
+        **named: More such objects, as in `best=best`. A resume matches these by their keyword, except for models and
+            optimizers, which always go by their order.
+
+    Returns:
+        The `Guard` to wrap the loops in.
+
+    Raises:
+        Error: An object cannot be saved or does not fit the saved state, or an optimizer or its model is missing. Also
+            if the job has several workers and no process group yet, if the previous run has not trained yet or is still
+            in its loop, or if this process has called `ddpjob.init`.
     """
     prepare_process("ddpjob.protect")
     protected, settings = Protected(objects, named), JobSettings.from_environment()
@@ -110,17 +129,44 @@ def _at_exit(nest: Nest, pid: int) -> None:
 
 
 class Guard:
-    """Wraps the script's loops, so that they start where the run left off."""
+    """Wraps a script's loops, so that after a fault they carry on where they were. `ddpjob.protect` returns it.
+
+    Write `for epoch in guard(range(10))` and `for batch in guard(loader)`. After a fault the script runs again from the
+    top, and each guarded loop goes straight to the item that it had when the state was saved.
+
+    The guard saves only at a **safe point**: when a guarded loop has fetched an item, and an optimizer has stepped
+    during the item before it.
+    """
 
     def __init__(self, session: Session, nest: Nest) -> None:
         self.output_dir: Path = session.shared_dir
-        # It has the checkpoints, the metrics and the log. A later run of the script has a subfolder of `output_dir`.
+        """The output folder, for the script's own files. A script's runs share it, unless `protect` names another."""
         self.own_dir: Path = session.output_dir
+        """The folder with this run's checkpoints, metrics and log.
+
+        It is `output_dir`, unless an earlier run of the script has used that. Then it is the subfolder `run-<n>`.
+        """
         self._session = session
         self._nest = nest
 
     def __call__(self, iterable: Iterable[Item]) -> "Guarded[Item]":
-        """Wraps a loop, as tqdm does, at any depth. All ranks must run the loops that train alike."""
+        """Wraps what a `for` loop reads, as `tqdm` does, so that a resumed loop starts where it left off.
+
+        Guarded loops may be nested to any depth, and may follow one another. All ranks must go through the loops that
+        train in the same way. `enumerate` or `tqdm` may stand around the guard. Put any other wrapper inside it, as in
+        `guard(zip(first, second))`.
+
+        Args:
+            iterable: What the loop reads. A resume skips ahead in a `range`, a list or a `DataLoader`, and restores an
+                object that has `state_dict` and `load_state_dict`. It reads anything else again from the start, such as
+                a generator or a loader over an `IterableDataset`.
+
+        Returns:
+            An iterable with the same items, length and public attributes.
+
+        Raises:
+            Error: The argument is nothing that a `for` loop can read.
+        """
         if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
             raise Error(f"guard(...) got a {type(iterable).__name__}. Give it what a for loop reads, such as a range.")
         caller = sys._getframe(1)
@@ -128,18 +174,46 @@ class Guard:
 
     @property
     def step(self) -> int:
-        """Optimizer steps so far, in all attempts."""
+        """The number of optimizer steps in this run so far, including those before a resume.
+
+        Several optimizers that step during one item of a loop, as in a GAN, count as one step.
+        """
         return self._session.cursor.step if self._nest.way_back is None else self._nest.notes.step
 
     def report(self, /, **values: Any) -> None:
-        """To the status, Prometheus and metrics.jsonl. Never waits for the GPU. Not collective."""
+        """Records numbers for the current step, as in `guard.report(loss=loss)`. One rank may call it alone.
+
+        They go to the job's status, Prometheus and `metrics.jsonl`. The file gets the last value that rank 0 reported
+        in each step: nothing is averaged over the ranks. The call never waits for the GPU, so pass a tensor as it is,
+        without `.item()`.
+
+        Args:
+            **values: Numbers or tensors of one element, by name. A run keeps up to 64 names, and drops further ones
+                with a warning.
+
+        Raises:
+            Error: A value is not a single number, or a name is not printable or has more than 128 characters.
+        """
         self._session.report(values)
 
     def save(self, name: str | None = None) -> None:
-        """Commits a checkpoint at the next safe point, or at once after the loop. Rank 0's call counts.
+        """Writes a checkpoint: one to resume from, or with a name, one that keeps the current weights.
 
-        A named one is written at once, to `checkpoints/<name>`. It has the models and the optimizers, replaces the
-        last of that name, and is outside `keep`. Not collective, unless the state is sharded.
+        Rank 0's call decides, so the other ranks may make the call or leave it out. The exception is sharded state, as
+        under FSDP, where each rank writes its own part: there every rank must make a call that has a `name` or is
+        outside a loop.
+
+        Args:
+            name: Writes the models and optimizers at once to `checkpoints/<name>` in `own_dir`, and replaces an earlier
+                checkpoint of that name. `ddpjob.load_weights` reads it, but no run can resume from it. It does not
+                count towards the job's `checkpoint.keep`, so newer checkpoints do not push it out. Use up to 64
+                letters, digits, `.`, `_` and `-`. `None` writes an ordinary checkpoint at the next safe point, or at
+                once after the loop. If an exception has ended the loop, or steps have followed it, `None` only logs a
+                warning, since no run could resume from that state.
+
+        Raises:
+            Error: The name is not allowed. It must begin with a letter or a digit, and be neither `named` nor
+                `step-...`.
         """
         if name is not None:
             self._session.save_as(name)
@@ -152,7 +226,17 @@ class Guard:
             )
 
     def busy(self, seconds: float) -> contextlib.AbstractContextManager[None]:
-        """A context for work without steps: the hang rule waits `seconds` longer. Not collective."""
+        """Announces long work without batches, as in `with guard.busy(600):`, so that it is not taken for a hang.
+
+        A job that makes no progress for `hangTimeoutSeconds` is restarted. Inside the `with` block it gets more time.
+        One rank may call it alone.
+
+        Args:
+            seconds: How many seconds the block may take, on top of `hangTimeoutSeconds`.
+
+        Returns:
+            A context manager. The extra time ends with its block.
+        """
         return self._session.busy(seconds)
 
 
