@@ -1,4 +1,8 @@
-"""Manages DDPJobs, on a cluster or on this machine. Never imports torch. Start with `Client` or `LocalClient`."""
+"""Starts and manages DDPJobs from Python, on a cluster with `Client` or on this machine with `LocalClient`.
+
+This package also holds the Kubernetes operator and the `ddpjob` command. It never imports torch: the code that runs
+inside a job is in the package `ddpjob`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -34,14 +34,16 @@ _BAD_NAME = (errno.ENAMETOOLONG, errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errn
 
 
 class DownloadOptions(TypedDict, total=False):
-    # Files, folders or patterns such as "*.pt", from the top of the output folder.
+    """The keyword arguments of `download`. All are optional."""
+
     only: str | Sequence[str]
-    # This step's checkpoint, in place of the newest.
+    """Copy only these files, folders or patterns such as `"*.pt"`. They are relative to the job's output folder."""
     step: int | None
-    # The earlier ones too.
+    """Copy the checkpoint of this step in place of the newest."""
     all_checkpoints: bool
-    # No progress bar.
+    """Copy the earlier checkpoints too."""
     quiet: bool
+    """Show no progress bar."""
 
 
 def download(

@@ -15,16 +15,37 @@ _READ_BYTES = 65536
 
 @dataclass(frozen=True)
 class LogLine:
+    """One line that a job has printed. `str(line)` gives its text with its source in front."""
+
     text: str
-    # "rank 3". For a command with several workers "node 1", and for an agent's own words "pod 1".
+    """The line, without its line ending."""
     source: str
+    """Who printed the line.
+
+    - `"rank 3"`: a worker.
+    - `"node 1"`: a job's `command` that starts several workers itself, so that their lines cannot be told apart.
+    - `"pod 1"`: the agent, which is ddpjob's own process in that pod.
+    - `"job"`: a warning about the whole job.
+    """
     pod: str
-    # It has not ended yet, as a progress bar's line never does.
+    """The name of the pod that printed the line. It is empty if the source is `"job"`."""
     is_partial: bool = False
-    # None before a pod's first attempt, and where only the end of its log was read.
+    """Whether the line has no line ending yet, as with a progress bar that redraws itself. Only the live view of
+    `ddpjob run` gets such lines, and a client's `logs` yields none."""
     attempt: int | None = None
+    """The attempt that printed the line. An attempt is one start of the job's workers, and the first has the number 1.
+    It is `None` before a pod's first attempt, and where only the end of the pod's log was read."""
 
     def is_from(self, rank: int | None, attempt: int | None = None) -> bool:
+        """Tells whether the line comes from a given rank and attempt.
+
+        Args:
+            rank: The rank, or `None` for any source.
+            attempt: The attempt, or `None` for any.
+
+        Returns:
+            True if the line matches both.
+        """
         return (rank is None or self.source == f"rank {rank}") and attempt in (None, self.attempt)
 
     def __str__(self) -> str:

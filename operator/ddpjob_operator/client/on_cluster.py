@@ -30,6 +30,12 @@ _HISTORY_LINES = 5000
 
 
 class Client(BaseClient):
+    """Starts and manages jobs in one namespace of a Kubernetes cluster.
+
+    The cluster must have the ddpjob chart installed. Jobs keep running after the client is closed. `LocalClient` has
+    the same methods, and runs jobs on this machine.
+    """
+
     def __init__(
         self,
         namespace: str | None = None,
@@ -37,14 +43,44 @@ class Client(BaseClient):
         context: str | None = None,
         kubeconfig: str | os.PathLike[str] | None = None,
     ) -> None:
-        """Finds its cluster as kubectl does. In a pod without a kubeconfig, it uses the pod's service account."""
+        """Finds the cluster as kubectl does. In a pod without a kubeconfig, it uses the pod's service account.
+
+        Args:
+            namespace: The namespace of the jobs. By default the context's or the pod's, and otherwise `default`.
+            context: The kubeconfig's context to use. By default, its current context.
+            kubeconfig: The path of the kubeconfig. By default `$KUBECONFIG`, or else `~/.kube/config`.
+
+        Raises:
+            Error: The kubeconfig is missing, unusable or lacks the context, or `namespace` is not a valid name.
+        """
         self.connection = Connection(kubeconfig, context, namespace)
+        """The connection through which the client sends its requests to the API server."""
         self.namespace = self.connection.namespace
+        """The namespace in which the client creates and looks up jobs."""
 
     def get(self, name: str) -> Job:
+        """Reads a job from the cluster.
+
+        Args:
+            name: The job's name.
+
+        Returns:
+            The job as it is now.
+
+        Raises:
+            JobNotFound: The namespace has no such job.
+        """
         return Job.of(self._about(name, "GET"))
 
     def list(self, *, all_namespaces: bool = False) -> builtins.list[Job]:
+        """Lists the jobs in the client's namespace, finished ones included.
+
+        Args:
+            all_namespaces: List the jobs of the whole cluster.
+
+        Returns:
+            Each job as it is now.
+        """
         path = jobs_path() if all_namespaces else self.connection.jobs
         return [Job.of(item) for item in self.connection.items(path)]
 
@@ -57,6 +93,25 @@ class Client(BaseClient):
         rank: int | None = None,
         attempt: int | None = None,
     ) -> Iterator[LogLine]:
+        """Reads what a job has printed, with the lines of all its pods merged in order of time.
+
+        The lines come from the pods' logs. What those no longer have, as after the loss of a pod, comes from the copies
+        in the job's output folder.
+
+        Args:
+            name: The job's name.
+            follow: After the past lines, keep yielding new ones until the job has finished or is deleted.
+            tail: Of the past lines that match, take only this many from the end.
+            rank: Take only the lines of this rank.
+            attempt: Take only the lines of this attempt. An attempt is one start of the job's workers, and the first
+                has the number 1.
+
+        Returns:
+            An iterator over the lines.
+
+        Raises:
+            JobNotFound: The namespace has no such job.
+        """
         job = self.get(name)
 
         def is_over() -> bool:
@@ -75,13 +130,35 @@ class Client(BaseClient):
         return lines()
 
     def delete(self, name: str) -> None:
+        """Deletes a job with its pods, and returns without waiting for the pods to end.
+
+        A job that still runs saves first. Its output folder stays on the volume or in the bucket.
+
+        Args:
+            name: The job's name.
+
+        Raises:
+            JobNotFound: The namespace has no such job.
+        """
         self._about(name, "DELETE", {"propagationPolicy": "Background"})
 
     def close(self) -> None:
-        """Its jobs run on."""
+        """Closes the connection to the cluster, as the end of a `with` block does. The jobs keep running."""
         self.connection.close()
 
     def create(self, request: Request) -> Job:
+        """Ships a job's code and creates its DDPJob. Most callers want `submit` or `fit`, which call this.
+
+        Args:
+            request: The job's metadata, spec, options and extra files.
+
+        Returns:
+            The job as it was created.
+
+        Raises:
+            InvalidJob: The job is not valid.
+            Error: A job of that name exists already, or the code cannot be shipped.
+        """
         shipping.add_default_claim(self.connection, request)
         return Job.of(shipping.send(self.connection, shipping.prepare(request)))
 

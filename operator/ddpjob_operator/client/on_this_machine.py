@@ -31,17 +31,47 @@ _LINES_KEPT = 100_000
 
 
 class LocalClient(BaseClient):
+    """Starts and manages jobs on this machine, with the same methods as `Client` and no cluster.
+
+    Each node of a job is a group of local processes. The client knows only the jobs that it has started. They save and
+    end when it is closed, when its `with` block ends, or when this process exits. It needs Linux, and works in a
+    notebook too.
+    """
+
     _poll_seconds = 0.1
 
     def __init__(self, runs_dir: str | os.PathLike[str] = "ddpjob-runs") -> None:
-        """A job without an `output_path` gets a new folder under `runs_dir`. Jobs save and end with this process."""
+        """Makes a client that has no jobs yet.
+
+        Args:
+            runs_dir: The folder under which a job gets a new output folder, unless it is given an `output_path`.
+        """
         self._runs_dir = Path(runs_dir).expanduser().absolute()
         self._jobs: dict[str, _Running] = {}
 
     def get(self, name: str) -> Job:
+        """Looks up one of this client's jobs.
+
+        Args:
+            name: The job's name.
+
+        Returns:
+            The job as it is now.
+
+        Raises:
+            JobNotFound: This client has no such job.
+        """
         return self._find(name).job()
 
     def list(self, *, all_namespaces: bool = False) -> builtins.list[Job]:
+        """Lists the jobs that this client has started and not deleted.
+
+        Args:
+            all_namespaces: Has no effect. It is accepted so that code for a `Client` runs unchanged.
+
+        Returns:
+            Each job as it is now, sorted by name.
+        """
         return [self._jobs[name].job() for name in sorted(self._jobs)]
 
     def logs(
@@ -53,18 +83,57 @@ class LocalClient(BaseClient):
         rank: int | None = None,
         attempt: int | None = None,
     ) -> Iterator[LogLine]:
+        """Reads what a job has printed. The client keeps the last 100,000 lines of each job in memory.
+
+        Args:
+            name: The job's name.
+            follow: After the past lines, keep yielding new ones until the job has finished or is deleted.
+            tail: Of the past lines that match, take only this many from the end.
+            rank: Take only the lines of this rank.
+            attempt: Take only the lines of this attempt. An attempt is one start of the job's workers, and the first
+                has the number 1.
+
+        Returns:
+            An iterator over the lines.
+
+        Raises:
+            JobNotFound: This client has no such job.
+        """
         return self._find(name).lines(follow, tail, rank, attempt)
 
     def delete(self, name: str) -> None:
+        """Ends a job, waits until its processes are gone, and forgets it.
+
+        A job that still runs saves first. Its output folder stays.
+
+        Args:
+            name: The job's name.
+
+        Raises:
+            JobNotFound: This client has no such job.
+        """
         self._find(name).end()
         del self._jobs[name]
 
     def close(self) -> None:
-        """Deletes its jobs."""
+        """Deletes all of this client's jobs, as the end of a `with` block does. Those that still run save first."""
         for name in [*self._jobs]:
             self.delete(name)
 
     def create(self, request: Request) -> Job:
+        """Locks a job's output folder and starts the job. Most callers want `submit` or `fit`, which call this.
+
+        Args:
+            request: The job's metadata, spec, options and extra files.
+
+        Returns:
+            The job as it was created.
+
+        Raises:
+            InvalidJob: The job is not valid.
+            Error: A job of that name exists already, another job uses the output folder, or this machine lacks the
+                script, torch or enough GPUs.
+        """
         if request.name in self._jobs:
             raise Error(f"the job {request.name} exists already. Delete it, or choose another name")
         checkpoint = parse_spec(request.spec).checkpoint

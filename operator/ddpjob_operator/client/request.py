@@ -16,31 +16,56 @@ from ddpjob_operator.spec.manifest import check_name, parse_spec
 
 
 class JobOptions(TypedDict, total=False):
-    """What `submit` and `fit` take. Most are a DDPJob's fields of the same name."""
+    """The keyword arguments of `submit` and `fit`. All are optional, and `None` is the same as leaving one out.
+
+    Most set the DDPJob field of the same name. Only a cluster uses `image`, `claim`, `secret`, `queue` and
+    `requirements`.
+    """
 
     name: str | None
+    """The job's name. By default, the name of the script, module or function with a random suffix."""
     nodes: int | None
+    """How many nodes train together. On a cluster, each is a pod. The default is 1."""
     min_nodes: int | None
+    """The fewest nodes with which the job keeps training while others are missing. The default is `nodes`."""
     spares: int | None
+    """How many extra nodes wait, with torch imported, to take a lost node's place at once. The default is 0."""
     preflight: bool | None
+    """Whether to check each new node before it trains, and replace a faulty one. By default, only if there are
+    spares."""
     workers_per_node: int | None
+    """How many training processes each node runs. The default is one for each GPU, or 1 without GPUs."""
     gpus_per_node: int | None
+    """How many GPUs each node gets. With the default of 0, the job trains on CPUs."""
     image: str | None
+    """The container image of the job's pods. The default is the trainer image that the chart names."""
     env: Mapping[str, str] | None
-    # checkpoint.claimName. By default ddpjob-checkpoints, if the namespace has that claim. "" is none.
+    """Environment variables for the workers. The values arrive as written: `$(NAME)` is not expanded."""
     claim: str | None
-    # checkpoint.path, or checkpoint.uri for a URI. A given one resumes what it holds.
+    """The PersistentVolumeClaim that holds the output folder (`checkpoint.claimName`). The default is
+    `ddpjob-checkpoints`, if the namespace has that claim and the output does not go to a bucket. Give `""` for no
+    claim."""
     output_path: str | os.PathLike[str] | None
-    # checkpoint.secretName: the Secret with a bucket's keys.
+    """The job's output folder: a path on the claim (`checkpoint.path`), a bucket's URI (`checkpoint.uri`), or for a
+    `LocalClient` a path on this machine. If it holds checkpoints, the job resumes from them. By default the job gets a
+    new folder."""
     secret: str | None
+    """The Secret that holds the keys of the bucket (`checkpoint.secretName`)."""
     queue: str | None
+    """The Kueue LocalQueue in which the job waits to be admitted (`scheduling.queue`)."""
     max_restarts: int | None
+    """How many crashes and hangs the job survives (`failurePolicy.maxRestarts`). The default is 5."""
     protect: Literal["auto", "off"] | None
-    # The folder to ship.
+    """With `"auto"`, the default, ddpjob seeds each worker, watches its optimizer steps, and makes Hugging Face's
+    `Trainer` and Lightning resume exactly. With `"off"` it does none of that. The script's own calls to `ddpjob` work
+    either way."""
     code: str | os.PathLike[str] | None
+    """The folder that a `Client` ships to the cluster, and in which a `LocalClient` runs the job. The default is the
+    current directory, but `fit` ships a folder only if it is given `code` or `requirements`."""
     requirements: str | os.PathLike[str] | None
-    # Any other fields, as in a manifest.
+    """A requirements file inside the shipped folder. Each pod installs it with pip, on top of the image's packages."""
     spec: Mapping[str, Any] | None
+    """Any other fields of the DDPJob's `spec`, in camel case as in a manifest. The other options override them."""
 
 
 _FIELDS = {

@@ -19,24 +19,43 @@ _PLACE = ("claimName", "uri", "path")
 
 
 class RetryOptions(TypedDict, total=False):
-    """Those of `JobOptions` that a retry may change."""
+    """The keyword arguments of `retry`: those of `JobOptions` that a retry may change.
+
+    An option that is left out, or is `None`, keeps the old job's value.
+    """
 
     nodes: int | None
+    """How many nodes train together. If the old `minNodes` is higher, it is lowered to this number."""
     min_nodes: int | None
+    """The fewest nodes with which the job keeps training while others are missing."""
     spares: int | None
+    """How many extra nodes wait, with torch imported, to take a lost node's place at once."""
     preflight: bool | None
+    """Whether to check each new node before it trains, and replace a faulty one."""
     workers_per_node: int | None
+    """How many training processes each node runs."""
     gpus_per_node: int | None
+    """How many GPUs each node gets."""
     image: str | None
+    """The container image of the job's pods."""
     env: Mapping[str, str] | None
+    """Environment variables to add or change. The old job's other variables stay."""
     secret: str | None
+    """The Secret that holds the keys of the bucket (`checkpoint.secretName`)."""
     queue: str | None
+    """The Kueue LocalQueue in which the job waits to be admitted (`scheduling.queue`)."""
     max_restarts: int | None
+    """How many crashes and hangs the new job survives (`failurePolicy.maxRestarts`). Its count starts at 0."""
     protect: Literal["auto", "off"] | None
+    """Whether ddpjob seeds, watches and resumes an unchanged script (`"auto"`), or leaves it alone (`"off"`)."""
     code: str | os.PathLike[str] | None
+    """A folder with new code. Without it, a `Client` runs a copy of the old job's code, and a `LocalClient` runs what
+    is now in the old job's folder. The retry of a `fit` job takes no folder."""
     requirements: str | os.PathLike[str] | None
-    # Is merged into the old job's. None removes a field.
+    """Another requirements file. It is shipped with its folder, so give `code` too."""
     spec: Mapping[str, Any] | None
+    """Fields to merge into the old job's `spec`, in camel case as in a manifest. A value of `None` removes a field, and
+    a list replaces the old list."""
 
 
 def request_for_retry(
