@@ -1,4 +1,4 @@
-"""What every client can do with a job that exists, wherever it runs."""
+"""`JobAccess`, the base class of all clients: what they can do with a job that exists, wherever it runs."""
 
 import abc
 import builtins

@@ -1,4 +1,4 @@
-"""What a user can do about a job's state, for `describe` and the page."""
+"""Suggests what a user can do about a job's `status.reason`. `ddpjob describe` and the web page show the advice."""
 
 from ddpjob_operator.client.job import Job
 

@@ -1,4 +1,4 @@
-"""The report of an output folder in a bucket, from a copy of the two files that it needs."""
+"""`ddpjob report` for an output folder in a bucket. It works on a local copy of status.json and metrics.jsonl."""
 
 import contextlib
 import tempfile

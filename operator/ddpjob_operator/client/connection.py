@@ -1,4 +1,7 @@
-"""Requests to the API server, with a user's kubeconfig. Whatever goes wrong becomes one line with the fix."""
+"""Sends the client's requests to the API server, with the user's kubeconfig.
+
+Every failure is raised as an `Error` of one line, which says what went wrong and how to fix it.
+"""
 
 import functools
 import json

@@ -1,4 +1,4 @@
-"""Turns a function into files for a job."""
+"""Packs a function for `fit`: pickles it with its config, and adds the script that calls it on each worker."""
 
 import inspect
 import io

@@ -1,4 +1,4 @@
-"""Reads the history that `fit` returns, from metrics.jsonl or from a pod's log."""
+"""Reads the rows of `Result.history`, from metrics.jsonl or from the copy that rank 0 prints to its log."""
 
 import base64
 import contextlib

@@ -1,4 +1,7 @@
-"""Which entries of a folder stay behind: what git would ignore, and secrets."""
+"""Decides which files of a project are not shipped to the cluster.
+
+These are the files that git or .ddpjobignore would ignore, and a few that never go, such as .env with its secrets.
+"""
 
 import contextlib
 import os

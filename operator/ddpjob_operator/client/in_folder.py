@@ -1,4 +1,7 @@
-"""`FolderClient`: the runs whose output is in a folder, and which other processes of this machine have started."""
+"""`FolderClient`: lists and steers local runs that other processes have started, by way of their output folders.
+
+`ddpjob ui FOLDER` and commands such as `ddpjob stacks` use it. `LocalClient` knows only the jobs that it has started.
+"""
 
 import builtins
 import contextlib

@@ -1,6 +1,7 @@
-"""A job's output in order: from its pods' logs, and from the output folder for what those no longer have.
+"""Merges all that a job has printed into one stream, in order of time.
 
-Each attempt of each pod comes from one of the two, so no line is shown twice.
+Lines come from the pods' logs. For what those no longer have, they come from the copies in the output folder. Each
+attempt of each pod is read from only one of the two, so no line is shown twice.
 """
 
 import collections

@@ -1,4 +1,4 @@
-"""Reads the output that a job's agents have kept in its output folder, for what the pods' own logs no longer have."""
+"""Reads the log files that agents write into a job's output folder. They have the lines that pods' logs have lost."""
 
 import collections
 import contextlib

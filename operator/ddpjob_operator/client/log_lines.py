@@ -1,4 +1,8 @@
-"""Reads an agent's output, in which a line of its own says which rank speaks next."""
+"""Parses a pod's output into `LogLine`s, each with its rank and its attempt.
+
+The pod's agent merges its workers' output into one stream. It inserts a marker line to say which rank prints next, or
+which attempt begins.
+"""
 
 import re
 from collections.abc import Iterator

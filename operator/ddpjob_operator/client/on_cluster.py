@@ -1,4 +1,4 @@
-"""`Client`: jobs on a cluster."""
+"""`Client`, which starts and manages jobs on a Kubernetes cluster."""
 
 import builtins
 import contextlib

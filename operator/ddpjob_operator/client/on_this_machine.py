@@ -1,4 +1,7 @@
-"""`LocalClient`: jobs on this machine, each on a thread of its own, which a notebook's event loop does not mind."""
+"""`LocalClient`, which starts and manages jobs on this machine.
+
+Each job's event loop runs on a thread of its own, so the client also works in a notebook, which has a loop already.
+"""
 
 import asyncio
 import builtins

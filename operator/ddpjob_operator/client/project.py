@@ -1,4 +1,4 @@
-"""Packs a project's folder for a job."""
+"""Finds the files of a user's project folder, checks their size, and packs them into the archive that a job runs."""
 
 import gzip
 import io

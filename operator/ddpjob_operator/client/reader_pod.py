@@ -1,4 +1,7 @@
-"""Renders the pod that reads a job's output. It gets the job's own way there, and no more than that."""
+"""Builds the manifest of the short-lived pod through which `reader.py` reads a job's output.
+
+The pod reaches the volume or the bucket with the job's own identity and keys, and gets no more access than that.
+"""
 
 import contextlib
 import posixpath

@@ -1,4 +1,4 @@
-"""From what a user asks for to a job that is ready to be created."""
+"""Turns the arguments of `submit` and `fit` into a `Request`: a validated job, which either client can create."""
 
 import os
 import re

@@ -1,4 +1,7 @@
-"""A retry's code on a cluster. It gets ConfigMaps of its own, since the old job's are deleted with that job."""
+"""Prepares the code of a retry on a cluster: a new folder, or else a copy of what the old job ran.
+
+The retry needs ConfigMaps of its own, since the old job's are deleted with that job.
+"""
 
 import base64
 import hashlib

@@ -1,4 +1,4 @@
-"""From a job that has stopped to the request for a new one on the same output."""
+"""Builds the request for a retry: a new job with the spec and the output folder of one that has stopped."""
 
 import copy
 import os

@@ -1,4 +1,7 @@
-"""Takes a job's code to the cluster: an archive, in ConfigMaps that are deleted with the job."""
+"""Creates a job on the cluster together with its code.
+
+The code travels as an archive, split over ConfigMaps. The job owns them, so they are deleted with it.
+"""
 
 import base64
 import contextlib

@@ -1,4 +1,7 @@
-"""The folder that a download fills. A job chose the names and the links, so none may lead a write out of it."""
+"""Writes a download's files into their folder on this machine.
+
+The job chose the files' names and links, so they cannot be trusted. Any that would lead out of the folder is refused.
+"""
 
 import contextlib
 import hashlib

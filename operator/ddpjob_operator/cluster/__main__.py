@@ -1,4 +1,7 @@
-"""The operator's process: a standby until it holds the Lease, and then the leader until it ends."""
+"""The operator's entry point, which wires its parts together.
+
+Several replicas may run. Each waits as a standby until it holds the Lease, and then leads until its process ends.
+"""
 
 import asyncio
 import logging

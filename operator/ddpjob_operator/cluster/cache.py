@@ -1,4 +1,7 @@
-"""The jobs and pods as last heard of: from watches, from lists, and from the answers to our own writes."""
+"""The operator's in-memory copy of all DDPJobs and their pods, so that a reconcile need not ask the API server.
+
+Watches, lists and the answers to the operator's own writes all feed it. Each change wakes the job that it concerns.
+"""
 
 import collections
 from collections.abc import Callable, Collection

@@ -1,4 +1,4 @@
-"""Frees what a job no longer needs."""
+"""Frees what a job no longer needs: its pods, its sidecars and its share of a queue. Also deletes an expired job."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,7 @@
-"""What Kueue, Volcano and the coscheduling plugin need on a job's pods and beside them."""
+"""Builds the labels, annotations and PodGroups that make Kueue, Volcano or coscheduling treat a job's pods as a group.
+
+It also reads from Kueue's and Volcano's own objects why they keep a job waiting.
+"""
 
 from collections import defaultdict
 from decimal import Decimal

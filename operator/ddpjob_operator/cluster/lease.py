@@ -1,6 +1,7 @@
-"""Makes one replica the leader, and points the Service at it.
+"""Elects one replica of the operator as the leader, through a Lease, and points the agents' Service at that replica.
 
-kopf has no Lease support. The client's own leader election has no request timeout, and never releases the Lease.
+We do this ourselves because kopf has no Lease support, and the Kubernetes client's leader election has no request
+timeout and never releases the Lease.
 """
 
 import asyncio

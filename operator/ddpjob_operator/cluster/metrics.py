@@ -1,4 +1,7 @@
-"""The operator's /metrics. A job's series come from its stored status, so they outlive its pods and an operator."""
+"""The Prometheus metrics that the operator serves at /metrics.
+
+A job's series are computed from its stored status, so they survive the end of its pods and a restart of the operator.
+"""
 
 import collections
 import typing

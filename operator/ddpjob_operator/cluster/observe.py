@@ -1,4 +1,7 @@
-"""Reads a pod's status as the lifecycle's Node."""
+"""Translates a pod's Kubernetes status into the `Node` that the lifecycle works with.
+
+This is where an OOM kill, an eviction, a preemption or a pod that cannot start gets its reason and its message.
+"""
 
 import re
 from collections.abc import Iterable

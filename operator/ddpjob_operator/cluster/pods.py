@@ -1,4 +1,8 @@
-"""Renders a job's pods: our defaults, then the user's template, then what the job cannot work without."""
+"""Builds the manifest of a job's pod in three layers.
+
+Our defaults come first, and the user's `podTemplate` may override them. The settings without which the job cannot work
+go on top.
+"""
 
 import posixpath
 from pathlib import Path, PurePosixPath

@@ -1,4 +1,8 @@
-"""Creates what a job's pods need, and the pods. Says what stands in the way, if a user could do something about it."""
+"""Creates a job's pods, after checking its claim and creating the copy of its code and its PodGroup.
+
+If something that a user could mend stands in the way, such as a missing claim or a full quota, it returns that cause
+for the job's status.
+"""
 
 import asyncio
 import contextlib

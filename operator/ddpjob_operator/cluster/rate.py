@@ -1,4 +1,7 @@
-"""A limit on the request rate, under which a running job's recovery goes before a thousand new jobs."""
+"""Limits the rate of the operator's requests to the API server.
+
+Waiting requests are served by priority, so that a flood of new jobs cannot delay the recovery of a running one.
+"""
 
 import asyncio
 import contextvars

@@ -1,4 +1,8 @@
-"""One pass over one job: gather, ask the lifecycle, store its status, and only then act."""
+"""One reconcile of one job.
+
+It gathers the job's pods and what their agents have said, and asks the lifecycle for a decision. It stores the new
+status, and only then tells the agents and creates or deletes pods.
+"""
 
 import time
 from dataclasses import dataclass, replace

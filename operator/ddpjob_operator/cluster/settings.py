@@ -1,4 +1,4 @@
-"""How the operator is set up. The chart writes this as JSON into DDPJOB_OPERATOR_SETTINGS."""
+"""The operator's settings. The Helm chart passes them as JSON, in the variable DDPJOB_OPERATOR_SETTINGS."""
 
 from typing import Any
 

@@ -1,8 +1,8 @@
-"""Finds out which pod a token belongs to, and has the API server confirm it.
+"""Authenticates agents: finds the pod that a service account token names, and has the API server review the token.
 
-Anyone can write a token that names a pod. So until it is confirmed, a token must neither keep a dead node alive nor use
-up the reviews that real agents wait for. An address has one review open for each pod. Once it has shown a false token,
-it is a suspect: its reviews wait behind all others, and say nothing about a node's silence.
+Anyone can forge a token that names a pod. So until a token is confirmed, it must neither keep a dead node alive nor use
+up the reviews that real agents wait for. Each caller's address may have one review open for each pod. An address that
+has sent a false token becomes a suspect: its reviews wait behind all others, and do not count as a sign of life.
 """
 
 import asyncio

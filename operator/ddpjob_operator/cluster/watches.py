@@ -1,7 +1,7 @@
-"""Feeds the caches. The one module that imports kopf.
+"""Keeps the caches of jobs and pods up to date, with watches and a regular full list. Only this module imports kopf.
 
-Only kopf's event handlers are used. Its other kinds add finalizers or write annotations, and none of them can wake
-a job when one of its pods changes.
+Only kopf's event handlers are used. Its other kinds add finalizers or write annotations, and none of them can wake a
+job when one of its pods changes.
 """
 
 import asyncio

@@ -1,4 +1,7 @@
-"""What PyTorchJobs and TrainJobs have in common, once either has been read."""
+"""`Draft`: a Kubeflow job halfway through its conversion.
+
+The readers of PyTorchJobs and of TrainJobs both produce one, and `writing.py` turns it into a DDPJob.
+"""
 
 from dataclasses import dataclass, field
 

@@ -1,4 +1,8 @@
-"""A copy of an object from which each field is taken as it is mapped, so that what is left over can be named."""
+"""Tracks which fields of a Kubeflow object have been converted.
+
+The converter removes each field from a copy of the object as it maps it. What remains has no equivalent in a DDPJob,
+and is reported with its line number, so that nothing is dropped unnoticed.
+"""
 
 import difflib
 import json

@@ -1,4 +1,4 @@
-"""Carries a job's Kueue queue and its gang scheduler over."""
+"""Turns a Kubeflow job's Kueue labels and its choice of gang scheduler into the DDPJob's `scheduling`."""
 
 from ddpjob_operator.convert.draft import Draft
 from ddpjob_operator.convert.fields import Fields

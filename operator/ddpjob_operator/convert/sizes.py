@@ -1,4 +1,7 @@
-"""Works out a job's nodes, GPUs and workers, on which the job, its pod and torchrun's options all have a say."""
+"""Works out a converted job's numbers of nodes, GPUs and workers.
+
+In Kubeflow these may be set in three places: the job's own fields, its pod's resources, and torchrun's options.
+"""
 
 import math
 import re

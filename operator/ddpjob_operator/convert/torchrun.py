@@ -1,4 +1,4 @@
-"""Takes a torchrun command line apart."""
+"""Parses a torchrun command line into the launcher, its options, and the script with its arguments."""
 
 import posixpath
 import re

@@ -1,4 +1,4 @@
-"""Warns of text that counts on Kubeflow's host names, labels or variables, none of which a DDPJob has."""
+"""Warns where a converted file still mentions Kubeflow's host names, labels or variables, which a DDPJob lacks."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Reads a TrainJob of Kubeflow's Trainer, on top of its runtime."""
+"""Reads a TrainJob of Kubeflow's Trainer into a `Draft`, with its settings laid over those of the runtime it names."""
 
 from ddpjob_operator.convert.draft import Draft, take_workers
 from ddpjob_operator.convert.fields import Fields

@@ -1,4 +1,8 @@
-"""Kubernetes expands $(NAME) and $$ in a container's command. A DDPJob's is literal, so they are expanded here."""
+"""Expands `$(NAME)` and `$$` in a Kubeflow container's command, as Kubernetes would have.
+
+A DDPJob passes its command on exactly as written, so the converter must do this. Where a variable's value is known only
+in the pod, the command is wrapped in a shell that fills it in.
+"""
 
 import re
 import shlex

@@ -1,4 +1,4 @@
-"""Writes a draft as a DDPJob, and checks it as `ddpjob run` would."""
+"""Turns a `Draft` into a DDPJob, and validates the result as `ddpjob run` would."""
 
 import re
 

@@ -1,4 +1,8 @@
-"""Finds the first cause of a fault. When one rank dies, its peers crash too."""
+"""Finds the first cause of a fault among everything that the agents report.
+
+When one rank dies, its peers crash too, on their broken connections. The status should name the rank or the pod that
+failed first, and that cause also decides whether the restart counts toward `maxRestarts`.
+"""
 
 from dataclasses import dataclass
 

@@ -1,6 +1,7 @@
-"""What a round of checks says about each pod, and what becomes of one that fails.
+"""Judges the results of a round of node checks (see `checks.py`), and has a pod that fails them replaced.
 
-A wrong product is enough the first time. Every other finding may be chance or the partner's fault, and must come again.
+A pod whose matrix product is wrong fails at once. Any other finding, such as a slow product or a failed all-reduce, may
+be chance or the fault of its partner in the all-reduce. So it must come again before the pod fails.
 """
 
 import statistics

@@ -1,4 +1,8 @@
-"""Which pods are checked, when, and with whom. Checks run in rounds, so that nodes can be compared."""
+"""Schedules node checks, which keep a faulty machine out of a job: which pods are checked, when, and with whom.
+
+In a check, a pod that is not training times a matrix product, and an all-reduce with a partner. Pods are checked
+together in rounds, so that `check_verdicts.py` can compare their times.
+"""
 
 from ddpjob.wire.protocol import Check, CheckResult
 from ddpjob_operator.lifecycle import check_verdicts, roster

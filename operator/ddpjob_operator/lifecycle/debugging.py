@@ -1,4 +1,7 @@
-"""Says which ranks have stopped in the debugger. Their agents hold the hang rule back meanwhile."""
+"""Shows in the status which ranks have stopped in the debugger, and how to attach to them.
+
+Such a rank makes no progress, but its agent does not report a hang meanwhile, so the job is not restarted.
+"""
 
 from ddpjob_operator.lifecycle import reporting
 from ddpjob_operator.lifecycle.situation import Event, Situation

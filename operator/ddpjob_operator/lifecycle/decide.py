@@ -1,4 +1,8 @@
-"""One pass over a job. A back end stores the new status first, and only then acts and tells the agents."""
+"""The lifecycle's entry point: `decide` runs all the rules once over a job, and returns its new status and actions.
+
+The back end that calls it must store the new status first. Only then may it create or delete pods and tell the agents,
+so that an operator that takes over finds in the status everything that was begun.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""What each agent should be doing. It follows from the stored status alone, so every operator says the same."""
+"""Works out each agent's directive, which is its order from the operator: wait, run, save, kill, exit and so on.
+
+Directives follow from the stored status alone. So an operator that has just taken over gives the same orders as the one
+before it.
+"""
 
 import dataclasses
 from typing import Literal

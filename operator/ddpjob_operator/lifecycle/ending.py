@@ -1,4 +1,9 @@
-"""How an attempt ends. Any fault ends it for everyone, and it is closed only when no worker of it can be running."""
+"""Ends the running attempt, after success, a fault or a planned stop such as a resize.
+
+A fault on any node ends the attempt on all of them. The operator first waits for the cause, for stacks or for a save,
+and then has the workers killed. It closes the attempt only when none of them can still be running, so that two attempts
+never train at once.
+"""
 
 from ddpjob.wire.protocol import BLAME_SECONDS
 from ddpjob_operator.lifecycle import (

@@ -1,6 +1,7 @@
-"""Splits a job's active time. Rank 0 reports the time in its loop, and what no report covers is start-up or recovery.
+"""Keeps `status.goodput`, which splits a job's active time into useful training and the kinds of overhead.
 
-An attempt's report is added to the totals that were stored at its opening, so hearing it twice changes nothing.
+Rank 0 reports how it spent the time in its loop. Time that no report covers counts as start-up or recovery. A report is
+added to the totals that were stored when its attempt opened, so hearing the same report twice changes nothing.
 """
 
 from ddpjob_operator.lifecycle import timers

@@ -1,4 +1,8 @@
-"""The job's attempts, for a timeline and for its rate of faults."""
+"""Keeps `status.attempts`, the list of a job's last attempts with their times, steps and reasons for ending.
+
+The timelines in `ddpjob describe` and in the report are drawn from it. It also gives the job's recent rate of faults,
+which the operator passes on to the agents.
+"""
 
 from ddpjob_operator.lifecycle.blame import FAULTS
 from ddpjob_operator.lifecycle.situation import Situation

@@ -1,4 +1,4 @@
-"""When an attempt opens, with whom, and when a running one should make way for another size."""
+"""Decides when the next attempt starts and which pods take part, and when a running one should stop for a resize."""
 
 from ddpjob_operator.lifecycle import goodput, history, reporting, roster
 from ddpjob_operator.lifecycle.situation import Event, Situation

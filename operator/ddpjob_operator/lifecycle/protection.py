@@ -1,4 +1,7 @@
-"""Says what a fault would cost the job, and reports a stall."""
+"""Keeps `status.protection`, which says whether a fault would change the job's result, and the condition `Stalled`.
+
+Both are put together from what each node's agent reports about its own workers.
+"""
 
 from ddpjob.wire import protocol
 from ddpjob_operator.lifecycle import reporting

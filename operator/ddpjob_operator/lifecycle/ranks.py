@@ -1,4 +1,4 @@
-"""Writes a set of ranks for a person."""
+"""Writes a set of ranks as short text for a message, such as "ranks 0-2, 5"."""
 
 import itertools
 from collections.abc import Collection

@@ -1,4 +1,7 @@
-"""Notices an exception that comes back at the same step with the same traceback. No restart will cure that."""
+"""Counts how often an exception comes back at the same step with the same traceback.
+
+A restart will not cure such an error, so `restarts.py` can fail the job before it has used up its restarts.
+"""
 
 import hashlib
 import re

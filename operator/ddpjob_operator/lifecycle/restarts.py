@@ -1,4 +1,8 @@
-"""The failure policy: what a fault counts toward, how long the next attempt waits, and when the job gives up."""
+"""Applies `spec.failurePolicy` after a fault.
+
+It decides whether the fault counts toward `maxRestarts`, how long the next attempt waits, and whether the job fails. It
+also remembers which machines have had faults, so that new pods can avoid them.
+"""
 
 from datetime import timedelta
 

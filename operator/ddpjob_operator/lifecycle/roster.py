@@ -1,4 +1,7 @@
-"""Which pods a job should have. A pod that is lost gets a successor under a new name."""
+"""Keeps `status.pods`, the list of pods that a job should have, and says which pods to create and to delete.
+
+It also decides whether a pod is ready or lost. A lost pod is replaced by one with a new name.
+"""
 
 import hashlib
 import itertools

@@ -1,4 +1,8 @@
-"""What a back end tells the lifecycle, and the working copy that one decision fills in."""
+"""The lifecycle's data types.
+
+A back end describes what it has observed with a `Job` and its `Node`s. `Situation` holds those together with a copy of
+the status, which the rules change in turn during one call of `decide`.
+"""
 
 import signal
 from collections.abc import Mapping

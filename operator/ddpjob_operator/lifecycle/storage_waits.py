@@ -1,4 +1,8 @@
-"""When storage holds a job up, what the status then says, and when the job stops waiting for it."""
+"""Handles a job that is held up by its volume or bucket, because that does not answer or refuses a checkpoint.
+
+The job waits, since its newest state may exist only in a pod's memory. This module explains the wait in the status, and
+says when `storageTimeoutSeconds` has run out.
+"""
 
 from typing import NamedTuple
 

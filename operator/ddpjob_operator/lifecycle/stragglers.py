@@ -1,4 +1,4 @@
-"""Names a rank that is steadily slower than the others, and so holds all of them back."""
+"""Finds stragglers for the status: ranks that are steadily slower than the others, and so hold all of them back."""
 
 import statistics
 

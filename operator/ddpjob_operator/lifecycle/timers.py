@@ -1,4 +1,7 @@
-"""The time limits. Time in a queue or suspended counts toward none of them."""
+"""Keeps the clocks for `activeDeadlineSeconds`, `startTimeoutSeconds` and `ttlSecondsAfterFinished`.
+
+Time that a job spends in a queue or suspended counts toward none of these limits.
+"""
 
 from ddpjob_operator.lifecycle.situation import Situation
 

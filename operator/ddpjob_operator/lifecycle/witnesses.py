@@ -1,7 +1,8 @@
-"""Gives a member up sooner than its silence alone allows, when another member has lost it too.
+"""Declares a pod lost before the usual wait for its heartbeats is over, if another pod has lost contact with it too.
 
-The witness is a member that the operator still hears. Its workers are killed before the next attempt opens, and the old
-attempt can make no step without them. So even if the missing member is only cut off, two attempts never train at once.
+Agents ping their neighbours. A witness is a pod of the attempt that reports a missing neighbour, and that the operator
+still hears. Its workers are killed before the next attempt opens, and the old attempt can make no step without them. So
+even if the missing pod is only cut off, two attempts never train at once.
 """
 
 import dataclasses

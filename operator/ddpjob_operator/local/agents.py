@@ -1,4 +1,4 @@
-"""Agents as child processes, in the part of pods."""
+"""Starts, observes and ends the child processes that stand in for pods in a local run. Each is one node's agent."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""What a run takes for itself on this machine: an output folder, and ports."""
+"""Reserves what a local run must not share with another: its output folder, by a lock, and its ports for metrics."""
 
 import errno
 import fcntl

@@ -1,4 +1,4 @@
-"""The variables that a job's agents start with on this machine."""
+"""Builds the environment of a local run's agents, from this process's own variables and the job's `env`."""
 
 import os
 import sys

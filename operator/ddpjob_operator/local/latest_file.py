@@ -1,4 +1,7 @@
-"""Keeps a file up to date from a thread, so that a volume that blocks holds up no decision and no Ctrl-C."""
+"""Writes the latest text of a file, such as status.json, from a background thread.
+
+A volume that blocks then holds up neither the job's decisions nor Ctrl-C.
+"""
 
 import threading
 from pathlib import Path

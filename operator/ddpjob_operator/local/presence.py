@@ -1,7 +1,8 @@
-"""How other processes of the same user find a local run and steer it, in place of a cluster's API server.
+"""Lets other processes of the same user find a local run and steer it, since it has no API server to do that.
 
-The output folder has a record of the job, which outlives the run. While the run lasts it also has a private folder of
-sockets: one of its own, and one for each agent's visitors.
+The run leaves a record of the job in its output folder, which stays after the run has ended. While it lasts, it also
+has a private folder of sockets: one for orders to the run, and one for each agent, which commands such as `ddpjob
+stacks` connect to.
 """
 
 import asyncio

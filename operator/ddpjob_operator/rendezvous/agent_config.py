@@ -1,4 +1,4 @@
-"""The part of a spec that an agent needs."""
+"""Builds the configuration that an agent gets at its start, from the fields of the job's spec that it needs."""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""What each agent last said, and what it is to be told. All of it can be lost: agents repeat themselves."""
+"""The mailbox between the agents and the lifecycle: each agent's last report, and the order that waits for it.
+
+The hub also measures how long each agent has been silent. It lives only in memory, and may be lost at any time, since
+an agent sends its whole state with every call.
+"""
 
 import asyncio
 import contextlib

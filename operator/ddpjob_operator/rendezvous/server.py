@@ -1,4 +1,4 @@
-"""Serves the hub over HTTP. A caller's token alone says which node of which job it is."""
+"""The HTTP server that passes agents' calls to the hub. It identifies a caller's job and node by its token alone."""
 
 import contextlib
 import socket

@@ -1,4 +1,4 @@
-"""`ddpjob report`: a job's output folder as one page that needs no server, network or script."""
+"""`ddpjob report`: turns a job's output folder into one HTML file that needs no server, network or JavaScript."""
 
 from ddpjob_operator.report.folder import write_report
 

@@ -1,4 +1,7 @@
-"""Round ticks, and a value's place between them. In Decimal, since a float's range can overflow or round to nothing."""
+"""The axes of the report's charts: chooses round ticks, and places a value between them.
+
+It computes in Decimal, since the range between two floats can overflow or round to zero.
+"""
 
 import math
 from dataclasses import dataclass

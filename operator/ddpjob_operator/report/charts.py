@@ -1,4 +1,7 @@
-"""Lays curves out, in percent of their plot, so that the text keeps its size at any width."""
+"""Lays out a chart for each curve in the report.
+
+Positions are in percent of the plot, so that a chart stretches to any width while its text keeps its size.
+"""
 
 import statistics
 from dataclasses import dataclass

@@ -1,4 +1,7 @@
-"""Streams metrics.jsonl into curves of bounded size, which keep every extreme."""
+"""Reads metrics.jsonl into one curve for each metric, in bounded memory however long the file is.
+
+Neighbouring steps are merged into buckets. Each keeps its mean and its lowest and highest value, so no spike is lost.
+"""
 
 import bisect
 import contextlib

@@ -1,4 +1,7 @@
-"""Reads a job's output folder, says what is missing from it, and writes the page there."""
+"""The report's entry point: reads status.json and metrics.jsonl from an output folder, and writes report.html.
+
+If one of the two is missing or damaged, the report does without it and says so.
+"""
 
 import json
 from pathlib import Path

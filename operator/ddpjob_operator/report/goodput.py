@@ -1,4 +1,4 @@
-"""Splits a job's active time into the parts of one bar."""
+"""Prepares the report's goodput bar, which shows how much of a job's time went into useful steps and each overhead."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Fills the templates. Names and messages are the user's, so everything is escaped."""
+"""Renders the report's HTML from Jinja templates. Names and messages come from users, so all text is escaped."""
 
 import jinja2
 

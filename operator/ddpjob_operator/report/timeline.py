@@ -1,4 +1,4 @@
-"""Places a job's attempts in time, and tells its faults from its planned stops."""
+"""Builds the timeline of a job's attempts: when each ran, and whether a fault, a planned stop or success ended it."""
 
 import math
 import typing

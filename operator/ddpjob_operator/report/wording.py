@@ -1,4 +1,4 @@
-"""Numbers and times, as the page writes them."""
+"""Formats numbers, durations and times for the report and the web page."""
 
 import math
 from datetime import datetime, timezone

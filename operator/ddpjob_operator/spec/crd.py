@@ -1,4 +1,4 @@
-"""The CustomResourceDefinition, from the models."""
+"""Builds the DDPJob's CustomResourceDefinition from the models in `job.py` and `status.py`."""
 
 from typing import Any
 

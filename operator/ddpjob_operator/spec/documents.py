@@ -1,4 +1,4 @@
-"""Reads YAML and JSON as kubectl does, and remembers the line of every value."""
+"""Parses YAML and JSON into the same values as kubectl does, and keeps each value's line number for error messages."""
 
 import codecs
 import re

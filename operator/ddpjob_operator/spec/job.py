@@ -1,4 +1,4 @@
-"""What a user writes under `spec`."""
+"""The model of a DDPJob's `spec`, which a user writes: its fields with their defaults, and the rules across fields."""
 
 import re
 from collections.abc import Callable

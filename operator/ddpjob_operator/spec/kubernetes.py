@@ -1,4 +1,7 @@
-"""Kubernetes' own conventions, for the parts that must not wait for the import of its client."""
+"""A few conventions of Kubernetes: the API's paths, and the `$(NAME)` references in a container's fields.
+
+They are here so that code can use them without the Kubernetes client, which is slow to import.
+"""
 
 import re
 from typing import Any

@@ -1,4 +1,4 @@
-"""Checks a DDPJob without a cluster, in the words that the API server would use."""
+"""Reads and validates a DDPJob manifest without a cluster, and words each problem as the API server would."""
 
 import difflib
 import json

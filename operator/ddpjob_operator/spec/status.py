@@ -1,4 +1,7 @@
-"""What the operator writes under `status`. It is all that a new operator needs to carry a job on."""
+"""The model of a DDPJob's `status`, which the operator writes.
+
+Beside what it tells the user, the status holds all that a restarted operator needs to carry the job on.
+"""
 
 import json
 from datetime import datetime

@@ -1,1 +1,4 @@
-"""`ddpjob ui`: a page for jobs, served on this machine by a client with the user's own rights."""
+"""`ddpjob ui`: a web page that shows and steers jobs.
+
+Its server runs on the user's own machine and calls the Python client, so it has only that user's rights.
+"""

@@ -1,4 +1,7 @@
-"""What the page's buttons do. Each is a call of the client, so on a cluster Kubernetes decides who may."""
+"""Carries out what the page's buttons ask for, such as suspend, scale and download.
+
+Each action is a call of the Python client, so on a cluster Kubernetes decides whether the user may do it.
+"""
 
 import secrets
 import shutil

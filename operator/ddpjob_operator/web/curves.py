@@ -1,4 +1,7 @@
-"""Gives the page a job's curves, with its faults and resizes."""
+"""Supplies the data for the page's charts: the metrics that a job has reported, with marks at its faults and resizes.
+
+The values come from metrics.jsonl. If that cannot be read, they are sampled from the job's status instead.
+"""
 
 import functools
 import threading

@@ -1,10 +1,11 @@
-"""Keeps everyone out but the browser that was given the printed address.
+"""Access control for the page: admits only the browser that was given the address that `ddpjob ui` prints.
 
 Any page on the web can make a browser call 127.0.0.1, and any user of this machine can call it too. So a request needs
-the token, and must name this machine as its `Host`, and this page as its `Origin` if it has one.
+the token from that address, and must name this machine as its `Host`, and this page as its `Origin` if it has one.
 
 A browser sends its cookies to every port of a host, and so to other users' servers. The cookie therefore holds a second
-secret, which opens only the page's own files. The script keeps the token, and sends it with each request for data.
+secret, which opens only the page's own files. The page's script keeps the token, and sends it with each request for
+data.
 """
 
 import secrets

@@ -1,4 +1,7 @@
-"""A job's log as a stream. Each line of it is a JSON list of the job's lines. The first list has the past ones."""
+"""Streams a job's log to the browser.
+
+Each line of the response is a JSON list of log lines. The first list has the past lines, and later ones have new lines.
+"""
 
 import json
 import queue

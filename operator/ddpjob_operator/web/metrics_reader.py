@@ -1,4 +1,7 @@
-"""Keeps up with a metrics.jsonl that grows, and reads only what is new."""
+"""Follows a job's growing metrics.jsonl for the page's charts, and reads only the bytes that are new.
+
+If the job has rolled the file back, the reader notices and starts over.
+"""
 
 import contextlib
 import math

@@ -1,4 +1,7 @@
-"""Where the page's jobs are: on a cluster, or in a folder. A job's key is what its URL calls it."""
+"""The page's two sources of jobs, which have the same methods: a cluster, or a folder of local runs.
+
+A job's key is its name in the page's URLs: NAMESPACE.NAME on a cluster, and its output folder's name otherwise.
+"""
 
 import contextlib
 import functools

@@ -1,6 +1,6 @@
-"""The page's routes, and its life from the printed address to Ctrl-C.
+"""The HTTP server of `ddpjob ui`: its routes, its start, and its end at Ctrl-C.
 
-Every view's URL gets the same empty shell. Its script then asks for the view under `/api`, again and again.
+The URL of every view returns the same empty page. That page's script then polls `/api` for the view's content.
 """
 
 import asyncio

@@ -1,4 +1,7 @@
-"""The client's calls block, some for minutes. They run on threads that do not hold up the server's exit."""
+"""Runs the client's blocking calls for the page's async server.
+
+Some take minutes, so each gets a daemon thread, which does not hold up the server's exit.
+"""
 
 import asyncio
 import concurrent.futures

@@ -1,4 +1,4 @@
-"""A rank's pdb on this terminal."""
+"""Connects this terminal to the pdb of a rank that waits at a breakpoint, for `ddpjob debug` and `ddpjob run`."""
 
 import contextlib
 import importlib

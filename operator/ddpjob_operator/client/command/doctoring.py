@@ -1,4 +1,4 @@
-"""`ddpjob doctor`: runs the checks as a job, here or on the cluster, and removes it again."""
+"""`ddpjob doctor`: checks this machine or a cluster by running `ddpjob.doctor` as a job, which it then deletes."""
 
 import importlib.metadata
 import tempfile

@@ -1,4 +1,7 @@
-"""Shows a line that several ranks print alike once, with their number."""
+"""Folds a line that several ranks print alike into one line, marked with the number of those ranks.
+
+To do so, it holds each line back for a moment, in which the other ranks can print theirs.
+"""
 
 import collections
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""`ddpjob submit --follow`: a job on the cluster, in the live view."""
+"""`--follow` of `submit` and `retry`: shows the output and progress of a job on the cluster until it ends."""
 
 import threading
 

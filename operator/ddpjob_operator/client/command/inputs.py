@@ -1,4 +1,4 @@
-"""Manifests that are named on the command line."""
+"""Recognizes a manifest among the command's arguments, and reads it from its file or from standard input."""
 
 import contextlib
 import sys

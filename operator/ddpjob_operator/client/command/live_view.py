@@ -1,4 +1,7 @@
-"""The view on a terminal. One thread draws, so that a terminal that is slow or paused never holds up a recovery."""
+"""Shows a running job on a terminal: its output, with a live progress bar below.
+
+A thread of its own does the drawing, so that a terminal that is slow or paused never holds up the job's recovery.
+"""
 
 import contextlib
 import math

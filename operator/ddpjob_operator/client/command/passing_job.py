@@ -1,4 +1,4 @@
-"""A job that `ddpjob doctor` needs for a moment."""
+"""Starts a temporary job for `ddpjob doctor`, and deletes it afterwards."""
 
 import contextlib
 from collections.abc import Iterator

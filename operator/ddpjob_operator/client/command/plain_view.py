@@ -1,4 +1,4 @@
-"""The view without a terminal: the job's output as it is, and now and then a line of progress."""
+"""Shows a running job where there is no terminal: its output as it is, and now and then a line of progress."""
 
 import contextlib
 import math

@@ -1,4 +1,4 @@
-"""`ddpjob run`: from the command line to a job, and from its status to what the user reads."""
+"""`ddpjob run`: builds a job from the command line, runs it on this machine, and shows its progress and its result."""
 
 import asyncio
 import contextlib

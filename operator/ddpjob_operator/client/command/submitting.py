@@ -1,4 +1,4 @@
-"""`ddpjob submit`: from the command line to a job on the cluster."""
+"""`ddpjob submit`: builds a job from the command line, and sends it to the cluster or prints it for a dry run."""
 
 import shlex
 from collections.abc import Sequence

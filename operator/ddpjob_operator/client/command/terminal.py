@@ -1,4 +1,4 @@
-"""The command's own words, and how it writes numbers."""
+"""Prints the command's own messages, strips control codes from a job's text, and formats durations."""
 
 import contextlib
 import os

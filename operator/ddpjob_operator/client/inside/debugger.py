@@ -1,4 +1,4 @@
-"""The client's end of a rank's pdb, a line at a time."""
+"""Talks to the pdb of a rank that waits at a breakpoint: sends it one line at a time, and returns its answers."""
 
 import contextlib
 from collections.abc import Iterator

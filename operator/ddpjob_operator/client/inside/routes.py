@@ -1,4 +1,4 @@
-"""The ways to an agent's socket: directly on this machine, and through `exec` on a cluster."""
+"""Reaches an agent's Unix socket: directly on this machine, and through an `exec` into its pod on a cluster."""
 
 import io
 import subprocess

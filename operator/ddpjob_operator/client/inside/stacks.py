@@ -1,4 +1,4 @@
-"""Every rank's stack, grouped so that the odd rank stands out."""
+"""Collects every rank's stack and groups equal ones, so that a rank that holds the others up stands out."""
 
 import collections
 from dataclasses import dataclass

@@ -1,4 +1,7 @@
-"""Asks a job's agents a question. `wire/visits.py` has the questions, and says who may ask them."""
+"""Sends a question to a job's agents and reads their replies. Such an exchange is called a visit.
+
+`ddpjob/wire/visits.py` defines the questions, and says who may ask them.
+"""
 
 import contextlib
 import io
