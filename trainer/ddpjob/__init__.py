@@ -1,6 +1,8 @@
-"""Makes PyTorch training survive faults with the same result.
+"""Makes PyTorch training survive faults, and end in the same result as it would without them.
 
-`ddpjob.protect` guards a loop of your own. `ddpjob.init` makes a single-process loop distributed as well.
+A script can use this library in two ways. `ddpjob.protect` adds saving and resuming to a loop that the script has
+written itself. `ddpjob.init` also takes over the seeds, the wrapping of the model and the order of the data, and so
+turns a loop that was written for one process into a distributed one.
 """
 
 import importlib

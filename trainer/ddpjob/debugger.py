@@ -1,7 +1,9 @@
-"""pdb for a worker, which has no terminal. It tells its agent where it has stopped, and waits for a visitor.
+"""Makes `breakpoint()` work in a worker, which has no terminal of its own.
 
-The agent hands over the visitor's connection, which then is pdb's input and output. A job's `PYTHONBREAKPOINT` names
-`set_trace`, so this also serves the programs that a command starts, and a loader's processes.
+The stopped process tells its agent (the ddpjob process that runs a node's workers) where it has stopped, and waits.
+When a user connects, the agent hands that connection over, and pdb uses it as its input and output. We call such a user
+a visitor. A job's `PYTHONBREAKPOINT` names `set_trace`, so this also works in a DataLoader's processes and in the
+programs that the job's command starts.
 """
 
 import contextlib

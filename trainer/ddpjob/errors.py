@@ -1,4 +1,4 @@
-"""The one exception that users see from us, and how it is shown."""
+"""Defines `ddpjob.Error`, the exception for a user's mistakes, and prints it without ddpjob's own stack frames."""
 
 import numbers
 import traceback

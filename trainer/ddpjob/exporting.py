@@ -1,4 +1,7 @@
-"""`ddpjob export`: a checkpoint's first model as one safetensors file, with one tensor in memory at a time."""
+"""The program behind `ddpjob export`, which writes a checkpoint's first model as one safetensors file.
+
+It holds only one tensor in memory at a time, so the model may be larger than the machine's memory.
+"""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""What operator and trainer both know of an output folder: its small files, and where it must not be."""
+"""Helpers for a job's output folder, which both the operator and the trainer use.
+
+They replace small files such as `status.json` atomically, and put a deadline on calls to a volume that may hang. They
+also notice when a user has named a checkpoint where an output folder was meant.
+"""
 
 import contextlib
 import os

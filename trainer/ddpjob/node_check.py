@@ -1,6 +1,7 @@
-"""One device's part in a node check: the doctor's matrix product, and its all-reduce with another node.
+"""Tests one GPU or CPU of a node, so that the operator can keep a faulty machine out of a job.
 
-It only measures. The operator compares the nodes, and decides.
+The agent runs this program once for each device. It times the matrix product of `ddpjob doctor`, and then an all-reduce
+with another node. It only measures: the operator compares the nodes' results, and decides.
 """
 
 import dataclasses

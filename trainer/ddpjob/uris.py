@@ -1,4 +1,4 @@
-"""Which texts name a place in a bucket. Operator and trainer both use it."""
+"""Tells a bucket's URI, such as `s3://bucket/folder`, from a path, and checks it, for both operator and trainer."""
 
 import re
 

@@ -1,6 +1,7 @@
-"""Counts the steps of a script that knows nothing of ddpjob, through torch's hook for all optimizers.
+"""Counts the steps of a script that ddpjob does not protect, so that the job's status still shows its progress.
 
-It saves nothing and changes nothing. The agent gets the step, the pace and a way to ask for the stack.
+It uses torch's global hook for optimizer steps, so the script need not know of ddpjob. It saves nothing and changes
+nothing. The agent gets the step count, the pace, and a way to ask for the worker's stack.
 """
 
 import atexit

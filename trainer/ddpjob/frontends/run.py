@@ -1,4 +1,8 @@
-"""`ddpjob.init` and the `Run` that it returns."""
+"""The public interface of the library's own training loop: `ddpjob.init`, and the `Run` that it returns.
+
+`Run` only checks arguments and passes each call on. The work is done in `loop/`, or in `hogwild/` for a Hogwild
+process.
+"""
 
 import atexit
 import contextlib
@@ -235,7 +239,7 @@ class Run:
 
         Use it for what the loop changes and `prepare` does not take, such as a best score, an early stopper or an
         averaged model. A plain variable starts afresh after a fault. If the object differs between ranks, each rank
-        gets its own state back.
+        gets its own state back, unless the object is too large to keep for each rank. The log then warns.
 
         Args:
             name: The name under which the object is saved, and by which a resume finds it again.

@@ -1,7 +1,7 @@
-"""Keeps whatever a call changes in the trainer, its callbacks, the model's modules and the script's globals.
+"""Saves whatever `train()` or `fit()` changes in the trainer, its callbacks, the model's modules and the globals.
 
-The frameworks save only what an object offers to save, and few offer anything. So this compares each attribute with
-what it was when the call began, and saves those that differ.
+The frameworks save only what an object offers to save, and few objects offer anything. So this module compares each
+attribute, and each of the script's global variables, with what it was when the call began. It saves those that differ.
 """
 
 import collections

@@ -1,7 +1,8 @@
-"""One epoch's batches, and the way back to one of them after a fault.
+"""Follows the batches of one epoch of a framework's loop, so that a resume can fetch the same batch again.
 
-Loading a batch may draw from a generator that dropout uses too, and frameworks load ahead. So this notes the state that
-each generator had before the last fetches which drew from it. A resume puts those back as it passes these fetches.
+Loading a batch may draw from a random generator that dropout uses too, and frameworks load ahead. So `Batches` notes
+the state that each generator had before the last fetches that drew from it. As a resume passes those fetches again, it
+puts the noted states back.
 """
 
 import collections

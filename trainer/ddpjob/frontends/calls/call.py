@@ -1,7 +1,8 @@
-"""One `train()` or `fit()`: its safe points, what is saved at them, and the way back to one.
+"""Protects one `train()` or `fit()`: decides where its state may be saved, and leads a resume back to that place.
 
-As under `ddpjob.protect`, a safe point comes once the framework has fetched a batch, if it has made a step since the
-batch before. So the step's logging, evaluation and saving are over, and a resumed epoch always has a batch left.
+Such a place is a safe point. As under `ddpjob.protect`, it comes just after the framework has fetched a batch, provided
+that it has made a step since the batch before. By then that step's logging, evaluation and saving are over, and a
+resumed epoch always has a batch left to train on.
 """
 
 import enum

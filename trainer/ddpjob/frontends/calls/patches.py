@@ -1,4 +1,7 @@
-"""Wraps a framework's methods for as long as a call runs."""
+"""Wraps a framework's methods while one `train()` or `fit()` runs, and puts the originals back afterwards.
+
+Some of those methods are private, so this module also tells whether ddpjob knows the installed release.
+"""
 
 import contextlib
 import functools

@@ -1,4 +1,9 @@
-"""The script's calls of `train()` or `fit()`, one after the other, and which stored state each of them gets."""
+"""Decides which stored state each `train()` or `fit()` of a script gets.
+
+A script may train several times, as in a k-fold, and a restarted script makes those calls again. A call that had
+finished loads its final state in place of training, and the interrupted one resumes. This module also decides between
+ddpjob's state and a framework's own checkpoint, when the script asks to resume from one.
+"""
 
 import contextlib
 import functools

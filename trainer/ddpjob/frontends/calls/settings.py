@@ -1,4 +1,8 @@
-"""What tells one call of `train()` or `fit()` from another. A stored state goes only to a call with its settings."""
+"""Describes a `train()` or `fit()` by its settings: its arguments, its model, its data and its folder.
+
+A stored state goes only to a call with the same settings. That keeps one training from loading the state of another,
+such as that of the previous fold in a k-fold.
+"""
 
 import json
 import os

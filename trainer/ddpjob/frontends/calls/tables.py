@@ -1,4 +1,8 @@
-"""Sees a change in any cell of a table, such as counts by class. A sample would miss it, and it would not be saved."""
+"""Detects a change in any cell of a small list, dict or NumPy array, such as a callback's counts by class.
+
+The usual check for changes reads only a sample of a container. It could miss a single cell, and the change would then
+not be saved.
+"""
 
 import collections
 import zlib

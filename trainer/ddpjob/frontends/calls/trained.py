@@ -1,4 +1,7 @@
-"""The model and the optimizers of one call, and what their `state_dict`s leave out."""
+"""Holds the model and the optimizers of one `train()` or `fit()`, and saves what their `state_dict`s leave out.
+
+Examples are which parameters are frozen, and which optimizer group each is in. A callback may change both.
+"""
 
 from collections.abc import Sequence
 from typing import TypedDict

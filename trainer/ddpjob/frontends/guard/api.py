@@ -1,4 +1,4 @@
-"""`ddpjob.protect` and the `Guard` that it returns."""
+"""The public interface for a loop of the script's own: `ddpjob.protect`, and the `Guard` that it returns."""
 
 import atexit
 import contextlib

@@ -1,4 +1,7 @@
-"""Finds the objects of a kind that the script has made, wherever it keeps them."""
+"""Finds all live objects of a given type, wherever the script keeps them, by asking the garbage collector.
+
+That is how the guard learns of the DataLoaders, DDP wrappers and schedulers that the script did not pass to it.
+"""
 
 import gc
 from collections.abc import Callable

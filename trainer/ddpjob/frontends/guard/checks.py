@@ -1,4 +1,8 @@
-"""Finds, in the first attempt, the state that a script has not protected. After a fault it would be too late."""
+"""Looks for state that a script changes but has not passed to `ddpjob.protect`, such as a forgotten scheduler.
+
+The checks run in the job's first steps, and raise an error or warn. After a fault it would be too late, since that
+state would be lost already.
+"""
 
 import contextlib
 import gc

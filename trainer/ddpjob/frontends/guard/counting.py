@@ -1,4 +1,8 @@
-"""Looks at what the script has wrapped around a guarded loop. After a resume, such a wrapper starts from zero."""
+"""Finds what the script has wrapped around a guarded loop, as in `enumerate(guard(loader))`.
+
+After a resume the guard skips ahead, but such a wrapper starts again from zero. The guard can cope with `enumerate` and
+`tqdm`. This module refuses any other wrapper, and tells the user to put it inside the guard.
+"""
 
 import gc
 import itertools

@@ -1,4 +1,4 @@
-"""Looks at the frames of the script that has called the guard, and sets their variables."""
+"""Reads and sets the variables of the script that calls the guard, through its stack frames, as a debugger does."""
 
 import ctypes
 import inspect

@@ -1,4 +1,7 @@
-"""Whether the ranks hold replicas of the protected models and optimizers, or each a part."""
+"""Finds out whether each rank holds a whole copy of the protected models and optimizers, or only a part of them.
+
+A script that uses FSDP, ZeRO or a pipeline does not tell `ddpjob.protect` so, and its state must be saved differently.
+"""
 
 import sys
 import zlib

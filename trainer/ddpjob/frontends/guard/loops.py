@@ -1,4 +1,4 @@
-"""One guarded loop, and how it is recognized when the script runs again."""
+"""The record of one guarded loop: how far it has got, and the name by which a restarted script recognizes it."""
 
 import collections
 import enum

@@ -1,7 +1,8 @@
-"""The guarded loops that are open, one inside the other, and the safe points between their items.
+"""Tracks the guarded loops that are open, one inside the other, and decides where the state may be saved.
 
-A loop has a safe point once it has fetched an item, if the item before has made a step. Fetching first means that a
-resume always runs the loop's body, whose variables the code after the loop may read.
+Such a place is a safe point. A loop has one just after it has fetched an item, if an optimizer stepped during the item
+before. Because the fetch comes first, a resume always runs the loop's body at least once. That matters, since the code
+after the loop may read variables that the body sets.
 """
 
 import gc

@@ -1,4 +1,9 @@
-"""A note is the small state at one moment. A resume puts it back, so that code which runs again sees what it saw."""
+"""Takes notes of the script's small state, and puts them back during a resume.
+
+A note is a copy, at one moment, of the random generators, the loaders' state, the small protected objects and a loop's
+variables. A resume runs some code a second time, such as a shuffle or the lines above an inner loop. With the note put
+back, that code sees what it saw the first time.
+"""
 
 from typing import Any, TypedDict
 

@@ -1,4 +1,8 @@
-"""The guard's own part of a rank's state: where the loops are, and what a `state_dict` leaves out."""
+"""Saves the script's place in its guarded loops, as a part of each rank's state.
+
+With it goes what no `state_dict` has: gradients that are still needed, and flags such as `training` and
+`requires_grad`.
+"""
 
 from typing import Any, TypedDict
 

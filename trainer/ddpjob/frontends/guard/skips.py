@@ -1,4 +1,7 @@
-"""Names a rank that has skipped a batch which the others have trained on. They would wait for its gradients."""
+"""Turns a hang into an error when one rank has skipped a batch that the other ranks have trained on.
+
+The others would wait for that rank's gradients. The error names the rank and the step.
+"""
 
 from ddpjob.errors import Error
 from ddpjob.frontends.guard.loops import Loop

@@ -1,4 +1,8 @@
-"""Counts the optimizers' steps, and notices when the model runs."""
+"""Uses torch's global hooks to count the optimizers' steps, and to notice when a protected model runs.
+
+The guard saves only after a step. It must also know if the model runs above an inner loop, because a resume would
+repeat that code with later weights.
+"""
 
 import os
 import warnings

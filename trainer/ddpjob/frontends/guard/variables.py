@@ -1,6 +1,7 @@
-"""Keeps the variables that a guarded loop changes and `protect` did not get, such as a counter or a meter.
+"""Saves the variables that a guarded loop changes but that `protect` did not get, such as a counter or a meter.
 
-A small one is saved and put back. Of any other, a digest is saved, so that a resume can say that it has lost it.
+A small, plain variable is saved, and a resume puts it back. Of any other, only a checksum is saved, so that a resume
+can at least tell the user that it has lost the value.
 """
 
 import contextlib

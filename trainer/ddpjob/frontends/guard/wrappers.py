@@ -1,4 +1,8 @@
-"""Looks after the script's own DDP wrappers, where plain DDP would fail or let the ranks drift apart."""
+"""Hooks into the script's own DDP wrappers, in two cases that plain DDP gets wrong.
+
+If the script freezes or thaws parameters, DDP would fail or let the ranks drift apart. And with `static_graph=True`,
+DDP fails if its first backward pass is under `no_sync`, as it may be after a resume.
+"""
 
 from collections.abc import Callable
 from typing import Any

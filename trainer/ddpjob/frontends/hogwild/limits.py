@@ -1,4 +1,4 @@
-"""Where Hogwild cannot work, and why."""
+"""Refuses the jobs and calls that Hogwild cannot support, each with a message that says why and what to change."""
 
 from typing import NoReturn
 

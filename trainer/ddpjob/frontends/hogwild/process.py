@@ -1,4 +1,7 @@
-"""What the calls of `Run` do in a Hogwild process. They are those of DDP, and wait for no other process."""
+"""Carries out the methods of `Run` inside one Hogwild process.
+
+A script calls them as it would under DDP. But here each batch is a whole step, and no call waits for another process.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping

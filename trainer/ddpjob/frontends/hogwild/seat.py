@@ -1,4 +1,8 @@
-"""What outlives one Hogwild process: its counters and its own state, in memory that it shares with its supervisor."""
+"""A seat is the shared memory in which one Hogwild process keeps its counters and its own state.
+
+The seat outlives the process. So the supervisor, which starts the processes, can put that state into a checkpoint, and
+a restarted process carries on from it.
+"""
 
 import time
 from dataclasses import dataclass

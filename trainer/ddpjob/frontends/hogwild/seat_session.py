@@ -1,4 +1,8 @@
-"""The session of one Hogwild process. It keeps its own state in its seat, and leaves the rest to its supervisor."""
+"""Stands in for the `Session` inside one Hogwild process.
+
+It saves the process's own state, such as its optimizer, into its seat (see `seat.py`). It sends reports and requests
+for a checkpoint to the supervising process, which has the real session.
+"""
 
 import contextlib
 import io

@@ -1,4 +1,8 @@
-"""Takes over `Trainer.train`, where the release and the set-up are known."""
+"""Replaces `Trainer.train` with a version that ddpjob protects.
+
+If ddpjob does not know the release of transformers, or cannot protect the set-up, the original method runs and the user
+is told why.
+"""
 
 import functools
 import json

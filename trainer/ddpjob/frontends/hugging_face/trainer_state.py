@@ -1,4 +1,7 @@
-"""What a `Trainer` counts and remembers between two steps, besides its attributes."""
+"""Saves and restores a `Trainer`'s own bookkeeping, such as its `state`, its `control` and the loss since its last log.
+
+Its ordinary attributes are saved by `calls/attributes.py`.
+"""
 
 import json
 from collections.abc import Mapping

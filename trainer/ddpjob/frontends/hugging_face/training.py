@@ -1,7 +1,8 @@
-"""One `Trainer.train()`: tells a `Call` about its epochs, batches and steps, and steers it to where a resume begins.
+"""Follows one `Trainer.train()`, and steers it to the place where a resume begins.
 
-`Trainer` works out its first epoch and batch from a checkpoint's step. So a resume shows it an empty checkpoint with
-the step that leads there, and keeps it from loading or skipping anything itself.
+Wrappers around `Trainer`'s methods report its epochs, batches and steps to a `Call`, which does the saving. `Trainer`
+works out its first epoch and batch from a checkpoint's step. So to resume, we show it an empty checkpoint with the step
+that leads to the right place, and keep it from loading or skipping anything itself.
 """
 
 import contextlib

@@ -1,7 +1,8 @@
-"""Lets ModelCheckpoint see its folder as it was at this step of the first attempt.
+"""Makes Lightning's `ModelCheckpoint` choose the same file names after a fault as it would without one.
 
-It adds `-v1` to a name that is taken, and after a fault the folder holds the files of steps that are now repeated. So
-whether a file exists follows from what the call has done to it up to here, or else from the first answer ever given.
+`ModelCheckpoint` adds `-v1` to a name that is taken, and after a fault its folder already holds the files of the steps
+that are being repeated. So we answer its question whether a file exists. If this `fit()` has written or removed the
+file by now, that decides. Otherwise we repeat the first answer that any attempt gave.
 """
 
 import contextlib

@@ -1,7 +1,8 @@
-"""The loop of one `fit()`: tells a `Call` about its epochs, batches and steps, and steers it to where a resume begins.
+"""Follows the loop of one `fit()`, and steers it to the place where a resume begins.
 
-A resume goes back to the moments at which Lightning made its loaders and began the epoch, and lets it do that again.
-The call then finds the batch, and only there is everything restored.
+Wrappers around Lightning's methods report its epochs, batches and steps to a `Call`, which does the saving. A resume
+goes back to the moments at which Lightning made its loaders and began the epoch, and lets Lightning do both again. The
+`Call` then finds the batch, and only there restores the whole state.
 """
 
 import sys

@@ -1,4 +1,7 @@
-"""What `self.log` has gathered: the latest values, and the sums of the epoch so far. Lightning saves neither."""
+"""Saves and restores what `self.log` has gathered: the latest values, and the sums of the epoch so far.
+
+Lightning saves neither, so a resumed epoch would otherwise log other means.
+"""
 
 import builtins
 import sys

@@ -1,6 +1,7 @@
-"""Makes the job's workers train one model. Left alone, a default Trainer on CPUs trains a copy in each.
+"""Makes all the job's workers train one model. Left alone, a default Trainer on CPUs trains a separate copy in each.
 
-This happens in `fit`, and not when the Trainer is made: one that only predicts may well be meant for one worker.
+So this module fills in `devices` and `num_nodes` from the job, and refuses values that do not fit it. It does that in
+`fit`, and not when the Trainer is made, because a Trainer that only predicts may well be meant for one worker.
 """
 
 import functools

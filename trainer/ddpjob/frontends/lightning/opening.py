@@ -1,4 +1,8 @@
-"""The start of one `fit()`: opens the call once there is a process group, and decides whose checkpoint is loaded."""
+"""Handles the start of one `fit()`, up to the point where `fitting.py` takes over.
+
+Once Lightning has set up the process group, this module looks for a stored state of this `fit()`. That decides whether
+ddpjob's state is loaded, or the checkpoint that the script has passed to Lightning.
+"""
 
 from collections.abc import Callable
 from pathlib import Path

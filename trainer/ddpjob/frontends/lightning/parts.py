@@ -1,4 +1,7 @@
-"""Which of a Trainer's objects a call watches for changes, and which of their attributes it leaves out."""
+"""Lists the objects of a Lightning Trainer whose attributes are saved when they change, such as its callbacks.
+
+It also lists the attributes to leave out, such as readings of the clock. `calls/attributes.py` does the saving.
+"""
 
 import collections
 from typing import Any

@@ -1,4 +1,8 @@
-"""The counters of Lightning's loops. Their own `load_state_dict` would turn on a way of restarting that is inexact."""
+"""Saves and restores the counters of Lightning's loops, such as the current epoch and batch.
+
+We set them directly, because the loops' own `load_state_dict` would turn on Lightning's way of restarting, which is not
+exact.
+"""
 
 import json
 from typing import Any

@@ -1,4 +1,7 @@
-"""What tells one training from another, so that the stored state of another is never loaded in silence."""
+"""Describes a `fit()` by its settings: the Trainer's arguments, the hyperparameters, the model, optimizers and data.
+
+A resume compares these with the stored ones, so that it never silently loads the state of another training.
+"""
 
 import re
 from typing import Any

@@ -1,4 +1,7 @@
-"""Tells a call which batches make a step, and keeps the gradients that outlive one."""
+"""Notices which of Lightning's batches end in an optimizer step, since ddpjob saves only after those.
+
+If the script clears its gradients in its own way, some may still be needed after a step. This module saves those too.
+"""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,6 +1,8 @@
-"""Leads a resume back into the middle of its epoch, so that the code above the inner loop takes effect once.
+"""Resumes a `Run` in the middle of an epoch, so that the code above the inner loop takes effect only once.
 
-That code runs again, on the small state that it saw before. When the script asks for its batch, all state is restored.
+That code, such as a scheduler's step at the top of the epoch, has to run again after a fault. So we copy the small
+state at the top of each epoch, which we call a note. A resume puts the note back, and the code sees what it saw the
+first time. When the script then asks for its batch, the resume restores the whole state.
 """
 
 import hashlib

@@ -1,4 +1,4 @@
-"""Writes a model for use outside ddpjob."""
+"""Carries out `run.export`: writes a model as a `.pt`, `.safetensors` or `.onnx` file, for use outside ddpjob."""
 
 import importlib.util
 from pathlib import Path

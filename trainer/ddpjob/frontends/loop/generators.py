@@ -1,4 +1,7 @@
-"""Keeps the random generators that the script has made itself, for each rank. The global ones are seeded instead."""
+"""Finds the random generators that a script has made itself, and saves their state for each rank.
+
+The global generators of torch, NumPy and `random` need no saving under `ddpjob.init`, which seeds them in every step.
+"""
 
 import dis
 import types

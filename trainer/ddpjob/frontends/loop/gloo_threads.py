@@ -1,7 +1,8 @@
-"""Keeps gloo's threads from spinning against each other where they share a core.
+"""Speeds up a small model's steps on CPUs, by keeping gloo's threads from spinning against each other.
 
-A thread that is woken may take the core from one that holds a connection's lock. gloo's socket thread then spins on
-that lock for the rest of its time slice, which is longer than a small model's step. A batch thread takes nobody's core.
+A thread that wakes up may take the core from one that holds a connection's lock. gloo's socket thread then spins on
+that lock for the rest of its time slice, which is longer than a small model's step. So we put the threads that run
+gloo's collectives under Linux's `SCHED_BATCH` policy, with which a waking thread does not take another's core.
 """
 
 import contextlib

@@ -1,6 +1,7 @@
-"""Keeps the memory that a step on the CPU frees, for the next step.
+"""Speeds up steps on the CPU, by telling glibc to keep the memory that one step frees for the next.
 
-glibc hands the free top of its heap back to the kernel, and the next step pays a page fault for every page of it.
+By default glibc hands the free top of its heap back to the kernel, and the next step pays a page fault for every page
+of it.
 """
 
 import ctypes

@@ -1,7 +1,7 @@
-"""Writes the methods of a script's own objects out where they are called, so that `steering` sees what they change.
+"""Inlines the methods of a script's own objects into a loop's syntax tree, so that `steering.py` sees what they change.
 
-The result is only read, never run. `if stopper(loss):` becomes the body of `__call__`, with `stopper` for `self`, and a
-test of what that returns.
+For example, `if stopper(loss):` becomes the body of `__call__`, with `stopper` in place of `self`, followed by a test
+of what that returns. The result is only analyzed, and never run.
 """
 
 import ast

@@ -1,4 +1,8 @@
-"""Counts steps, moves the cursor, and finds the moments between two steps at which the state may be saved."""
+"""The loops behind `run.epochs` and `run.steps`.
+
+They hand out epochs and batches, seed each step, and advance the cursor, which is the run's position in its data.
+Between two steps they tell the session that the state may be saved.
+"""
 
 import contextlib
 import enum

@@ -1,4 +1,8 @@
-"""Refuses training that the library's loops cannot look after, and says which loop can."""
+"""Catches two mistakes that would go unnoticed under `ddpjob.init`, and says which loop to write instead.
+
+One is training outside `run.epochs` and `run.steps`, where no step is counted or saved. The other is drawing random
+batches without a prepared loader, which gives every rank the same batches.
+"""
 
 import inspect
 import re

@@ -1,4 +1,8 @@
-"""The wrappers that `prepare` puts around a model. They behave alike on one worker and on many."""
+"""The wrappers that `run.prepare` puts around a model, for DDP, for DataParallel and for a single worker.
+
+They apply autocast, and pass attributes through to the model. They all behave alike, so that a script that works on one
+worker also works on many.
+"""
 
 import contextlib
 import functools

@@ -1,4 +1,8 @@
-"""The moments of a loop at which a resume may need a note. Hogwild is not exact anyway, so it takes none."""
+"""The hooks that the loop calls at each moment that matters to a resume, such as the top of an epoch.
+
+Here they do nothing, which suits Hogwild, since its result is not exact anyway. `epoch_notes.py` has the subclass that
+an ordinary worker uses.
+"""
 
 from collections.abc import Callable
 

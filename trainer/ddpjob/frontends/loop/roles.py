@@ -1,4 +1,7 @@
-"""What the loop needs of those that it works with. A DDP worker and a Hogwild process each bring their own."""
+"""The interfaces through which `Loop` uses a session, and the object that looks after the loop's body.
+
+An ordinary worker and a Hogwild process implement them differently, and so can share one loop.
+"""
 
 import contextlib
 import logging

@@ -1,4 +1,8 @@
-"""Looks at the frames of the script that has called the library."""
+"""Inspects the stack frames of the script that has called `Run`.
+
+That tells the loop which line is asking for a batch, and whether a `break` or an exception has ended it. It also lets a
+resume advance an `enumerate` around the loader.
+"""
 
 import ctypes
 import gc

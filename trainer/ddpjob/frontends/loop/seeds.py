@@ -1,4 +1,7 @@
-"""Random state as a function of where a run is, so that none of it needs saving."""
+"""Seeds the global random generators from a run's position, such as its seed, its step and the rank.
+
+A resumed run derives the same seeds again, so the state of these generators never needs saving.
+"""
 
 import hashlib
 import random

@@ -1,6 +1,8 @@
-"""Reads from a loop's source which plain variables carry a value from round to round, and steer training with it.
+"""Reads a loop's source to find the plain variables that a resume would lose, so that the user can be warned.
 
-It goes backwards from the statements that have an effect. A variable that reaches only a `print` is not among them.
+Those are variables that carry a value from one round to the next and affect training, such as a counter for early
+stopping. The analysis goes backwards from the statements that have an effect. So a variable that reaches only a `print`
+is not reported.
 """
 
 import ast

@@ -1,4 +1,8 @@
-"""Makes a loop body that was written for one batch right under accumulation, uneven batches and loss scaling."""
+"""Keeps a simple loop body correct under gradient accumulation, uneven batches and fp16 loss scaling.
+
+The script calls `backward` and `optimizer.step()` once for each batch. `Stepper` weights each loss, and lets optimizers
+and schedulers act only on the last micro-batch of a step. It raises an error for a body that it cannot make correct.
+"""
 
 import contextlib
 import functools

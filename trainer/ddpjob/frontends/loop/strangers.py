@@ -1,4 +1,7 @@
-"""Finds the optimizers and schedulers that step and were not prepared. A resume would set them back."""
+"""Finds optimizers and schedulers that step but were never given to `run.prepare`.
+
+Their state is not saved, so a resume would silently reset them. This module raises an error or warns instead.
+"""
 
 import gc
 import os

@@ -1,4 +1,7 @@
-"""What the calls of `Run` do in a worker, which trains one replica of a model, or one shard."""
+"""Carries out the methods of `Run` in an ordinary worker, which trains one replica or one shard of a model.
+
+`hogwild/process.py` does the same for a Hogwild process.
+"""
 
 import contextlib
 import functools

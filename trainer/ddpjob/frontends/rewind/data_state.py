@@ -1,6 +1,7 @@
-"""The state that samplers and datasets keep in their attributes: which have changed, and how to put them back.
+"""Saves and restores the state that samplers and datasets keep in their attributes, such as a counter.
 
-Most attributes are data, which the script makes again. So only those are saved that differ from a baseline.
+Most of their attributes are data, which a restarted script makes again. So we take a checksum of each attribute at the
+start, called the baseline, and save only those that differ from it.
 """
 
 import collections

@@ -1,4 +1,7 @@
-"""Tells cheaply whether one of the script's values has changed, in place or between two attempts."""
+"""Tells cheaply whether one of the script's values has changed, by a checksum of a sample of it: its digest.
+
+That shows a change in place within one process, and also whether a restarted script has the same value as before.
+"""
 
 import collections
 import contextlib

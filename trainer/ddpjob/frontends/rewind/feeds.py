@@ -1,4 +1,8 @@
-"""Reads what a training loop reads, and finds an item in it again after a fault."""
+"""Reads the items of a training loop, and finds a given item again after a fault.
+
+A feed wraps what the loop iterates over. There is one class for each way of getting back to an item: skipping in a
+range or a list, skipping in a DataLoader's sampler, loading a `state_dict`, or reading a stream again from its start.
+"""
 
 import collections
 import dataclasses

@@ -1,4 +1,7 @@
-"""Reads from a loop's source which of its variables outlive an item."""
+"""Reads a loop's source to tell its temporary variables from those that carry a value to the next item.
+
+A resume can do without `loss`, which each item sets anew. But it must restore a variable such as `best`.
+"""
 
 import ast
 import dis

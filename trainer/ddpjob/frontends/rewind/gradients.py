@@ -1,7 +1,8 @@
-"""Gradients that outlive a safe point, as when one of two optimizers is in the middle of an accumulation.
+"""Saves the gradients that a script still needs after a step, as when one of two optimizers is still accumulating.
 
-Most scripts have gradients at a safe point, and clear them before the next backward pass. Saving those would double a
-snapshot. So a hook finds out whether the next backward pass adds to them, and only then are they saved.
+Most scripts have gradients when the state is saved, but clear them before the next backward pass. Saving those would
+double the size of a snapshot. So a hook finds out whether the next backward pass adds to them, and once that is known,
+they are saved only if it does.
 """
 
 import collections

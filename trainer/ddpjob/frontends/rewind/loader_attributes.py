@@ -1,4 +1,4 @@
-"""Keeps what changes in the sampler and the dataset of a loader that the script reads by itself."""
+"""Saves and restores the attributes that change in the sampler and the dataset of a script's own `DataLoader`."""
 
 import contextlib
 import weakref

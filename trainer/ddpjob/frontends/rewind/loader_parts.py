@@ -1,4 +1,4 @@
-"""Finds the state inside a loader: the generators and epoch counters of its samplers, its dataset and their parts."""
+"""Finds the random generators and epoch counters inside a loader, its samplers and its dataset, to save and restore."""
 
 import types
 from collections.abc import Iterable, Iterator, Mapping

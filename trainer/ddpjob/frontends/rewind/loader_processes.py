@@ -1,7 +1,8 @@
-"""Lets the random state of a loader's processes travel: out with a request for a batch, and back with the batch.
+"""Carries random state between a worker and its DataLoader's subprocesses, so that it can be saved and restored.
 
-Both ride on pickling. A `Request` is the plain index again when it arrives, and an answer is the plain batch. So the
-loader's own code sees nothing new, and this works with processes that were started before `ddpjob.protect`.
+A process sends its state back with each batch, and can be given a state with the request for a batch. Both use
+pickling: a `Request` unpickles as the plain index, and an answer as the plain batch. So the loader's own code sees
+nothing new, and this also works with processes that were started before `ddpjob.protect`.
 """
 
 import functools

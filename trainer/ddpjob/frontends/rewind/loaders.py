@@ -1,8 +1,8 @@
-"""Remembers what each of the script's DataLoaders carries from one pass to the next.
+"""Saves what each of the script's DataLoaders carries from one pass over its data to the next.
 
-That goes for unguarded ones too, since they share the script's random state. A persistent loader, for one, draws a seed
-in its first pass only. A script may also start a pass before we see it, as in `guard(enumerate(loader))`. So this hooks
-into the DataLoader class, and changes no batch.
+That includes the loaders that no guard wraps, since they share the script's random state. For example, a loader with
+persistent processes draws a seed in its first pass only. A script may also start a pass before we see the loader, as in
+`guard(enumerate(loader))`. So this module hooks into the DataLoader class itself. It changes no batch.
 """
 
 import collections

@@ -1,4 +1,7 @@
-"""Tells the script's own code from that of libraries, and finds what it reads from outside its arguments."""
+"""Tells the script's own code from that of libraries, and finds the globals and closure variables that it reads.
+
+The searches for unsaved state use this to decide which objects to look into.
+"""
 
 import contextlib
 import dis

@@ -1,4 +1,4 @@
-"""One pass over a DataLoader: how far it is, and how to get there again without loading the batches before."""
+"""Tracks one pass over a DataLoader, so that a resume can jump to a batch without loading most of those before it."""
 
 import itertools
 from collections.abc import Callable

@@ -1,1 +1,1 @@
-"""Which samples form which step, and how they get to the device."""
+"""The data side of `ddpjob.init`: chooses each step's samples, splits them over the ranks, and loads them."""

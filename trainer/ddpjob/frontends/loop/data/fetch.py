@@ -1,4 +1,8 @@
-"""Turns indices into a batch, with the random state that belongs to their place in the epoch."""
+"""Loads the samples for a list of indices, and collates them into a batch.
+
+Before it reads from the dataset, it seeds the global generators from the samples' position in the epoch. So a random
+augmentation comes out the same after a resume, whichever process loads the batch.
+"""
 
 from typing import Any, NamedTuple
 

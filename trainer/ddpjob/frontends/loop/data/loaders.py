@@ -1,4 +1,8 @@
-"""The loaders that `prepare` returns."""
+"""The loaders that `run.prepare` returns in place of a script's `DataLoader`.
+
+Each gives this rank its part of the data, on its device. A training loader can also start in the middle of an epoch,
+which is what a resume needs.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterator

@@ -1,4 +1,7 @@
-"""What a loader's sampler and dataset carry from one epoch to the next, and how a resume gives it back."""
+"""Saves what a prepared loader's sampler and dataset remember, and gives it back on a resume.
+
+Either may keep state in its attributes from one epoch to the next, such as a counter or a random generator.
+"""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,8 @@
-"""An epoch's order of samples. It is drawn from the seed and the epoch, and from the sampler's own state."""
+"""Works out the order of the samples in one epoch.
+
+The order depends only on the run's seed, the loop and the epoch, and on any state that the script's sampler has. So a
+resume can work it out again, and it need not be saved.
+"""
 
 import hashlib
 import itertools

@@ -1,4 +1,8 @@
-"""Splits global batches over ranks and micro-batches. Plain arithmetic."""
+"""Works out which samples of a step each rank takes, and in how many micro-batches.
+
+A step trains on one global batch. If the ranks cannot take it at once, each takes its part in several micro-batches and
+accumulates the gradients. This module is plain arithmetic, and touches no data.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

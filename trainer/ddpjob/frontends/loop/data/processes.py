@@ -1,4 +1,9 @@
-"""Fetches batches in loader processes. What they give does not depend on whether those are persistent."""
+"""Fetches a prepared loader's batches in subprocesses, for a `DataLoader` with `num_workers`.
+
+A persistent process keeps its own copy of the dataset, which would miss the script's later changes and be lost in a
+fault. So we replace the processes when the script changes the dataset, and have them send their own changes back with
+the batches.
+"""
 
 import itertools
 from collections.abc import Iterator

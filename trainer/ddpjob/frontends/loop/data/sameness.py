@@ -1,4 +1,8 @@
-"""Refuses loaders that differ between ranks. ddpjob gives each rank a part of its loader, so the rest would be lost."""
+"""Checks that all ranks have given `run.prepare` the same data, and raises an error if they have not.
+
+ddpjob gives each rank only a part of that rank's loader. If the script had split the data over the ranks already, the
+other parts would never be trained on.
+"""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,4 @@
-"""Reads the batches of a dataset with indices for one rank, from any position."""
+"""Reads one rank's batches from a map-style dataset, starting at any position in the epoch."""
 
 import itertools
 from collections.abc import Iterator

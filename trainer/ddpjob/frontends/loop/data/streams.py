@@ -1,4 +1,7 @@
-"""Reads the batches of an IterableDataset for one rank. A resume reads up to the cursor again."""
+"""Reads one rank's batches from an `IterableDataset`, which we call a stream.
+
+A stream has no indices to jump to. So a resume reads it again from the start of the epoch, up to the saved position.
+"""
 
 import functools
 import itertools

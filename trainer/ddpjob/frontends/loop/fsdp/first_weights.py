@@ -1,7 +1,8 @@
-"""Gives values to a model that was built on the meta device, with one unit in memory at a time.
+"""Gives its first weights to a model that was built on the meta device, without ever holding all of it in memory.
 
-Each unit is made whole in a twin of the model, from a seed of its own, and each rank takes its block. So the model
-starts the same at any number of workers.
+We keep an unsharded twin of the model on the meta device, and initialize one unit of it at a time. A unit is a layer
+that FSDP gathers as a whole. Each unit has a seed of its own, and each rank copies its shard from the result. So the
+model starts with the same weights at any number of workers.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""What `run.prepare` does to a model under `strategy="fsdp"`."""
+"""Shards a model for `run.prepare` under `strategy="fsdp"`, so that all ranks start from one set of weights."""
 
 import torch
 from torch import nn

@@ -1,4 +1,8 @@
-"""The wrapper that `prepare` puts around a sharded model."""
+"""The wrapper that `run.prepare` puts around a model that is sharded with FSDP.
+
+FSDP needs all ranks in every forward pass, but in an evaluation the ranks may have different numbers of batches. So
+there the wrapper has each rank go on serving its shards until all the others are done.
+"""
 
 import contextlib
 import functools

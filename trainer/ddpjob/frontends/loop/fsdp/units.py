@@ -1,4 +1,7 @@
-"""Shards a model in units. FSDP gathers one unit at a time, so those decide how much memory a step takes."""
+"""Chooses the layers that FSDP treats as units, and shards the model by them.
+
+FSDP gathers the full weights of one unit at a time, so this choice decides how much memory a step takes.
+"""
 
 import collections
 from collections.abc import Iterator
