@@ -1,4 +1,7 @@
-"""A worker's connection to its agent."""
+"""A worker's connection to its agent, the ddpjob process that runs the workers of a node.
+
+Through it the worker sends messages, and gets the shared memory for its snapshots and its progress counters.
+"""
 
 import contextlib
 import faulthandler

@@ -1,4 +1,8 @@
-"""When a rank's next snapshot is due, from what one costs and how often the job has had faults lately."""
+"""Decides when a rank's next snapshot is due.
+
+Frequent snapshots slow training down, and rare ones make a fault repeat more steps. So the interval follows from what a
+snapshot costs, and from how often the job has had faults lately.
+"""
 
 import collections
 import math

@@ -1,7 +1,7 @@
-"""A script may train several times, as with two calls of `train()`. This finds the stored state of each call.
+"""Keeps the final state of each `train()` or `fit()`, in a script that trains several times.
 
-The newest state belongs to one call. When the next call begins, that state is copied to the named checkpoint
-`call-<n>`, so that a restarted script can load it in place of training.
+The newest checkpoint belongs to only one such call. So when the next call begins, that state is copied to the named
+checkpoint `call-<n>`. A restarted script then loads it in place of repeating that training.
 """
 
 import logging

@@ -1,8 +1,8 @@
-"""Copies the tensors of a snapshot into their slot, with as short a stall as the machine allows.
+"""Copies the tensors of a snapshot into shared memory, and holds training up as briefly as the machine allows.
 
-Most of a state is **steady**: trained weights and optimizer state, which only an optimizer's step changes, and which
-are equal on all ranks. So the ranks of a node each copy a portion of it. On a GPU they do so beside the next forward
-and backward pass, and the optimizer waits for them.
+Most of a state is trained weights and optimizer state. We call those tensors steady: only an optimizer's step changes
+them, and they are equal on all ranks. So the ranks of a node can each copy a portion of them. On a GPU they do so
+during the next forward and backward pass, and only the optimizer waits for them.
 """
 
 import functools

@@ -1,4 +1,8 @@
-"""What a run stores beside its objects' `state_dict`s: their first settings, and what the script has rearranged."""
+"""Saves what a resume needs to know about models and optimizers, and what their `state_dict`s leave out.
+
+That is the settings which the optimizers began with, and what the script has rearranged since: parameter groups that it
+has added, and layers that it has frozen or thawed.
+"""
 
 import logging
 from collections.abc import Callable, Mapping

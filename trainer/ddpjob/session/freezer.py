@@ -1,6 +1,7 @@
-"""Keeps the frozen weights of a session's models on the volume, so that snapshots and checkpoints can leave them out.
+"""Writes a model's frozen weights to the volume once, so that snapshots and checkpoints can leave them out.
 
-What it knows about a model is in that model's `FrozenPart`, which lives and ends with the registry.
+`Freezer` knows nothing about a model itself. That is kept in the model's `FrozenPart` (see `state/frozen.py`), which
+belongs to the registry and is dropped with it.
 """
 
 import contextlib

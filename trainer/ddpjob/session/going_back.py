@@ -1,7 +1,8 @@
-"""`checkpoint.fromStep`: before a job's first step, rank 0 sets the later checkpoints aside.
+"""Carries out `checkpoint.fromStep`, which makes a job resume from an earlier checkpoint than the newest.
 
-A note in the output folder then keeps the job from doing so again. Its status could not: an attempt may commit and
-be lost before the operator has heard of any step.
+Before the job's first step, rank 0 sets the later checkpoints aside. It then leaves a file in the output folder, so
+that a later attempt does not do the same again. The job's status could not record this: an attempt may write a
+checkpoint and be lost before the operator has heard of any step.
 """
 
 import logging

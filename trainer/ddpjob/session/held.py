@@ -1,7 +1,8 @@
-"""Copies of rank 0's state that wait for a comparison of the replicas, before anybody may see them.
+"""Holds back a copy of rank 0's state until the ranks have confirmed that their replicas are equal.
 
-When rank 0 alone calls `save`, the other ranks may be in their next step already. The copy is made at once, and the
-ranks are compared at the first step that none has passed. Until then it has no label, so a fault simply loses it.
+When rank 0 alone calls `save`, the other ranks may be in their next step already. So rank 0 makes its copy at once, and
+the ranks are compared at the first step that none has passed. Until then the copy is not published, so a fault simply
+loses it.
 """
 
 import math

@@ -1,4 +1,8 @@
-"""Who holds a worker's slots, commits them and writes its metrics.jsonl: its agent, or threads of its own."""
+"""The keeper holds a worker's snapshots, writes them to storage as checkpoints, and writes `metrics.jsonl`.
+
+In a job the node's agent does that, so the snapshots survive the worker. Under plain `python` or `torchrun` there is no
+agent, and threads of the worker do it instead.
+"""
 
 import abc
 import contextlib

@@ -1,4 +1,4 @@
-"""Weights from another run: `ddpjob.load_weights`, and a job's `checkpoint.initFrom`."""
+"""Loads the weights of another run, for `ddpjob.load_weights` and for a job's `checkpoint.initFrom`."""
 
 import contextlib
 import functools

@@ -1,8 +1,8 @@
-"""Finds out whether a rank that has skipped a batch has left the others waiting. An ordinary step pays no collective.
+"""Finds out whether a rank that has skipped a batch has left the other ranks waiting in a collective.
 
-Ranks that keep in step have started equally many collectives at the same place in the script. A rank that has skipped
-something asks the others for that count, through the process group's store. They may be blocked in an all-reduce, so
-a thread answers for them.
+Ranks that keep in step have started the same number of collectives at the same place in the script. So a rank that has
+skipped something asks the others for their count, through the process group's store. They may be blocked in an
+all-reduce, so a thread answers for them. An ordinary step needs no extra collective for this.
 """
 
 import collections

@@ -1,7 +1,8 @@
-"""Leaves a mark at every safe point, as long as that is cheap, so that a fault costs only the step that it hits.
+"""Leaves a mark after every step, as long as that is cheap, so that a fault costs only the step that it hits.
 
-When a worker dies, the others still have the replicated state of the last safe point, and the dead one's mark has the
-rest. `rescue.py` puts the two together.
+A mark is much smaller than a snapshot. It puts this rank's own state, such as its random state, into the agent's
+memory, and copies none of the large tensors. When a worker dies, the survivors still have the weights and optimizer
+state of the last step, and the dead worker's mark has the rest. `rescue.py` puts the two together.
 """
 
 import collections

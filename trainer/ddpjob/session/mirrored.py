@@ -1,4 +1,8 @@
-"""A worker's view of an output folder that its agent mirrors to a bucket. Each node has a folder of its own."""
+"""Helps a worker whose job keeps its output in a bucket.
+
+Each node then writes to a local folder of its own, which its agent mirrors to the bucket. This module maps local paths
+to URIs, and lets a rank wait until rank 0's files have reached the bucket.
+"""
 
 import contextlib
 import json

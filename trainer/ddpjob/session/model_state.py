@@ -1,4 +1,8 @@
-"""Gives a model its stored state. Frozen weights are read only where the script's fresh ones differ."""
+"""Loads a stored state into a model.
+
+A stored state keeps large frozen weights in a file of their own. They are read only where they differ from those that
+the restarted script has just built or loaded.
+"""
 
 import functools
 

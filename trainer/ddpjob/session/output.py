@@ -1,4 +1,4 @@
-"""A run's output folder and its log."""
+"""Creates a run's output folder, and sets up the logger that writes to the console and to `train.log`."""
 
 import datetime
 import logging

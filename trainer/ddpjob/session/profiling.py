@@ -1,4 +1,7 @@
-"""Runs torch.profiler over a few steps, when the agent asks for that. No error in here reaches the script."""
+"""Runs torch.profiler over a few steps, when the agent asks for that on behalf of `ddpjob profile`.
+
+An error in the profiler is sent to the agent, and never reaches the script.
+"""
 
 import contextlib
 import gc

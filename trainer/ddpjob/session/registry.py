@@ -1,4 +1,4 @@
-"""The objects whose state is the run's state, and how each gets its own back on a resume."""
+"""Keeps the list of objects that make up a run's state, and gives each its stored state back on a resume."""
 
 import contextlib
 import logging

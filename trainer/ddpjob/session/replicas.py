@@ -1,7 +1,8 @@
-"""Checks that the replicas are equal, and acts where they are not. The digests travel through the relay.
+"""Checks that all ranks have the same weights and optimizer state, since a snapshot stores only one rank's copy.
 
-Under `ddpjob.init` a difference in what was prepared fails the job. Any other object that differs is from then on kept
-per rank: local SGD differs on purpose, and so does a best score that only rank 0 updates.
+The ranks send checksums to the relay, a thread on rank 0 that compares them. Under `ddpjob.init`, a difference in an
+object that was given to `run.prepare` fails the job. Any other object that differs is from then on saved for each rank,
+because that may be intended: local SGD differs on purpose, and so does a best score that only rank 0 updates.
 """
 
 import collections

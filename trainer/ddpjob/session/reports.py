@@ -1,4 +1,7 @@
-"""Carries `run.report` values to the agent and to metrics.jsonl. A step waits for neither, nor for the GPU."""
+"""Carries the values that a script reports to the agent and to `metrics.jsonl`.
+
+A step waits for neither of those, and does not wait for the GPU to compute a reported tensor.
+"""
 
 import collections
 import contextlib

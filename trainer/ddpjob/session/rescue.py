@@ -1,9 +1,11 @@
-"""A snapshot that is taken after the fault, by a worker that has survived it.
+"""Takes a snapshot after a fault, in a worker that has survived it, so that no finished step is repeated.
 
-Before an agent kills its workers, it asks one of them to copy the replicated state of its last mark. A thread does
-that, since the worker itself may be stuck in a collective. The next attempt adds every rank's part from the marks.
+Before an agent kills its workers, it asks one of them to copy the replicated state as of its last mark (see
+`marking.py`). A thread does that, since the worker itself may be stuck in a collective. The next attempt completes the
+snapshot with each rank's own state, which it takes from the marks.
 
-Only on CPUs. Under NCCL the host runs ahead of the device, so it cannot know which step the weights belong to.
+This works only on CPUs. Under NCCL the host runs ahead of the device, so it cannot know which step the weights belong
+to.
 """
 
 import contextlib

@@ -1,4 +1,7 @@
-"""Finds the newest state there is, in a node's memory or on the volume, and brings it to every rank."""
+"""Finds the newest state to resume from, and makes it available to every rank.
+
+That may be a snapshot in the memory of any node, or a checkpoint in storage.
+"""
 
 import logging
 import mmap

@@ -1,7 +1,8 @@
-"""Lets a resume take the settings that the user has changed: a new learning rate, or a longer schedule.
+"""Lets a resumed run take on settings that the user has changed, such as a new learning rate or a longer schedule.
 
-A stored optimizer has the values of its step, which a schedule has moved. So those cannot be compared with the
-script's. Instead we store what the script started with, and compare that with what it starts with now.
+Loading a stored optimizer overwrites the script's settings. Its stored values cannot show whether the user has changed
+anything, because the schedule has moved them since the start. So we also store what the script started with, and
+compare that with what it starts with now.
 """
 
 import copy

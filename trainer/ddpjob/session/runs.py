@@ -1,6 +1,6 @@
-"""A script may start several runs in turn, as a k-fold does. Each has its own session and its own output folder.
+"""Keeps apart the runs that one script starts in turn, as in a k-fold. Each has its own session and its own folder.
 
-A restarted script goes through the finished ones again, and each of them loads its last checkpoint.
+A restarted script goes through its finished runs again. Each of those loads its last checkpoint in place of training.
 """
 
 import contextlib

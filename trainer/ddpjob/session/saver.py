@@ -1,4 +1,8 @@
-"""Carries out the schedule at a safe point: a snapshot, a commit, or the pause of a planned stop."""
+"""Does what is due between two steps: takes a snapshot, has a checkpoint written, or pauses for a planned stop.
+
+`Saver` serves a job with one worker. `set_saver.py` extends it to several ranks, and `shards/saver.py` to sharded
+state.
+"""
 
 import contextlib
 import time

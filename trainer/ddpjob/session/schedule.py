@@ -1,4 +1,7 @@
-"""What is to be saved at a safe point: what the script has asked for, and what the clock and the step call for."""
+"""Decides what is due between two steps: a snapshot, a checkpoint, a pause for a planned stop, or nothing.
+
+It goes by the clock, the step count, and what the script and the agent have asked for.
+"""
 
 import enum
 import math

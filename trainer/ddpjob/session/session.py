@@ -1,6 +1,8 @@
-"""The core under every way in. A front end names its objects, its steps and its safe points, and this does the rest.
+"""The `Session`, which saves and restores one run on behalf of any front end.
 
-A safe point is a moment between two steps at which the state may be saved. A session never seeds, wraps or reorders.
+A front end tells it which objects make up the state, when a step is done, and where the safe points are: the moments
+between two steps at which the state may be saved. The session decides when to save, finds the state to resume from, and
+talks to the agent. It never seeds a generator, wraps a model or reorders data.
 """
 
 import atexit

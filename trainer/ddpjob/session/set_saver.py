@@ -1,4 +1,8 @@
-"""Saving with several ranks. A snapshot counts only once the replicas were found equal, and it has each rank's part."""
+"""Saves the state of a job with several ranks, each of which holds a whole replica of the model.
+
+One rank copies the replicated state, and every rank sends it the state that is its own, called its part. The parts of
+one step form a set. A snapshot counts only once its set is complete and the replicas have been found equal.
+"""
 
 import hashlib
 import math

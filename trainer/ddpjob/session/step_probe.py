@@ -1,7 +1,8 @@
-"""Tells the agent how long this worker has been inside one call that belongs to a training step.
+"""Tells the agent how long this worker has been inside one call of a training step, so that it can report a stall.
 
-A loop's body may hold an evaluation, so time without a step proves nothing. One backward pass that does not return
-does. A thread looks at the stack, and only while no step ends, so a step pays nothing for this.
+A long time without a step proves nothing, since a loop's body may hold an evaluation. But a single backward pass that
+does not return is a stall. A thread finds such a call by looking at the stack. It looks only while no step ends, so
+ordinary steps pay nothing for this.
 """
 
 import os

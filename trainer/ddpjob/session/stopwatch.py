@@ -1,4 +1,8 @@
-"""Measures where a worker's time goes. It adds no collective to a step, and never waits for the GPU."""
+"""Measures where a worker's time goes: to new steps, repeated steps, waiting for data, or snapshots.
+
+The job's goodput is computed from this. It also times each rank's own work in a step, which shows stragglers. It adds
+no collective to a step, and never waits for the GPU.
+"""
 
 import collections
 import contextlib

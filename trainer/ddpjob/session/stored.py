@@ -1,4 +1,7 @@
-"""A stored state that every rank is about to load, and of which one rank has the files."""
+"""Opens a snapshot or checkpoint of replicated state, so that all ranks can load it.
+
+Only one rank needs to have the files. It broadcasts each tensor to the others when an object asks for it.
+"""
 
 import functools
 import itertools

@@ -1,7 +1,8 @@
-"""Lifts torch's own timeouts for as long as the agent's hang rule watches the job.
+"""Lifts torch's default timeouts for as long as the agent watches the job for hangs (`hangTimeoutSeconds`).
 
-While one rank saves, or works under `busy`, the others wait in a collective or on the store. torch would end that wait
-after 10 or 30 minutes, however long the script had asked for. The hang rule knows of such work, so it decides instead.
+While one rank saves, or works inside `run.busy`, the others wait in a collective or on the process group's store. torch
+would end that wait at its own timeout, however much time the script had asked for. The agent knows of such work, so it
+decides instead.
 """
 
 from collections.abc import Iterator

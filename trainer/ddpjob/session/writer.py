@@ -1,4 +1,8 @@
-"""Puts the state into a slot, or straight onto the volume where no slot fits. It refuses a state that has diverged."""
+"""Copies the state into a slot of shared memory, or writes it straight to the volume if memory is too short.
+
+It refuses a state whose weights are no longer finite, so that a run which has diverged keeps its last good snapshot and
+checkpoint.
+"""
 
 import dataclasses
 import functools

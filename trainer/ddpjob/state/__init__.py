@@ -1,1 +1,4 @@
-"""The state of a run as tensors: how it is copied into a snapshot, and how it comes back."""
+"""Turns a run's models, optimizers and other objects into the tensors and bytes of a snapshot, and back again.
+
+These modules know how to save each kind of state. `session/` decides when to save, and defines the terms used here.
+"""

@@ -1,4 +1,7 @@
-"""An object that was taken for replicated, and has turned out to differ between ranks. Each rank stores its own."""
+"""Saves an object separately for each rank, once the ranks' replicas of it have turned out to differ.
+
+Normally a replicated object is stored only once. `session/replicas.py` finds the differences.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Host memory for an optimizer's restored state. Most of a restore is page faults, and huge pages need far fewer."""
+"""Allocates the host memory for an optimizer's restored state from huge pages.
+
+Most of the time of a restore goes to page faults, and huge pages need far fewer of those.
+"""
 
 import contextlib
 import math

@@ -1,4 +1,8 @@
-"""Work that runs beside the training, and the moment at which an optimizer is about to change the weights."""
+"""Tools for copying a snapshot while training goes on.
+
+`Task` runs work on a thread. `before_optimizer_steps` installs a hook, in which an optimizer can wait for that work
+before it changes the weights.
+"""
 
 import os
 import threading

@@ -1,7 +1,8 @@
-"""The order in which DDP sums gradients, which decides the last bits of a sum over three or more ranks.
+"""Restores the order in which DDP sums gradients, which decides the last bits of a sum over three or more ranks.
 
-A new DDP model sums in one order in its first step. Then it sorts its buckets by the order in which the gradients
-became ready. So we note that order, and after a resume we let DDP see it again in one backward pass of zeros.
+DDP all-reduces gradients in groups that it calls buckets. After its first step it rebuilds them, in the order in which
+the gradients became ready. A resumed run has a new DDP model, whose first step would therefore round differently. So we
+note that order, and after a resume we show it to DDP in one backward pass of zeros.
 """
 
 import functools

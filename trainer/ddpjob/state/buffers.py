@@ -1,4 +1,4 @@
-"""A model's buffers on one rank. Each rank's batch norm has statistics of its own, which come from its own batches."""
+"""Saves a model's buffers for each rank, since batch norm's statistics come from each rank's own batches."""
 
 from typing import Any
 

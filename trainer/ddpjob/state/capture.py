@@ -1,4 +1,8 @@
-"""The replicated state of a run at one moment: references to its live tensors, and the small rest as bytes."""
+"""Collects a run's replicated state at one moment, ready to be written to a snapshot or a checkpoint.
+
+The result, a `Capture`, copies no tensor. It refers to the live ones, sorted by the file that each goes into, and holds
+the small rest of the state as bytes.
+"""
 
 import math
 from collections.abc import Mapping, Sequence

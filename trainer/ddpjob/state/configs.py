@@ -1,4 +1,7 @@
-"""The configuration of a transformers model, which `from_pretrained` needs beside the weights."""
+"""Gets the configuration files of a transformers model, such as `config.json`, to store with its weights.
+
+`ddpjob export` writes them out again, because `from_pretrained` needs them.
+"""
 
 import json
 import weakref

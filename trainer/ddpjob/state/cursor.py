@@ -1,4 +1,4 @@
-"""Where a run is."""
+"""The cursor is a run's position: its step, its loop, its epoch, and how far it has read in that epoch."""
 
 from dataclasses import dataclass
 

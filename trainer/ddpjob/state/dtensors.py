@@ -1,4 +1,8 @@
-"""DTensors, which FSDP and tensor parallelism use: the part that this rank holds, and its place in the whole."""
+"""Helpers for DTensors, the sharded tensors of FSDP and tensor parallelism.
+
+They find the block that this rank holds and its place in the whole tensor, and build a DTensor again from stored
+values.
+"""
 
 import functools
 import math

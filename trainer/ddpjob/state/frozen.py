@@ -1,7 +1,7 @@
-"""Which of a model's parameters are frozen and still equal to their file on the volume, and so need no copy.
+"""Tracks which of a model's frozen parameters still equal their file on the volume, so that snapshots can omit them.
 
-`requires_grad=False` promises nothing: a script may still change such a parameter. So each capture looks at them, and
-one that has changed is from then on stored like any other.
+`requires_grad=False` promises nothing: a script may still change such a parameter. So each snapshot checks them first.
+One that has changed is from then on stored like any other.
 """
 
 import functools

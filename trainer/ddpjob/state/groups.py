@@ -1,4 +1,8 @@
-"""Which parameters an optimizer has in which group. Its `state_dict` only counts them, and a script may add more."""
+"""Saves which parameters an optimizer has in which group, once the script has changed that during training.
+
+An optimizer's `state_dict` only numbers its parameters. A restarted script's optimizer lacks the groups that were added
+later, and so could not load that state.
+"""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar

@@ -1,4 +1,4 @@
-"""How the objects of a run are told apart: by their kind, and then by their order or their name."""
+"""The keys under which a run's objects are stored, such as "model 0": a kind, and then a number or a name."""
 
 import enum
 from typing import NamedTuple

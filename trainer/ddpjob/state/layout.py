@@ -1,7 +1,7 @@
-"""The safetensors layout: a length, a JSON header and raw bytes.
+"""Reads and writes the safetensors format: a length, a JSON header, and the tensors' raw bytes.
 
-It is written here, not by the safetensors library, because tensors are copied straight into shared memory, and
-because the library must run in images that have only torch.
+We do not use the safetensors package, for two reasons. Tensors must be copied straight into shared memory, and ddpjob
+must run in images that have only torch.
 """
 
 import json

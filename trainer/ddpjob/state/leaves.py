@@ -1,4 +1,8 @@
-"""A stored tensor that has not been read yet. A rank reads the block that it needs, and never more than one whole."""
+"""A leaf stands for a stored tensor that has not been read yet.
+
+With leaves, a rank can load a state one tensor at a time, and keep only the block that it needs. It never holds more
+than one whole tensor for that.
+"""
 
 import abc
 from collections.abc import Callable

@@ -1,7 +1,8 @@
-"""The replicated state at a safe point, held so that it can still be saved during the next step.
+"""Remembers the replicated state between two steps so cheaply that it can still be saved during the next step.
 
-Weights and optimizer state change only in an optimizer's step. So a mark copies only what is small. Of each large
-tensor it keeps a sample and the version counter, which later show whether the script has edited that tensor.
+Such a record is a mark, and `session/rescue.py` uses it after a fault. Weights and optimizer state change only in an
+optimizer's step, so a mark copies only what is small. Of each large tensor it keeps a sample and torch's version
+counter, which later show whether the script has edited that tensor.
 """
 
 import collections

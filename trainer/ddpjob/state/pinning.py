@@ -1,4 +1,7 @@
-"""Copies from a GPU straight into a slot: its pages are locked, and the copies run on a stream of their own."""
+"""Copies tensors from a GPU straight into a snapshot's shared memory.
+
+To make that fast, it pins the memory, and runs the copies on a CUDA stream of their own.
+"""
 
 import contextlib
 from collections.abc import Iterable

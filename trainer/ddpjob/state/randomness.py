@@ -1,4 +1,7 @@
-"""The state of random generators as text, which a checkpoint can hold and which can travel between processes."""
+"""Reads and sets the state of the random generators of torch, NumPy and `random`.
+
+It turns each state into text, which a checkpoint can hold and which can be sent to another process.
+"""
 
 import importlib
 import json

@@ -1,4 +1,7 @@
-"""A rank's part: the state that is its own, as one safetensors file in memory."""
+"""Packs and unpacks a rank's part: the state that each rank has for itself, such as its random generators.
+
+A part is one safetensors file, which is built in memory.
+"""
 
 import pickle
 from collections.abc import Mapping

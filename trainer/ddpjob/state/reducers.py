@@ -1,7 +1,8 @@
-"""Keeps DDP averaging the parameters that are trained now.
+"""Keeps DDP averaging the right gradients when a script freezes or thaws parameters during training.
 
-DDP builds its reducer once, for those that need a gradient then. It would never average one that thaws later, and it
-would wait for the gradient of one that is frozen later. So we give it a new reducer when that set changes.
+DDP builds its reducer, which all-reduces the gradients, only once, for the parameters that need a gradient then. It
+would never average one that thaws later, and it would wait for the gradient of one that is frozen later. So we give it
+a new reducer whenever that set changes.
 """
 
 import operator

@@ -1,4 +1,7 @@
-"""What stands in a stored state dict for a frozen weight, whose values are in a file that checkpoints share."""
+"""A reference takes the place of a frozen weight in a stored state dict.
+
+It names the file that has the weight's values. Checkpoints share that file, so that the values are stored only once.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple

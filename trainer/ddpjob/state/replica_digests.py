@@ -1,7 +1,8 @@
-"""A number for each tensor and each value of the replicated state, by which ranks can tell where they differ.
+"""Computes a checksum, or digest, of each tensor and value of the replicated state, to show where ranks differ.
 
-Every snapshot waits for these, so a tensor is read once, at the speed of memory and on its own device. That finds any
-one changed bit for certain. `checksums` is several times slower, and its sums are stored, so they cannot change.
+Every snapshot waits for these digests. So each tensor is read only once, on its own device and at the speed of memory,
+and any single changed bit is still found for certain. We do not use `checksums.py` here because it is slower, and it
+cannot be made faster by changing its sums, since checkpoints store those.
 """
 
 import collections

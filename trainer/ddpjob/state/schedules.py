@@ -1,4 +1,7 @@
-"""The settings of optimizers and schedulers as plain values, and a schedule run again from its start."""
+"""Reads the settings of optimizers and schedulers as plain values, and can replay a schedule from its start.
+
+`session/retuning.py` uses both to apply the settings that a user has changed before a resume.
+"""
 
 import copy
 import functools

@@ -1,4 +1,7 @@
-"""The slots as memory of this process. Large ones are allocated and mapped beside the training, which takes seconds."""
+"""Maps the slots, the shared memory that holds snapshots, into this process, and copies tensors into them.
+
+Allocating and mapping a large slot is slow, so a thread can do that while training goes on.
+"""
 
 import mmap
 from collections.abc import Iterable, Sequence

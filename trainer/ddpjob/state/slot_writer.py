@@ -1,4 +1,8 @@
-"""Lays a capture out in a slot."""
+"""Writes a captured state into a slot, the shared memory that holds one snapshot.
+
+It arranges the bytes as a checkpoint's files, so that the agent, which has no torch, can write them to storage as they
+are.
+"""
 
 import time
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""Which parameters a script has frozen or thawed while it trained. The code that did so may not run again."""
+"""Saves which parameters a script has frozen or thawed during training, and sets them so again on a resume.
+
+The code that did it, say at the start of one epoch, may not run again in the resumed script.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence

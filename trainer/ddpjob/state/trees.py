@@ -1,7 +1,7 @@
-"""Takes the tensors out of a state dict, and puts them back.
+"""Splits a nested state dict into its tensors and the rest, and joins the two again.
 
-What is left goes into `state.pt`, which is only ever read with `weights_only=True`. So what that could not load is
-refused while saving, when the script can still be fixed.
+The rest goes into `state.pt`, which ddpjob only ever reads with `weights_only=True`. A value that could not be loaded
+that way is refused while saving, when the user can still fix the script.
 """
 
 import io

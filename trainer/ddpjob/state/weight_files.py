@@ -1,4 +1,7 @@
-"""The first model's weights, read from a checkpoint's folder, an output folder or an export, and written as one."""
+"""Reads a model's weights from a checkpoint, an output folder or an exported file, and writes them as an export.
+
+If a checkpoint holds several models, it reads the first.
+"""
 
 import contextlib
 import functools

@@ -1,4 +1,7 @@
-"""A model's weights under its own keys."""
+"""Reads and loads a model's weights under their plain names, without the prefixes that DDP and `torch.compile` add.
+
+So a checkpoint fits a model with or without those wrappers.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

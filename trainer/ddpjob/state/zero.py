@@ -1,7 +1,7 @@
-"""`ZeroRedundancyOptimizer`, whose own `state_dict` gathers all state on one rank.
+"""Saves and loads a `ZeroRedundancyOptimizer`, without its own `state_dict`, which gathers all state on one rank.
 
-Each rank stores the state that it owns, under the numbers that its parameters have in the whole optimizer. So the
-ranks' states together are the `state_dict` of a plain optimizer.
+Instead each rank stores the state that it owns, under the numbers that its parameters have in the whole optimizer. So
+the ranks' states together are the `state_dict` of a plain optimizer.
 """
 
 from typing import Any

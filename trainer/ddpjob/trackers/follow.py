@@ -1,6 +1,7 @@
-"""A tracker's process: reads metrics.jsonl as it grows, and passes on each step once.
+"""The program that feeds one tracker: it reads `metrics.jsonl` as that grows, and passes each step on once.
 
-After a rollback it waits until the run is past the last step passed on. A repeated step has the same values.
+After a fault the run may go back and repeat some steps. Those have the same values as before, so this program waits
+until the run is past the last step that it has passed on.
 """
 
 import contextlib

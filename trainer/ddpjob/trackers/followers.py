@@ -1,4 +1,4 @@
-"""A process for each tracker, so that one that is slow or down holds up nothing else."""
+"""Starts and stops one process for each tracker, so that a tracker that is slow or down holds up nothing else."""
 
 import contextlib
 import importlib.util

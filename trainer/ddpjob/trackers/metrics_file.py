@@ -1,4 +1,8 @@
-"""metrics.jsonl: a line for each step with a report, in ascending order, through every rollback."""
+"""Writes `metrics.jsonl`, which has one line for each step in which the script has reported values.
+
+When a run resumes from an earlier step, the later lines are cut off. So the steps stay in ascending order, and none
+appears twice.
+"""
 
 import bisect
 import errno

@@ -1,6 +1,7 @@
-"""Writes rank 0's lines to the volume in the background: in the agent, or in a worker that has none.
+"""Writes the values that rank 0 reports to `metrics.jsonl`, on a background thread.
 
-The lines come through a pipe. A write to that costs a step next to nothing, and outlives a worker that is killed.
+The thread runs in the agent, or in the worker itself if there is no agent. Rank 0 sends it the lines through a pipe. A
+write to a pipe costs a step next to nothing, and the agent can still read the line after the worker has been killed.
 """
 
 import contextlib

@@ -1,4 +1,7 @@
-"""TensorBoard's own writer. PyTorch's would cost this process an import of torch."""
+"""Writes reported values to TensorBoard's event files.
+
+It uses TensorBoard's own writer, because PyTorch's `SummaryWriter` would make this process import torch.
+"""
 
 import time
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""Weights & Biases. The output folder keeps the run's id, and the WANDB_* variables set all the rest."""
+"""Sends reported values to Weights & Biases.
+
+The run's id is kept in the output folder, so that a resumed job carries on in the same run. The `WANDB_*` variables set
+everything else.
+"""
 
 import os
 import secrets

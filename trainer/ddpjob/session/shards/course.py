@@ -1,7 +1,8 @@
-"""A digest of the way that a rank has taken through its sharded models, which must be the same on all ranks.
+"""Detects ranks that have called different layers of a sharded model, which FSDP does not notice.
 
-FSDP pairs the ranks' collectives by their order alone. If two ranks call different layers of one size, it mixes those
-layers' weights and gradients without an error. The ranks compare this before they save, so a step pays nothing.
+FSDP pairs the ranks' collectives by their order alone. If two ranks call different layers of one size, it mixes up
+those layers' weights and gradients without an error. So each rank keeps a checksum of the layers that it has called,
+its course. The ranks compare these only before they save, so a step needs no extra collective.
 """
 
 import zlib

@@ -1,4 +1,7 @@
-"""Finds the newest sharded snapshot of which the job's nodes still have every rank's share, as its own or as a copy."""
+"""Finds the newest sharded snapshot that is still complete in the memory of the job's nodes.
+
+It needs every rank's share. A share may be on the node that took it, or be the copy that another node keeps.
+"""
 
 import collections
 import contextlib

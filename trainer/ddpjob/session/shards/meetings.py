@@ -1,7 +1,7 @@
-"""Lets all ranks tell each other something small before they save.
+"""Lets all ranks exchange a small message before they save sharded state. We call that a meeting.
 
-It goes through the relay and not through the process group. So a rank that is alone, because the others have died or
-have left the loop in another way, hears so and is not stuck in a collective.
+The messages go through the relay, a thread on rank 0, and not through the process group. If the other ranks have died,
+or have left the loop in another way, the relay says so. A collective would leave the rank stuck instead.
 """
 
 import dataclasses

@@ -1,4 +1,8 @@
-"""Whether the nodes have memory for two snapshots of each of their ranks, and for the copies of another node's."""
+"""Checks that each node has memory for two snapshots of each of its ranks, and for copies of another node's.
+
+If memory is short, the job first gives up the copies. If that is not enough it gives up snapshots too, and writes
+checkpoints straight to the volume.
+"""
 
 import os
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Carries out the schedule for sharded state. Every rank saves, and all of them at the same safe point."""
+"""Takes the snapshots and checkpoints of sharded state. Every rank saves its share, and all do so at the same step."""
 
 import time
 from collections.abc import Callable, Sequence

@@ -1,4 +1,7 @@
-"""Every node writes its own shards, so without a bucket all of them must see the same output folder."""
+"""Checks that all nodes see the same output folder.
+
+Every node writes its own shards. So unless the job uses a bucket, a checkpoint is complete only in a shared folder.
+"""
 
 import contextlib
 import os

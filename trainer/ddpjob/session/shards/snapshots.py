@@ -1,7 +1,8 @@
-"""One sharded snapshot: the ranks meet, agree on what each writes and on the slot, and then each copies its share.
+"""Takes one sharded snapshot: the ranks agree on what each writes and where, and then each copies its share.
 
-All ranks use the same one of their two slots, and never that of the last complete set while they have a choice. So a
-kill in the middle of a snapshot always leaves an earlier one whole on every rank.
+Each rank has two slots of shared memory. All ranks write to the same one of the two, and spare the slot with the last
+complete snapshot while they have a choice. So a kill in the middle of a snapshot always leaves an earlier one whole on
+every rank.
 """
 
 import contextlib

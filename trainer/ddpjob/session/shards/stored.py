@@ -1,4 +1,4 @@
-"""A stored state that is sharded. Each rank reads its own ranges of it, with no collective."""
+"""Opens a sharded snapshot or checkpoint for a resume. Each rank reads the bytes that it needs by itself."""
 
 from collections.abc import Mapping
 from typing import Any

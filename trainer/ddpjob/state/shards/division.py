@@ -1,7 +1,7 @@
-"""Who writes which piece. Ranks that hold the same values in the same place divide that work among them.
+"""Decides which rank writes each piece of a sharded state. Ranks that hold the same piece divide that work.
 
-Replicas are found by their values, and not by what a mesh promises. So pipeline stages that use the same names, and
-replicas that have drifted apart, each keep their own.
+We find such replicas by comparing their values, and not by trusting the device mesh. So pipeline stages that use the
+same parameter names each store their own pieces, and so do replicas that have drifted apart.
 """
 
 import collections

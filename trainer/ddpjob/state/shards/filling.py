@@ -1,4 +1,7 @@
-"""Gives live objects their stored state, block by block and in place. Either side may be sharded."""
+"""Loads a stored state into live models, optimizers and other objects, in place and one tensor at a time.
+
+Each rank takes only its own block of a tensor. The stored state, the live object or both may be sharded.
+"""
 
 from collections.abc import Container, Mapping
 from typing import Any

@@ -1,4 +1,8 @@
-"""Reads a sharded state. A rank that is placed as before reads its own pieces, and any other cuts them anew."""
+"""Reads the tensors of a sharded snapshot or checkpoint.
+
+A rank that holds the same block of a tensor as before reads just that stored piece. After a change of size or mesh, it
+puts its block together from the stored pieces that overlap it.
+"""
 
 import ctypes
 import functools

@@ -1,1 +1,5 @@
-"""For a script that logs by itself: makes its trackers carry on in one run and one folder through all attempts."""
+"""Patches the trackers that a script calls itself, such as `wandb.init` or TensorBoard's `SummaryWriter`.
+
+Left alone, each restart of the script would open a new run or a new log folder. With the patches, all attempts of a job
+log to the same one.
+"""

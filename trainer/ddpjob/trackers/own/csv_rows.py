@@ -1,4 +1,8 @@
-"""Lightning's CSVLogger deletes the metrics.csv that it finds. One from this job's earlier attempts is kept."""
+"""Keeps the rows that Lightning's `CSVLogger` wrote before a fault.
+
+The logger deletes any `metrics.csv` that it finds at its start. We keep the file if an earlier attempt of this job
+wrote it, and replace only the rows of the steps that are repeated.
+"""
 
 import contextlib
 import csv

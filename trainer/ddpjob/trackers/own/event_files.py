@@ -1,7 +1,8 @@
-"""When a script ends, the steps that a fault made it repeat are taken out of its TensorBoard files.
+"""Removes the steps that a fault made a script repeat from its TensorBoard files, when the script ends.
 
-TensorBoard's own means, a restart event, drops every tag from one step on. That would cost a script its curves as soon
-as one tag counts epochs, or is written at step 0 above the loop. And at the end no recovery has to wait for this.
+TensorBoard's own remedy is a restart event, which drops every tag from one step on. That would destroy curves as soon
+as one tag counts epochs, or is written at step 0 above the loop. So we rewrite the files instead. We do it at the end,
+so that no recovery has to wait for it.
 """
 
 import atexit

@@ -1,4 +1,8 @@
-"""Log folders that are named for the time, the host or the next free version keep their first attempt's name."""
+"""Makes a restarted script log to the same folder as its first attempt did.
+
+By default, `SummaryWriter`, `Trainer` and Lightning name their log folders for the time, the host or the next free
+version. Each attempt would then get a new one.
+"""
 
 import functools
 import inspect

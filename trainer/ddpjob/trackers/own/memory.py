@@ -1,4 +1,7 @@
-"""What a rank's trackers chose in earlier attempts: ids, folders and files. It is kept in the job's output folder."""
+"""Remembers the run ids, folders and files that a rank's trackers chose, so that later attempts can reuse them.
+
+The record is a JSON file in the job's output folder.
+"""
 
 import collections
 import contextlib

@@ -1,4 +1,7 @@
-"""Which module gets which patch. None is imported here: each is patched if and when the script imports it."""
+"""Lists which tracker module gets which patch, and installs the patches.
+
+It imports none of those modules. Each is patched only if and when the script imports it.
+"""
 
 import contextlib
 import functools

@@ -1,4 +1,7 @@
-"""Gives each `wandb.init` that names no run the id that it had in the first attempt."""
+"""Makes a restarted script carry on in the same Weights & Biases run.
+
+Each call of `wandb.init` that names no run gets the id that it had in the first attempt.
+"""
 
 import contextlib
 import functools
