@@ -1,4 +1,7 @@
-"""One attempt on one node: its processes, from their start until none is left."""
+"""One attempt on one node. An attempt is one start of all the job's workers, and a restart is a new attempt.
+
+`Attempt` starts this node's processes, records how they fail, stops or kills them, and knows when none is left.
+"""
 
 import dataclasses
 import enum

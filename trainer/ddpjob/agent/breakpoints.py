@@ -1,4 +1,4 @@
-"""The processes of a node that have stopped in the debugger."""
+"""Tracks which of a node's processes wait in the debugger, and connects `ddpjob debug` to one of them."""
 
 import math
 import socket

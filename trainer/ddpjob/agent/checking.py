@@ -1,4 +1,8 @@
-"""The agent's side of a node check. It runs in new processes, one for each GPU, since it must touch the device."""
+"""Runs a node check when the operator orders one: a matrix product and an all-reduce, which expose a faulty machine.
+
+The check must use the GPUs, which neither the agent nor the warm process may touch. So it runs in new processes, one
+for each GPU. `ddpjob/node_check.py` is their program.
+"""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,7 @@
-"""Work that may block, on a thread of its own. It is done now and then, and at once when somebody asks."""
+"""Repeats a piece of work on a thread of its own, so that the agent's main loop never waits for it.
+
+A chore, such as sending files to a bucket, runs at intervals, and at once when somebody asks for it.
+"""
 
 import threading
 import time

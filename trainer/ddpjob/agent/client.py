@@ -1,4 +1,8 @@
-"""The agent's long poll to the rendezvous service."""
+"""The agent's connection to the operator's rendezvous service.
+
+A thread posts the agent's state again and again. The operator holds each call until it has a new directive, or for a
+short time at most (a long poll). So the calls are also the agent's heartbeat.
+"""
 
 import contextlib
 import dataclasses

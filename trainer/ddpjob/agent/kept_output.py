@@ -1,6 +1,6 @@
-"""Keeps the workers' output in the output folder, where it outlives their pod.
+"""Copies what the workers print into the job's output folder, so that their logs outlive their pod.
 
-Only a thread of its own touches the volume. When that blocks or is full, output is left out, and nobody waits.
+One thread does all the writing. If the volume blocks or is full, lines are dropped, so that no worker waits for it.
 """
 
 import collections

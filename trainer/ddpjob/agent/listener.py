@@ -1,8 +1,8 @@
-"""The socket on which an agent hears from the processes that it has started.
+"""The Unix socket on which an agent hears from its workers and the other processes that it has started.
 
-A caller is handed the snapshots, and can have a worker started. The socket is abstract, so it has no permissions, and
-every process in the network namespace can reach it: with `hostNetwork`, the whole machine. So the agent hangs up on
-all but its own descendants.
+A caller gets the node's snapshots and can have a worker started, so strangers must be kept out. But the socket is
+abstract and has no file permissions: every process in the network namespace can reach it, and with `hostNetwork` that
+is the whole machine. So the agent hangs up on every process that is not its own descendant.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""Starts an agent from its environment."""
+"""The agent's entry point: reads its configuration from the environment, prepares the node and runs the `Agent`."""
 
 import asyncio
 import os

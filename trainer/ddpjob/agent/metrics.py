@@ -1,4 +1,4 @@
-"""The agent's /metrics."""
+"""Serves a node's Prometheus metrics at /metrics. The agent does this, so that they stay up while workers restart."""
 
 import collections
 from collections.abc import Callable, Iterable, Iterator, Mapping

@@ -1,7 +1,8 @@
-"""The agent's side of `checkpoint.uri`: the output folder is a local one, and threads keep the bucket up with it.
+"""Keeps a node's output folder and the job's bucket in step, for a job that sets `checkpoint.uri`.
 
-One sends and fetches the files, and another sends checkpoints, so that a restart never waits for a large commit.
-Between two attempts every node first sends its files and then fetches the others', so all ranks start from the same.
+Workers write only to a local folder. One thread sends and fetches ordinary files, and another sends checkpoints, so
+that a restart never waits for a large checkpoint. Between two attempts every node first sends its own files and then
+fetches those of the others, so that all ranks start with the same files.
 """
 
 import contextlib

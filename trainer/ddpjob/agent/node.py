@@ -1,4 +1,7 @@
-"""The agent itself: it follows the operator's directive, and reports what its node is doing."""
+"""The agent's main loop. Each round carries out the operator's directive, such as `run` or `kill`, and reports back.
+
+The report is an `AgentState`: all that the operator knows about this node's workers, snapshots and storage.
+"""
 
 import asyncio
 import contextlib

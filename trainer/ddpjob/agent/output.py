@@ -1,4 +1,7 @@
-"""Passes a child's output through unchanged, by whole lines so that ranks do not cut into each other's."""
+"""Passes what the agent's child processes print on to the agent's own output, which is the pod's log.
+
+It writes whole lines, unchanged, so that one rank's output does not land in the middle of another's line.
+"""
 
 import contextlib
 import os

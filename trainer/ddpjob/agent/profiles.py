@@ -1,4 +1,4 @@
-"""Has a node's workers profile their next steps, and collects their traces."""
+"""The agent's side of `ddpjob profile`: has the node's workers profile their next steps, and collects their traces."""
 
 import asyncio
 import gzip

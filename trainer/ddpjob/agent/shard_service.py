@@ -1,4 +1,8 @@
-"""What an agent holds for sharded state: two slots for each of its ranks, and the copies of another node's."""
+"""Holds a node's snapshots of sharded state, as under FSDP, where each rank has a part that no other rank has.
+
+Each rank gets two slots (pieces of the agent's memory) of its own. The agent also keeps copies of another node's slots,
+so that the snapshot stays complete when that node is lost.
+"""
 
 from collections.abc import Sequence
 

@@ -1,6 +1,6 @@
-"""Answers the commands that look into a running job: `stacks`, `profile`, `save`, `debug` and `exec`.
+"""Answers visitors, the commands that look into a running job: `ddpjob stacks`, `profile`, `save`, `debug` and `exec`.
 
-Whatever goes wrong in a visit ends only that visit.
+An error during a visit ends only that visit, and never the agent or the training.
 """
 
 import asyncio

@@ -1,4 +1,7 @@
-"""Answers a node's workers, and holds what outlives them: the slots, their commits and metrics.jsonl."""
+"""Answers the messages of a node's workers, and owns what must survive a worker's death.
+
+That is the slots (the memory that holds snapshots), the thread that commits them to storage, and metrics.jsonl.
+"""
 
 import contextlib
 import os

@@ -1,1 +1,1 @@
-"""What we ask of the kernel and the C library. No torch."""
+"""Small wrappers around the Linux kernel and the C library. Nothing here imports torch, so the agent can use them."""

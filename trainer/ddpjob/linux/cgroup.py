@@ -1,4 +1,7 @@
-"""What the kernel says about this container's memory, under cgroup v1 and v2."""
+"""Reads this container's free memory and its count of OOM kills, under cgroup v1 and v2.
+
+The count is how an agent tells a worker that ran out of memory from one that was killed for another reason.
+"""
 
 import contextlib
 from pathlib import Path

@@ -1,4 +1,7 @@
-"""Memory that is a file, so that processes can pass it to each other. `/dev/shm`'s size does not cap it."""
+"""Creates shared memory as a file with no path (a memfd), which one process can pass to another over a socket.
+
+Snapshots live in such files. Unlike files in `/dev/shm`, they are not limited by the size of that mount.
+"""
 
 import ctypes
 import os

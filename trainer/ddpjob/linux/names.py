@@ -1,7 +1,7 @@
-"""Keeps DNS off the path of a restart.
+"""Turns DNS off while the ranks connect to each other, so that a restart never waits for a name server.
 
-PyTorch's store looks up the name of every peer, only for its log. Where the name server is slow or gone, as it may be
-just when a node was lost, each process waits 10 s for that.
+PyTorch's store looks up the name of every peer, only for its log. If the name server is slow or gone, as it may be
+just after a node was lost, each process waits 10 s for that.
 """
 
 import contextlib

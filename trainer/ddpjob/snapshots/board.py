@@ -1,7 +1,8 @@
-"""Where the rank that takes a snapshot divides the copying among the ranks of its node.
+"""The board: a small shared file through which the ranks of a node divide the work of copying a snapshot.
 
-It posts an order, and copies its own portion. Then it copies every portion that no other rank has taken, so it never
-depends on one. A rank holds a lock while it copies, which the kernel releases should that rank die.
+The rank that takes the snapshot posts an order there, and copies its own portion. It then copies every portion that no
+other rank has taken, so it never depends on their help. A rank holds a lock on the portion that it is copying, and the
+kernel releases that lock if the rank dies.
 """
 
 import contextlib

@@ -1,4 +1,8 @@
-"""Writes pinned slots to the volume in the background: in the agent, or in a worker that has none."""
+"""Commits snapshots: a background thread writes them from their slots in memory to the volume, as checkpoints.
+
+A slot is pinned to ask for its commit, and stays pinned until that has ended. The thread runs in the agent. Under plain
+`python` or torchrun there is no agent, so it runs in the worker.
+"""
 
 import collections
 import threading

@@ -1,4 +1,8 @@
-"""The relay's other job: it gathers the ranks' digests from one moment, and tells all ranks where they differ."""
+"""Finds out whether the ranks' copies of the replicated state are still equal, as they must be to be stored only once.
+
+Each rank sends digests (hashes) of its state to the relay (`relay.py`). This module groups them by the moment in
+training at which they were taken, and gives the verdict that all ranks then get: which objects differ, on which ranks.
+"""
 
 import collections
 import enum

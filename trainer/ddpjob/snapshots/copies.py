@@ -1,7 +1,8 @@
-"""Keeps a copy of each rank's sharded snapshot on another node, and lets a resuming rank read ranges of any of them.
+"""Copies each rank's sharded snapshot to another node's agent over TCP, so that it survives the loss of its own node.
 
-An agent listens only once its workers have sharded state. A caller must show the token of the current attempt, which
-the agent gives only to its own workers, and which they pass on through their process group.
+A resuming rank can also read byte ranges of any snapshot that an agent holds. An agent listens only once its workers
+have sharded state. A caller must show the token of the current attempt. The agent gives that token only to its own
+workers, which pass it to the other ranks through their process group.
 """
 
 import contextlib

@@ -1,7 +1,8 @@
-"""The marks of a node's ranks, in memory that the agent owns.
+"""Stores the marks of a node's ranks in the agent's memory. They let a step be rescued although one rank has died.
 
-A mark is what a rank leaves at a safe point in case it dies: its own part of the state, and a digest by which the
-ranks' replicated state can be compared. Each rank keeps its last two, since it may be a step ahead of the others.
+A rank leaves a mark between two steps. It holds the state that only this rank has, such as its random state, and a
+digest by which the ranks' replicated state can be compared. Each rank keeps its last two marks, since it may be a step
+ahead of the others.
 """
 
 import os

@@ -1,4 +1,7 @@
-"""One rank's end of the relay. Its threads answer while the rank trains, or waits in a collective."""
+"""One rank's connection to the relay (`relay.py`), through which the ranks agree on a snapshot and send their parts.
+
+It has threads of its own, so it can answer the relay while the rank trains or waits in a collective.
+"""
 
 import contextlib
 import functools

@@ -1,13 +1,14 @@
-"""Lets the ranks agree on a step to save at, and carries their parts to the ranks that hold the snapshot.
+"""The relay: a thread on rank 0 through which the ranks agree on a step to save at, and gather their state for it.
 
-It runs on rank 0, beside the training. No step pays for it, and it never touches the script's process group:
+A snapshot needs each rank's part (the state that only it has) from the same step. Agreeing on that by a collective
+would slow every step, so the relay has its own connections and never touches the script's process group:
 
 1. A rank that wants a snapshot offers its current step. The relay asks all others.
-2. A thread of each rank offers the first step whose safe point that rank has not passed.
+2. A thread of each rank offers the first step at which that rank could still save.
 3. The latest of these steps becomes the plan, since every rank can still stop there.
-4. At that step each rank sends its part. The holders get the parts once all of them are there.
+4. At that step each rank sends its part. Once all are there, the relay sends the set to the ranks that hold snapshots.
 
-It also carries the digests by which the replicas are compared. A set's verdict reaches a rank before the set does.
+The relay also compares the ranks' digests (`comparisons.py`). A rank gets that verdict before the set of the same step.
 """
 
 import contextlib

@@ -1,4 +1,8 @@
-"""Which node keeps the copies of which. Each node keeps those of exactly one other."""
+"""Chooses, for each node, the other node that keeps a copy of its sharded snapshots.
+
+Each node keeps the copies of exactly one other. Where possible the two are in different zones, or on different
+machines, so that one failure does not take both.
+"""
 
 import collections
 from collections.abc import Sequence

@@ -1,7 +1,8 @@
-"""Two pieces of shared memory that hold snapshots, each laid out as a checkpoint's files.
+"""A slot: a piece of shared memory that holds one snapshot, laid out as the files of a checkpoint.
 
-One worker writes, and the owner of the memory commits. They agree through single bytes at the start of a slot, so a
-snapshot waits for no other process, and a writer that is killed leaves a slot that says it is empty.
+Slots come in pairs, so that one keeps the last snapshot while the next is written. A worker writes the slot, and its
+owner, usually the agent, commits it to storage. The two coordinate through single bytes at the slot's start. So a
+snapshot waits for no other process, and a writer that is killed leaves a slot that is marked as empty.
 """
 
 import enum

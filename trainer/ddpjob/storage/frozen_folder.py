@@ -1,7 +1,8 @@
-"""`checkpoints/_frozen/`: the frozen weights that checkpoints and snapshots share, each file named by its sha256.
+"""Manages `checkpoints/_frozen/`, where weights that are not trained are stored once, and not in every checkpoint.
 
-Nobody can see which files the snapshots of another node need. So a worker renews the time of a file that it uses,
-and a file is removed only when no checkpoint lists it and nobody has renewed it for an hour.
+Each file is named by its sha256, and checkpoints and snapshots refer to it. No node can see which files the snapshots
+in another node's memory need. So a worker keeps renewing the modification time of a file that it uses, and a file is
+removed only when no checkpoint lists it and nobody has renewed it for an hour.
 """
 
 import contextlib

@@ -1,4 +1,7 @@
-"""A checkpoint's `manifest.json`, and the check of a folder against it."""
+"""Reads and writes a checkpoint's `manifest.json`, which lists each of its files with a size and a checksum.
+
+`verify` checks a folder against that list, so that a run never resumes from a damaged checkpoint.
+"""
 
 import hashlib
 import json

@@ -1,4 +1,8 @@
-"""Tells a slow volume from one that has stopped: long reads and writes give a beat after each piece."""
+"""Tells a volume that is slow from one that has stopped answering.
+
+A long read or write calls `beat` after each piece. If the beats stop for `SILENCE_SECONDS`, the volume counts as
+silent, and the agent tells the operator.
+"""
 
 import contextlib
 import threading

@@ -1,4 +1,7 @@
-"""Reads ranges of a sharded state's files, so that a rank takes only what it needs."""
+"""Reads byte ranges from the files of a sharded state, so that a resuming rank loads only the pieces that it needs.
+
+`Ranges` is the interface for any source of such files, and `FolderRanges` implements it for a folder on a volume.
+"""
 
 import os
 import weakref

@@ -1,4 +1,7 @@
-"""A read that fails says nothing about the bytes. It is tried again, and never taken for damage."""
+"""Retries a read from the volume that has failed, and raises `Unreadable` if it keeps failing.
+
+An I/O error does not show that a file is damaged. Taking it for damage would send a run back to an older checkpoint.
+"""
 
 import errno
 import time

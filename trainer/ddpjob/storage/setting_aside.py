@@ -1,6 +1,7 @@
-"""Takes a run back to an earlier checkpoint. The later ones stay, but are neither resumed from nor pruned.
+"""Takes a run back to an earlier checkpoint, for `--from-step`, by setting the later checkpoints aside.
 
-Each step here can be repeated, so a fault in the middle does no harm.
+Those stay in storage, but no run resumes from them and no commit deletes them. Each action here can be repeated, so a
+fault in the middle does no harm.
 """
 
 import contextlib

@@ -1,7 +1,8 @@
-"""A sharded checkpoint on its way: every rank adds its files to one unfinished folder, and then a receipt for them.
+"""Assembles a sharded checkpoint from shares. A share is the files of one rank.
 
-Whoever finds all receipts there turns them into the manifest. So no writer waits for another, and a checkpoint counts
-only once all of them have written.
+Each share is written to one unfinished folder, followed by a receipt that lists its files. The writer that finds all
+receipts there turns them into the manifest. So no writer waits for another, and the checkpoint counts only once every
+share is written.
 """
 
 import contextlib

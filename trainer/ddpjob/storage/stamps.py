@@ -1,4 +1,7 @@
-"""Which state a snapshot or a checkpoint holds."""
+"""A `Stamp` says which state a snapshot or a checkpoint holds: its step, its attempt, and when it was copied.
+
+For sharded state it also says which rank's files these are, and to which set they belong.
+"""
 
 import hashlib
 from collections.abc import Iterable, Mapping

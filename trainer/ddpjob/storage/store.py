@@ -1,7 +1,7 @@
-"""The `checkpoints/` folder of a job.
+"""Manages a run's `checkpoints/` folder: commits checkpoints, finds the newest whole one, and deletes old ones.
 
-Several agents may write here at once, and any may be killed at any moment. So a folder appears and disappears only
-by a rename, and is never rewritten.
+Several agents may write here at once, and any of them may be killed at any moment. So a checkpoint's folder appears and
+disappears only by a rename, and is never rewritten.
 """
 
 import contextlib

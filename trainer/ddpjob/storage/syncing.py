@@ -1,4 +1,4 @@
-"""Writes that are on the volume when they return."""
+"""Writes a file and syncs it, so that its bytes are on the volume, and not only in a cache, when the call returns."""
 
 import contextlib
 import hashlib

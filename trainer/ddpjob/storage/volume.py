@@ -1,4 +1,7 @@
-"""Commits to a store, and remembers how that went."""
+"""Commits checkpoints to a `Store`, and remembers the last success and the last failure for the job's status.
+
+A commit that fails, as on a full volume, is reported and never raised, so that training goes on.
+"""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""What processes say to each other: agent and operator, and worker and agent. No torch."""
+"""The messages and shared memory through which operator, agent and workers talk. Nothing here imports torch."""

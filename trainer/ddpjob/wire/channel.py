@@ -1,4 +1,7 @@
-"""Typed messages, with open files attached, over a Unix socket."""
+"""Sends typed messages over a socket, as between a worker and its agent.
+
+Over a Unix socket a message can carry open files. That is how a worker gets the agent's shared memory.
+"""
 
 import json
 import socket

@@ -1,6 +1,7 @@
-"""A worker's counters, in memory that it shares with its agent.
+"""A worker's counters, such as its step and the time of its last progress, in memory that it shares with its agent.
 
-A write costs a step next to nothing, and the agent can read them from a worker that is frozen or dead.
+Unlike a message, a write here costs a step next to nothing. And the agent can still read the counters of a worker
+that is frozen or dead.
 """
 
 import contextlib

@@ -1,4 +1,8 @@
-"""Lets a worker tell its agent why it is about to exit. An exit code says little, and its peers' errors mislead."""
+"""Lets a failing worker send its exception to its agent before it exits.
+
+Without this the first cause of a fault would be hard to name: an exit code says little, and the other ranks fail too,
+with errors about a broken connection.
+"""
 
 import contextlib
 import os

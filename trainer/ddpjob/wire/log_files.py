@@ -1,6 +1,6 @@
-"""What an agent and a client both know of the workers' output: where it is kept, and how a line names its attempt.
+"""The format of the workers' logs, which agents write and clients read: file names, and each attempt's heading.
 
-Each line of a kept file begins with its time in UTC and a space.
+Each line of a log file in the output folder begins with its time in UTC and a space.
 """
 
 import re

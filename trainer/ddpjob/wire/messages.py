@@ -1,4 +1,4 @@
-"""What a worker and its agent say to each other."""
+"""The messages between a worker and its agent. They travel over a Unix socket (`channel.py`)."""
 
 from dataclasses import dataclass
 

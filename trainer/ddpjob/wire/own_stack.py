@@ -1,8 +1,8 @@
-"""Lets an agent ask for a worker's stack at any time, also before the worker has joined it.
+"""Lets an agent get a worker's Python stack at any time, even before the worker has sent its first message.
 
-faulthandler reads frames without the GIL, which crashes a process that is running Python about once in 10,000 times.
-So a thread answers, with the GIL. Only where that stays silent does the agent send the signal for faulthandler: C code
-is then holding the GIL, and the frames stand still.
+faulthandler would be the obvious tool, but it reads frames without the GIL, which crashes a process that is running
+Python about once in 10,000 times. So a thread in the worker answers, holding the GIL. The agent signals faulthandler
+only if that thread stays silent: C code is then holding the GIL, so the frames cannot change.
 """
 
 import _thread

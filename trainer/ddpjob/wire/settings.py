@@ -1,4 +1,4 @@
-"""What a job's spec tells the library, through the workers' environment."""
+"""The settings of a job that the training library needs. The agent passes them to workers as environment variables."""
 
 import os
 from dataclasses import dataclass, fields

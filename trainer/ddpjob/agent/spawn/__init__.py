@@ -1,1 +1,4 @@
-"""Starts and ends an attempt's processes, and carries their output."""
+"""Starts and ends a node's workers.
+
+To restart quickly, workers are forked from the warm process, which has already imported torch.
+"""

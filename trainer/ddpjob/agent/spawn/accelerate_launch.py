@@ -1,7 +1,8 @@
-"""Makes `accelerate launch` start the job's workers as one group. By itself it often starts separate copies.
+"""Makes `accelerate launch` start the job's workers as one group. Left alone, it often trains separate copies.
 
-The launcher has two ways. It starts one process, with ACCELERATE_USE_CPU overwritten and no LOCAL_RANK, or it calls
-torchrun. We change what either has prepared, since only then are its options and its config file settled.
+The launcher works in one of two ways. Either it starts a single process, with ACCELERATE_USE_CPU overwritten and no
+LOCAL_RANK, or it calls torchrun. In both cases we let it prepare its command and environment, and then correct them,
+since only at that point has it merged its options with its config file.
 """
 
 import functools

@@ -1,4 +1,7 @@
-"""The agent's end of the warm process."""
+"""The agent's handle on the warm process (`warm.py`), which has imported torch and forks the workers.
+
+`Forker` starts that process, sends it orders to fork and to kill, and records which children have started and exited.
+"""
 
 import asyncio
 import enum

@@ -1,4 +1,8 @@
-"""What `spec.protect: auto` sets up in a worker before its script starts: a seed, the observer and the front ends."""
+"""Prepares a worker before its script starts, so that an unchanged script is protected (`spec.protect: auto`).
+
+It seeds the random generators, and sets import hooks. When the script imports torch, one of them starts the observer,
+which counts steps. When it imports `Trainer` or Lightning, another installs our front end for that framework.
+"""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,8 @@
-"""Importing in a process whose forks become workers."""
+"""Lets a process import modules in a way that suits the workers which are later forked from it.
+
+An import's check for a GPU must not start CUDA, which a fork cannot use. And the imported objects are hidden from the
+garbage collector, so that the forks go on sharing their memory.
+"""
 
 import contextlib
 import gc

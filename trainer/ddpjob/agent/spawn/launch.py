@@ -1,8 +1,8 @@
-"""The environment and the torchrun command of an attempt.
+"""Builds the environment variables and the torchrun command for an attempt.
 
-torchrun meets the other nodes, hosts the store and works out each rank's environment. What it starts for a rank is a
-placeholder, which calls the agent and waits. The agent has the worker itself forked from the warm process, with the
-placeholder's environment. So a worker gets exactly what that version of torchrun gives, and repeats no import.
+torchrun meets the other nodes, hosts the store and works out each rank's environment. But for each rank it starts only
+a placeholder, a tiny process that calls the agent and waits. The agent then has the real worker forked, with the
+placeholder's environment. So a worker gets exactly what that version of torchrun would give it, and repeats no import.
 """
 
 import os

@@ -1,4 +1,7 @@
-"""What an agent asks of its warm process, what that asks of a standby, and what they hear back."""
+"""The messages by which workers are forked and killed.
+
+The agent sends orders to its warm process, which passes some on to a standby (see `standby/`). Both send answers back.
+"""
 
 from dataclasses import dataclass
 from typing import Literal

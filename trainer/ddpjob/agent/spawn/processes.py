@@ -1,4 +1,7 @@
-"""Linux process control: adopting orphans, and ending everything below a process."""
+"""Linux process control, with which a node makes sure that no process of an ended attempt is left.
+
+A process can adopt its orphaned descendants, ask about their state, signal them, and kill all of them.
+"""
 
 import contextlib
 import ctypes

@@ -1,4 +1,7 @@
-"""How a TensorFlow worker finds its peers. There is no store: each worker is a server, and knows all the others."""
+"""Builds TF_CONFIG, the variable from which a TensorFlow worker learns the addresses of its peers.
+
+TensorFlow has no central store as torch has. Each worker is a server, and must know all the others.
+"""
 
 import json
 

@@ -1,8 +1,8 @@
-"""The warm process: it has imported torch, and forks whatever its agent asks for.
+"""The warm process: a child of the agent that has imported torch, and forks torchrun and the workers on request.
 
-Most of a cold restart is imports, and a fork skips them. To keep a fork as good as a new interpreter, this process
-starts no thread, touches no GPU and runs no user code: its standbys do that. It is the parent of all that a job
-starts, so it also reaps and kills, even after its agent was killed.
+Most of a cold restart is spent on imports, and a fork skips them. A fork must be as good as a new interpreter, so this
+process starts no thread, touches no GPU and runs no user code. The script's imports are left to `standby/`.
+Everything that a job starts descends from this process, so it also reaps and kills them, even if its agent was killed.
 """
 
 import contextlib

@@ -1,1 +1,1 @@
-"""Tells how the workers are doing: their pace, a hang, and why one has failed."""
+"""Watches a node's workers from the outside: how fast they step, whether they hang, and why one has failed."""

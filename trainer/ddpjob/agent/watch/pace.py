@@ -1,4 +1,7 @@
-"""How fast a worker has been lately, from samples of its counters."""
+"""Works out a worker's recent time per step, by sampling the counters that it shares with its agent.
+
+The figures feed the job's status, its metrics, and the search for a rank that is slower than the others.
+"""
 
 import collections
 import statistics

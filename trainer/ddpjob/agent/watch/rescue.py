@@ -1,7 +1,8 @@
-"""Gives a worker that has survived a fault the time to save the last step, before all workers are killed.
+"""The agent's side of a rescue: after a fault, a surviving worker may snapshot the last step before all are killed.
 
-Each worker has a line for this. It sends a byte once it can rescue, gets one as the request, and sends one when it is
-done. The lowest rank that still lives is asked, since no other writes to the slots behind its back.
+Each worker that can rescue has a socket for this, its line. The worker sends a byte when it is able to, the agent sends
+one as the request, and the worker sends another when it is done. The agent asks the lowest rank that is still alive,
+since no other rank writes to the slots without that one knowing. `session/rescue.py` is the worker's side.
 """
 
 import asyncio

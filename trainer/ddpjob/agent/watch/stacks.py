@@ -1,4 +1,4 @@
-"""Asks workers for their Python stacks, also while they are stuck in C."""
+"""Gets the workers' Python stacks, for `ddpjob stacks` and to explain a hang. It works even if they are stuck in C."""
 
 import contextlib
 import itertools

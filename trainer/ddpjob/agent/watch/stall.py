@@ -1,4 +1,7 @@
-"""The quick rule for a stall: every rank of the node has been inside one step for far longer than a step takes."""
+"""Notices a stall: every rank of the node has been inside one step for far longer than a step usually takes.
+
+This reports a stuck job long before `hangTimeoutSeconds` has passed, which is what `hang.py` waits for.
+"""
 
 import math
 import time

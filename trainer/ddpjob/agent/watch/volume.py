@@ -1,4 +1,7 @@
-"""Asks the volume a small question again and again, on a thread that may block for as long as the volume does."""
+"""Notices when the job's volume stops answering, as it does when an NFS server is down.
+
+A thread makes a small request again and again. It may block for as long as the volume does, and the agent sees that.
+"""
 
 import contextlib
 import os

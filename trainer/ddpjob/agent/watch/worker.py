@@ -1,4 +1,7 @@
-"""A worker that has said hello to its agent, and what its node can tell the operator from that."""
+"""The agent's record of a worker that has joined it, by sending `Hello`.
+
+From these records the agent works out what it tells the operator: the node's progress, and how well it is protected.
+"""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field

@@ -1,7 +1,8 @@
-"""The `checkpoints/` of a run in a bucket. A checkpoint is committed to a local folder first, and sent on from there.
+"""Sends checkpoints to a bucket, fetches them, and deletes old ones. Each is committed to a local folder first.
 
-A bucket cannot rename. So a folder's name ends in its manifest's checksum, which keeps writers apart, and the manifest
-is written last and deleted first. A writer deletes only folders that sort before its own, so two never delete both.
+On a volume a rename makes a checkpoint appear whole, but a bucket cannot rename. So the manifest is written last and
+deleted first, and a folder counts only while it has one. A folder's name ends in its manifest's checksum, which keeps
+writers apart. A writer deletes only folders that sort before its own, so two writers never delete each other's.
 """
 
 import contextlib

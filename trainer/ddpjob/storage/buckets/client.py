@@ -1,6 +1,6 @@
-"""The objects under a URI, through obstore: put, read, list and delete.
+"""Our client for S3, GCS and Azure. It puts, reads, lists and deletes the objects under a URI, through obstore.
 
-Every call has a deadline. Every failure is an OSError whose text is ours, since a server's answer may quote a key.
+Every call has a deadline. Every failure becomes an OSError in our own words, since a server's may quote an access key.
 """
 
 import collections

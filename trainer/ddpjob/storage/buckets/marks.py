@@ -1,6 +1,7 @@
-"""Tells a rank on any node when all that rank 0 has saved so far is in the bucket.
+"""Lets a rank on any node wait until everything that rank 0 has saved so far has reached the bucket.
 
-Rank 0 writes a rising number to a local file, and its agent sends that file after all that was written before it.
+Rank 0 writes a rising number, the mark, to a local file. Its agent uploads that file only after everything that was
+written before it. So a rank that sees the mark in the bucket knows that the rest is there too.
 """
 
 import contextlib

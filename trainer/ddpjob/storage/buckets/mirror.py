@@ -1,4 +1,4 @@
-"""Keeps the files of a local output folder in a bucket, and brings them back. Checkpoints have a way of their own.
+"""Copies the files of a node's output folder to a bucket, and back. Checkpoints are left to `checkpoints.py`.
 
 Each node sends only what has changed on it, so nodes that write different files never get in each other's way.
 """

@@ -1,4 +1,4 @@
-"""Waits out a bucket's outage, for a reader that cannot go on without it."""
+"""Retries a read while its bucket is unreachable, up to a time limit, for a caller that cannot go on without it."""
 
 import logging
 import time

@@ -1,4 +1,8 @@
-"""Sharded checkpoints in a bucket. Each node sends its own ranks' files, and a rank reads back only its ranges."""
+"""Writes and reads sharded checkpoints in a bucket.
+
+Each node uploads the files of its own ranks, and the last to finish writes the manifest (see `storage/shares.py`). On a
+resume, a rank reads back only the byte ranges that it needs.
+"""
 
 import contextlib
 import fnmatch

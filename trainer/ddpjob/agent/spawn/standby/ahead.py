@@ -1,4 +1,7 @@
-"""Modules that a framework imports only on its way to the first step. A standby loads them after the script's own."""
+"""Lists the modules that a framework imports late, on its way to the first step.
+
+A standby loads them after the script's own imports, so that a restarted worker does not wait for them either.
+"""
 
 import sys
 from collections.abc import Iterator

@@ -1,6 +1,7 @@
-"""Reads a program's source for the imports of installed packages that come before anything else happens.
+"""Finds the imports that a standby may run ahead of time, by reading the script's source.
 
-The job's own modules are read and never run. So each worker runs them anew, with their side effects and their edits.
+These leading imports are those of installed packages that come before the script does anything else. The job's own
+modules are only read here, never run. Each worker runs them anew, so their side effects and any edits take effect.
 """
 
 import ast

@@ -1,7 +1,7 @@
-"""The warm process's standbys: which one forks a worker, when one is made anew, and when the node does without.
+"""Manages the warm process's standbys: picks the one that forks a worker, replaces a stale one, or does without them.
 
-One standby serves all ranks, as far as the imports read none of a rank's variables. From there on each rank gets a
-fork of it. A worker waits for a standby that is still importing, since it would have to import the same.
+One standby serves all ranks, up to the first import that reads a variable such as RANK. From there on, each rank gets
+its own fork of that standby. A worker waits for a standby that is still importing, since it needs the same imports.
 """
 
 import contextlib

@@ -1,6 +1,6 @@
-"""The standby itself. It runs the leading imports once, and then forks a worker for each attempt.
+"""The standby process. It runs the imports at the top of the script once, and then forks the workers of every attempt.
 
-A worker still runs the whole script from its first line, and finds those modules loaded.
+A worker still runs the whole script from its first line, but finds those modules already loaded.
 """
 
 import contextlib

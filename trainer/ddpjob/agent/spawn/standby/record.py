@@ -1,4 +1,8 @@
-"""What a standby's imports have depended on, and what they have done that each worker must do again."""
+"""Records what a standby's imports have read and done, so that a forked worker behaves as if it had run them itself.
+
+If a file or variable that they read has changed, the standby is stale. Their effects, such as printed text and new
+environment variables, are replayed in each worker.
+"""
 
 import os
 import random

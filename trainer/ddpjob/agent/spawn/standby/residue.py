@@ -1,4 +1,8 @@
-"""What an import can leave in a process that a fork would lose, or would share with other workers."""
+"""Checks, after a standby has tried an import, whether the import has left something that is unsafe to fork.
+
+A fork would lose a thread or a CUDA context. It would share an open file, shared memory or a random seed with the other
+workers. Such an import must run in each worker instead.
+"""
 
 import contextlib
 import gc

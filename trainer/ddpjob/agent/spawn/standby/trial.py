@@ -1,6 +1,7 @@
-"""Runs one statement in a fork. If it does no harm, that fork carries on as the standby, and otherwise its parent does.
+"""Tries one import in a fork of the standby, since an import cannot be undone if it turns out to be unsafe to share.
 
-So an import that cannot be shared costs none of those before it, and leaves nothing behind.
+If the import does no harm, the fork carries on as the standby. Otherwise the fork exits and its parent carries on,
+with all earlier imports and no trace of this one.
 """
 
 import contextlib

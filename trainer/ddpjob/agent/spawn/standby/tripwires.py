@@ -1,4 +1,7 @@
-"""Watches an import as it runs, and ends it just before it does what must happen once in each worker."""
+"""Watches an import that a standby is trying, and stops it before it does what each worker must do for itself.
+
+Examples are starting a thread or a process, using the network, and writing a file.
+"""
 
 import contextlib
 import functools

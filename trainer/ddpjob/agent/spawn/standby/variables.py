@@ -1,4 +1,8 @@
-"""Which of a worker's variables a standby can know beforehand."""
+"""Sorts a worker's environment variables by whether a standby can know them before the worker is forked.
+
+Some, such as MASTER_PORT, change with each attempt, so no standby can run an import that reads them. Others, such as
+RANK, stay the same for one rank, so that rank's own standby can.
+"""
 
 import os
 

@@ -1,6 +1,7 @@
-"""Every Python under a job's command runs this at its start. It is how we reach an `accelerate launch` in a shell.
+"""Lets us patch an `accelerate launch` that a job's `command` starts, even from inside a shell script.
 
-It may be any Python, so this file imports nothing of ours until Accelerate is imported.
+Every Python under that command runs this file as it starts. That may be any Python, with or without ddpjob, so the file
+imports nothing of ours until Accelerate is imported.
 """
 
 import contextlib
