@@ -81,8 +81,9 @@ spec:
                 maxLength: 1024
               command:
                 type: array
-                description: A program to run once on every node, as given. It gets MASTER_ADDR, MASTER_PORT, WORLD_SIZE and
-                  RANK, which count nodes, and torchrun's PET_* variables.
+                description: A program to run once on every node, exactly as given, in place of a script or module. It gets
+                  torchrun's PET_* variables, and MASTER_ADDR, MASTER_PORT, WORLD_SIZE and RANK. The last two count nodes,
+                  not workers.
                 minItems: 1
                 maxItems: 256
                 items:
@@ -123,41 +124,44 @@ spec:
                       maxLength: 253
                     value:
                       type: string
-                      description: Its value. As in a container, $(NAME) stands for an earlier variable.
+                      description: The variable's value. As in a container, $(NAME) stands for an earlier variable.
                       pattern: ^[^\x00]*$
                       maxLength: 32768
                     valueFrom:
                       type: object
-                      description: 'Its source, as in a container: secretKeyRef, configMapKeyRef, fieldRef or resourceFieldRef.'
+                      description: 'Where the value comes from, as in a container: secretKeyRef, configMapKeyRef, fieldRef
+                        or resourceFieldRef.'
                       x-kubernetes-preserve-unknown-fields: true
               code:
                 type: object
-                description: Files that appear in the working directory, so that a change needs no new image.
+                description: Files to put into the workers' working directory, so that a change to the code needs no new image.
                 required:
                 - configMap
                 properties:
                   configMap:
                     type: string
-                    description: A ConfigMap in the job's namespace. It is copied when the job starts, so later edits do not
-                      reach the job.
+                    description: The ConfigMap that holds the files, in the job's namespace. The operator copies it when the
+                      job starts, so later edits do not reach the job.
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     maxLength: 253
                   archive:
                     type: object
-                    description: 'Set by `ddpjob submit`: the code is a .tar.gz of a folder, in parts, and is not copied.'
+                    description: Set by `ddpjob submit`, which ships a whole folder as a .tar.gz that is split over ConfigMaps.
+                      The operator does not copy those.
                     required:
                     - parts
                     - sha256
                     properties:
                       parts:
                         type: integer
-                        description: Part 0 is in configMap, and part n in <configMap>-<n>. Each is under the key part-<n,
-                          in two digits>.
+                        description: How many ConfigMaps the archive is split over. Part 0 is in configMap, and part n in
+                          <configMap>-<n>. Each is under the key part-<n, in two digits>.
                         minimum: 1
                         maximum: 64
                       sha256:
                         type: string
-                        description: Of the whole archive, so that a replaced pod runs what its peers run.
+                        description: The checksum of the whole archive. Each pod checks it, so that a replaced pod runs the
+                          same code as its peers.
                         pattern: ^[0-9a-f]{64}$
                         maxLength: 64
                   requirements:
@@ -169,27 +173,28 @@ spec:
                     maxLength: 1024
               nodes:
                 type: integer
-                description: How many pods train together. kubectl scale changes it.
+                description: How many pods train together. In these fields a node is one such pod, and the machine that it
+                  runs on is a cluster node. kubectl scale changes this number.
                 default: 1
                 minimum: 1
                 maximum: 1024
               minNodes:
                 type: integer
-                description: 'The job carries on with this many nodes while others are away. Default: nodes.'
+                description: 'The fewest nodes with which the job keeps training while others are missing. Default: nodes.'
                 minimum: 1
                 maximum: 1024
               spares:
                 type: integer
-                description: More pods, which wait with torch imported and take a lost node's place at once. Each holds a
-                  node's resources, and counts in quotas and gangs.
+                description: How many extra pods wait, with torch imported, to take a lost node's place at once. Each holds
+                  a node's resources, and counts in quotas and gangs.
                 default: 0
                 minimum: 0
                 maximum: 64
               preflight:
                 type: boolean
-                description: 'Check each new pod before it trains, and a suspect one after a fault. One that is broken, computes
-                  wrongly or is far slower than its peers is replaced. It needs a PyTorch script or module. Default: true
-                  if there are spares.'
+                description: 'Run node checks: test each new pod before it trains, and test a pod again after a fault that
+                  its machine may have caused. A pod that is broken, computes wrongly or is far slower than its peers is replaced.
+                  This needs a PyTorch script or module. Default: true if there are spares.'
               gpusPerNode:
                 type: integer
                 description: GPUs for each pod. With 0 the job trains on CPUs.
@@ -205,7 +210,8 @@ spec:
                 maxLength: 1024
               workersPerNode:
                 type: integer
-                description: 'Training processes in each pod. Default: gpusPerNode, or 1. Always 1 with tensorflow.'
+                description: 'How many workers, which are the training processes, each pod runs. Default: gpusPerNode, or
+                  1 without GPUs. Always 1 with tensorflow.'
                 minimum: 1
                 maximum: 256
               resources:
@@ -215,15 +221,15 @@ spec:
                 x-kubernetes-preserve-unknown-fields: true
               warmStart:
                 type: boolean
-                description: Fork workers from a process that has imported torch and run the script's leading imports. With
-                  false each attempt starts new interpreters, for scripts that must set something before torch is imported.
-                  TensorFlow is imported anew either way.
+                description: 'Start workers faster, by forking them from a process that has already imported torch and run
+                  the script''s leading imports. Set it to false for a script that must set something before torch is imported:
+                  every start then uses new interpreters. TensorFlow is imported anew either way.'
                 default: true
               protect:
                 type: string
-                description: With auto, each worker of a script or module gets a seed, its optimizer steps are watched, and
-                  Trainer and Lightning resume exactly. With "off" (in quotes, or YAML reads it as false) nothing is set up.
-                  A script's own calls to the library work either way.
+                description: What ddpjob sets up by itself in a script or module. With auto, it seeds each worker, watches
+                  its optimizer steps, and makes Hugging Face's Trainer and Lightning resume exactly. With "off" (in quotes,
+                  or YAML reads it as false) it does none of that. A script's own calls to ddpjob work either way.
                 default: auto
                 enum:
                 - auto
@@ -235,65 +241,67 @@ spec:
                 properties:
                   claimName:
                     type: string
-                    description: A PersistentVolumeClaim that all the job's pods can mount. Without one, checkpoints end with
-                      their pod.
+                    description: The PersistentVolumeClaim for the job's output folder, which holds its checkpoints, logs
+                      and results. All the job's pods must be able to mount it. With neither a claim nor a uri, checkpoints
+                      are lost with their pod.
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     maxLength: 253
                   uri:
                     type: string
                     description: 'The job''s output folder in a bucket, in place of a claim: s3://bucket/folder, gs://bucket/folder
-                      or az://container/folder. The job resumes what it holds.'
+                      or az://container/folder. If the folder holds checkpoints, the job resumes from them.'
                     pattern: ^[^\x00]*$
                     minLength: 1
                     maxLength: 1024
                   secretName:
                     type: string
-                    description: A Secret whose entries become the pods' variables, such as AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL.
-                      Without one, a bucket is reached with the pod's own identity.
+                    description: A Secret with the bucket's keys, such as AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL. Its entries
+                      become environment variables of the pods. Without one, the pods reach the bucket with their own identity.
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     maxLength: 253
                   path:
                     type: string
-                    description: 'The job''s output folder on the volume, or below uri. A given path resumes what it holds.
-                      Default on a volume: <name>-<start of uid>.'
+                    description: 'The job''s output folder, relative to the volume or to uri. If the folder holds checkpoints,
+                      the job resumes from them. Default on a volume: <name>-<start of uid>.'
                     pattern: ^[^\x00]*$
                     minLength: 1
                     maxLength: 1024
                   initFrom:
                     type: string
-                    description: A checkpoint's folder or an exported file, on the volume or as a URI, whose weights the first
-                      start takes.
+                    description: 'Weights to start from: a checkpoint''s folder or an exported file, on the volume or as a
+                      URI. The job loads them only if it has nothing to resume from.'
                     pattern: ^[^\x00]*$
                     minLength: 1
                     maxLength: 1024
                   fromStep:
                     type: integer
-                    description: Resume from the checkpoint of this step, and set the later ones aside. `ddpjob retry --from-step`
-                      sets it.
+                    description: 'Resume from the checkpoint of this step in place of the newest. Later checkpoints are set
+                      aside: they stay in storage, but no job resumes from them. `ddpjob retry --from-step` sets this field.'
                     minimum: 1
                     maximum: 2147483647
                   everySeconds:
                     type: integer
-                    description: 'Commit a checkpoint this often. 0: not by time.'
+                    description: How often the job writes a checkpoint, in seconds. With 0, time triggers none.
                     default: 300
                     minimum: 0
                     maximum: 2147483647
                   everySteps:
                     type: integer
-                    description: 'Also commit a checkpoint every this many steps. 0: not by steps.'
+                    description: Also write a checkpoint every this many steps. With 0, the count of steps triggers none.
                     default: 0
                     minimum: 0
                     maximum: 2147483647
                   keep:
                     type: integer
-                    description: How many checkpoints stay on the volume. Named checkpoints do not count.
+                    description: How many of the newest checkpoints are kept. Those that the script saves under a name, such
+                      as best, do not count.
                     default: 3
                     minimum: 1
                     maximum: 2147483647
                   saveTimeoutSeconds:
                     type: integer
-                    description: How long a planned stop waits for the workers to save. The pod's grace period is 30 s more,
-                      for the commit.
+                    description: How long the workers get to finish their step and save at a planned stop, such as a suspension,
+                      a resize or an eviction. The pod's grace period is 30 s longer, which leaves time to write the checkpoint.
                     default: 60
                     minimum: 0
                     maximum: 86400
@@ -311,16 +319,17 @@ spec:
                     maximum: 2147483647
                   restartWindowSeconds:
                     type: integer
-                    description: 'Only restarts within this many seconds before a crash count toward maxRestarts, which may
-                      then be 100 at most. Default: all of the job''s restarts count.'
+                    description: 'If set, only the restarts within this many seconds before a crash count toward maxRestarts,
+                      which may then be 100 at most. Default: all of the job''s restarts count.'
                     minimum: 1
                     maximum: 2147483647
                   onRepeatedError:
                     type: string
-                    description: 'For an exception that comes a third time at the same step with the same traceback. fail:
-                      the job fails. restart: it counts as any crash does. auto: fail, unless maxRestarts is other than 5.
-                      Unset, it is auto without maxRestarts and restart with it. On a cluster, any other field of failurePolicy
-                      makes the API server fill in maxRestarts.'
+                    description: What happens when an exception comes for the third time at the same step with the same traceback.
+                      With fail, the job fails. With restart, it counts as any other crash. With auto, the job fails if maxRestarts
+                      is 5, and otherwise restarts. If this field is unset, the job fails unless maxRestarts is set. On a
+                      cluster, the API server fills in maxRestarts as soon as any field of failurePolicy is given, so set
+                      this one too in that case.
                     enum:
                     - auto
                     - fail
@@ -336,29 +345,30 @@ spec:
                       maximum: 255
                   hangTimeoutSeconds:
                     type: integer
-                    description: 'A job has stalled when no worker has made progress for this long, counted from the first
-                      step on. One that uses the library is then restarted. 0: never.'
+                    description: How long a job may go without progress on any worker, counted from its first step on. After
+                      that, a job whose state ddpjob saves (Trainer, Lightning, ddpjob.protect or ddpjob.init) is restarted.
+                      For other scripts, see restartOnStall. 0 turns the limit off.
                     default: 600
                     minimum: 0
                     maximum: 2147483647
                   restartOnStall:
                     type: boolean
-                    description: Also restart a job whose ranks are all stuck inside a step, and a watched script that makes
-                      no step. A long step or evaluation can look like that, so by default these only get an event, and their
-                      stacks are stored.
+                    description: 'Also restart the job on a stall: when all its ranks are stuck inside a step, or when a script
+                      whose steps ddpjob only watches makes none for hangTimeoutSeconds. A long step or evaluation can look
+                      the same, so by default ddpjob only posts an event and stores the ranks'' stacks.'
                     default: false
                   startTimeoutSeconds:
                     type: integer
-                    description: 'Fail, and free the pods, when the job has waited this long for enough of them: at its start
-                      or after a fault. Time in a queue does not count. 0: never.'
+                    description: How long the job may wait for enough pods, at its start or after a fault. After that it fails
+                      and frees its pods. Time in a queue does not count. 0 turns the limit off.
                     default: 900
                     minimum: 0
                     maximum: 2147483647
                   storageTimeoutSeconds:
                     type: integer
-                    description: 'Fail when a volume that does not answer has held the job up for this long. It also limits
-                      how long a planned stop keeps its pods for a commit that the volume refuses, and how long a job that
-                      must fail waits for its bucket. 0: never.'
+                    description: How long the job waits for a volume that does not answer, before it fails. It also limits
+                      how long a planned stop keeps the pods while the volume refuses their checkpoint, and how long a job
+                      that is failing anyway waits for its bucket. 0 turns the limit off.
                     default: 600
                     minimum: 0
                     maximum: 2147483647
@@ -369,14 +379,15 @@ spec:
                 properties:
                   queue:
                     type: string
-                    description: A Kueue LocalQueue, which admits all the job's pods together. The job cannot be elastic.
+                    description: The Kueue LocalQueue in which the job waits. Kueue admits all the job's pods together, so
+                      minNodes cannot be below nodes.
                     default: ''
                     pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$
                     maxLength: 63
                   gang:
                     type: string
-                    description: 'A gang scheduler, which places minNodes pods and the spares together or none: volcano or
-                      coscheduling.'
+                    description: 'The gang scheduler to use: volcano or coscheduling. It places minNodes pods and the spares
+                      all together, or none of them.'
                     default: ''
                     enum:
                     - ''
@@ -389,8 +400,8 @@ spec:
                     maxLength: 253
               activeDeadlineSeconds:
                 type: integer
-                description: 'Save and fail once the job has been active for this long. Time in a queue or suspended does
-                  not count. 0: never.'
+                description: How long the job may be active. After that it saves and fails. Time in a queue or suspended does
+                  not count. 0 turns the limit off.
                 default: 0
                 minimum: 0
                 maximum: 2147483647
@@ -405,8 +416,8 @@ spec:
                 default: false
               podTemplate:
                 type: object
-                description: The metadata and spec of a pod template, merged into every pod, lists by name. The container
-                  named trainer is the job's.
+                description: A pod template's metadata and spec, which the operator merges into every pod. Lists such as containers,
+                  volumes and env are merged by name. The container named trainer is the one that runs the job.
                 default: {}
                 x-kubernetes-preserve-unknown-fields: true
             x-kubernetes-validations:
@@ -550,7 +561,7 @@ spec:
                 description: Why the job is in that phase, in one word.
               message:
                 type: string
-                description: Why the job is in that phase, for a person.
+                description: Why the job is in that phase, in a sentence.
               conditions:
                 type: array
                 description: Standard conditions, as for kubectl wait --for=condition=Succeeded.
@@ -568,16 +579,16 @@ spec:
                       description: Running, Suspended, Succeeded, Failed, CheckpointsWritten or Stalled.
                     status:
                       type: string
-                      description: Whether it holds.
+                      description: Whether the condition holds.
                       enum:
                       - 'True'
                       - 'False'
                     reason:
                       type: string
-                      description: Why, in one word.
+                      description: Why the condition has that status, in one word.
                     message:
                       type: string
-                      description: Why, for a person.
+                      description: Why the condition has that status, in a sentence.
                     lastTransitionTime:
                       type: string
                       format: date-time
@@ -587,16 +598,18 @@ spec:
                 - type
               observedGeneration:
                 type: integer
-                description: The generation of the spec that this status answers.
+                description: The metadata.generation of the spec that this status reflects.
               attempt:
                 type: integer
-                description: The number of the current or last attempt, from 1.
+                description: The number of the current or last attempt, from 1. An attempt is one start of all the workers,
+                  and lasts until they finish or are stopped.
               restarts:
                 type: integer
-                description: Restarts that count toward maxRestarts, also those that have left restartWindowSeconds.
+                description: How many restarts have counted toward maxRestarts. This includes those that are now older than
+                  restartWindowSeconds.
               nodes:
                 type: integer
-                description: Nodes in the current attempt.
+                description: How many nodes take part in the current attempt.
               spares:
                 type: array
                 description: The spare pods, and whether each is ready.
@@ -608,19 +621,19 @@ spec:
                   properties:
                     pod:
                       type: string
-                      description: Its pod.
+                      description: The spare pod's name.
                     node:
                       type: string
                       description: The cluster node of that pod.
                     ready:
                       type: boolean
-                      description: It could take a node's place at once.
+                      description: Whether the spare could take a node's place at once.
                     message:
                       type: string
-                      description: Why it could not.
+                      description: Why the spare is not ready.
               failedChecks:
                 type: array
-                description: The last 8 pods that have failed a node check, oldest first.
+                description: The last 8 pods that have failed a node check (see spec.preflight), oldest first.
                 items:
                   type: object
                   required:
@@ -630,7 +643,7 @@ spec:
                   properties:
                     pod:
                       type: string
-                      description: The pod.
+                      description: The pod that failed the check.
                     node:
                       type: string
                       description: The cluster node of that pod.
@@ -640,29 +653,31 @@ spec:
                     time:
                       type: string
                       format: date-time
-                      description: When.
+                      description: When the pod failed the check.
               outputPath:
                 type: string
-                description: The job's output folder on the volume.
+                description: 'The job''s output folder, which holds its checkpoints, logs and results: a path relative to
+                  the volume, a bucket''s URI, or for a local run a path on that machine.'
               startTime:
                 type: string
                 format: date-time
-                description: When the first attempt was opened.
+                description: When the operator started the first attempt.
               completionTime:
                 type: string
                 format: date-time
                 description: When the job succeeded or failed.
               protection:
                 type: string
-                description: 'Exact: a fault does not change the result. Watched: steps and stalls are seen, but a fault may
-                  change the result. None: the job is only restarted.'
+                description: 'What a fault does to the job''s result. Exact: a fault does not change it. Watched: ddpjob sees
+                  the job''s steps and stalls, but a fault may change the result. None: ddpjob sees no steps, and only restarts
+                  the job.'
                 enum:
                 - Exact
                 - Watched
                 - None
               protectionReason:
                 type: string
-                description: Why that is so.
+                description: Why the job has that level of protection.
               progress:
                 type: object
                 description: How far training is. Unset while `protection` is None.
@@ -673,41 +688,44 @@ spec:
                 properties:
                   step:
                     type: integer
-                    description: Finished steps, with those of the script's earlier runs.
+                    description: How many steps have finished. If the script trains several times in a row, the earlier runs'
+                      steps are included.
                   epoch:
                     type: integer
                     description: Finished epochs.
                   metrics:
                     type: object
-                    description: The last values given to run.report, each from the lowest rank that gave one. NaN and infinity
-                      are strings.
+                    description: The last value of each metric that the script gave to run.report, from the lowest rank that
+                      gave one. NaN and infinity are written as strings.
                     x-kubernetes-preserve-unknown-fields: true
                   totalSteps:
                     type: integer
                     description: The step at which the script's current loop will end, where that is known.
                   stepsPerSecond:
                     type: number
-                    description: Over the last ten seconds, or the last step if that took longer.
+                    description: The pace of training over the last ten seconds, or over the last step if that took longer.
               lastCheckpoint:
                 type: object
-                description: The newest checkpoint on the volume. Needs the library.
+                description: The newest checkpoint that ddpjob has written. Unset for a script whose state ddpjob does not
+                  save.
                 required:
                 - step
                 - path
                 properties:
                   step:
                     type: integer
-                    description: The step that it holds, counted as in `progress`.
+                    description: The step whose state the checkpoint holds, counted as in `progress`.
                   path:
                     type: string
-                    description: Its folder on the volume.
+                    description: The checkpoint's folder, in the same form as outputPath.
               lastCheckpointTime:
                 type: string
                 format: date-time
                 description: When the operator heard of that checkpoint.
               lastFailure:
                 type: object
-                description: The first cause of the last fault.
+                description: The job's last fault. When one rank dies the others crash too, so this describes what failed
+                  first.
                 required: &id001
                 - reason
                 - summary
@@ -725,7 +743,7 @@ spec:
                     description: The end of the traceback, or what else is known.
                   attempt:
                     type: integer
-                    description: The attempt that it ended.
+                    description: The number of the attempt that the fault ended.
                   time:
                     type: string
                     format: date-time
@@ -735,7 +753,7 @@ spec:
                     description: The rank that failed first.
                   pod:
                     type: string
-                    description: Its pod.
+                    description: The pod in which the fault happened.
                   node:
                     type: string
                     description: The cluster node of that pod.
@@ -744,8 +762,8 @@ spec:
                     description: The process's exit code. A signal counts as 128 plus its number.
                   cutOff:
                     type: string
-                    description: The ranks that then failed for a broken connection, as in "ranks 0, 2-7". Their tracebacks
-                      are in `logs/`.
+                    description: The other ranks that failed afterwards because their connection broke, as in "ranks 0, 2-7".
+                      Their tracebacks are under `logs/` in the output folder.
               attempts:
                 type: array
                 description: The last 20 attempts, oldest first.
@@ -758,14 +776,14 @@ spec:
                   properties:
                     attempt:
                       type: integer
-                      description: Its number.
+                      description: The attempt's number.
                     nodes:
                       type: integer
-                      description: Its size.
+                      description: How many nodes took part.
                     startTime:
                       type: string
                       format: date-time
-                      description: When it was opened.
+                      description: When the operator started the attempt.
                     endTime:
                       type: string
                       format: date-time
@@ -785,41 +803,47 @@ spec:
                       description: The fault that ended it, in one line.
               restartsByReason:
                 type: object
-                description: How often an attempt was followed by another, by the reason of its end, whether that counted
-                  or not.
+                description: How often the workers were started again, by the reason why the attempt before had ended. It
+                  includes restarts that do not count toward maxRestarts.
                 additionalProperties:
                   type: integer
               goodput:
                 type: object
-                description: Where the job's time has gone. Time in a queue or suspended is left out. Needs the library.
+                description: How the job's time splits into useful training and overhead. Time in a queue or suspended is
+                  left out. Unset for a script whose state ddpjob does not save.
                 properties:
                   ratio:
                     type: number
-                    description: usefulSeconds over wallSeconds.
+                    description: 'The share of the job''s time that was useful: usefulSeconds divided by wallSeconds.'
                   wallSeconds:
                     type: number
-                    description: 'The sum of the six parts: the time that the job has been active, up to rank 0''s last report.'
+                    description: The time that the job has been active, up to rank 0's last report. It is the sum of the six
+                      other times.
                   usefulSeconds:
                     type: number
-                    description: Steps that were done for the first time, and the script's own work between and after them.
+                    description: Time in steps that were done for the first time, and in the script's own work between and
+                      after them.
                   startupSeconds:
                     type: number
-                    description: Up to the training loop, at the first start and after a suspension, and the exit of the workers.
+                    description: Time until the training loop began, at the first start and after a suspension, and for the
+                      workers to exit.
                   dataSeconds:
                     type: number
-                    description: Rank 0 waited for its training loader.
+                    description: Time that rank 0 waited for its training data loader.
                   snapshotSeconds:
                     type: number
-                    description: Rank 0 took snapshots, or waited for a commit.
+                    description: Time that rank 0 spent copying the training state to memory, or waiting for a checkpoint
+                      to be written.
                   recoverySeconds:
                     type: number
-                    description: From the last progress before a fault or a resize, until the next attempt was in its loop.
+                    description: Time from the last progress before a fault or a resize, until the next attempt was in its
+                      training loop.
                   repeatedSeconds:
                     type: number
-                    description: Steps that an earlier attempt had done already.
+                    description: Time in steps that an earlier attempt had already done.
               lastRecoverySeconds:
                 type: number
-                description: What the last fault or resize added to goodput.recoverySeconds.
+                description: How long the recovery from the last fault or resize took, as counted in goodput.recoverySeconds.
               stragglers:
                 type: array
                 description: Up to 8 ranks that are steadily slower than the others, slowest first.
@@ -832,7 +856,7 @@ spec:
                   properties:
                     rank:
                       type: integer
-                      description: The rank.
+                      description: The slow rank.
                     pod:
                       type: string
                       description: Its pod.
@@ -841,7 +865,7 @@ spec:
                       description: The cluster node of that pod.
                     slowdown:
                       type: number
-                      description: Its own time for a step, over that of the median rank.
+                      description: The time that the rank's own work takes in a step, divided by that of the median rank.
               breakpoints:
                 type: array
                 description: Up to 16 ranks that wait in the debugger.
@@ -853,29 +877,32 @@ spec:
                   properties:
                     rank:
                       type: integer
-                      description: The rank.
+                      description: The rank that waits.
                     place:
                       type: string
-                      description: The file and the line, and the exception if one has opened the debugger.
+                      description: The file and the line at which it waits, and the exception if one has opened the debugger.
               initialNodes:
                 type: integer
-                description: '`nodes` at the first attempt, which fixes the default global batch.'
+                description: The value of spec.nodes at the first attempt. ddpjob.init computes its default global batch size
+                  from it, so that a resize does not change that size.
               images:
                 type: object
-                description: The images that the job started with.
+                description: The images that the job started with. A replaced pod runs the same ones.
                 required:
                 - trainer
                 properties:
                   trainer:
                     type: string
-                    description: 'What the trainer container runs: by digest, once a pod has pulled it from a registry.'
+                    description: The image of the trainer container. Once a pod has pulled it from a registry, it is pinned
+                      by its digest.
                   agent:
                     type: string
-                    description: Where the init container copies the agent from. Unset for the chart's trainer image, which
-                      has it.
+                    description: The image from which an init container copies the agent, which is ddpjob's process in each
+                      pod. Unset with the chart's trainer image, which already has the agent.
               pods:
                 type: array
-                description: 'The operator''s own: the pod for each node in rank order, and then the spares.'
+                description: 'The operator''s own record of the job''s pods: one for each node in rank order, and then the
+                  spares.'
                 items:
                   type: object
                   required:
@@ -884,41 +911,43 @@ spec:
                   properties:
                     name:
                       type: string
-                      description: Stored before the pod is created, so that no operator creates it twice.
+                      description: The pod's name. It is stored before the pod is created, so that a restarted operator does
+                        not create it twice.
                     since:
                       type: string
                       format: date-time
                       description: When the name was chosen.
                     seen:
                       type: boolean
-                      description: The pod has existed. If it is missing, it was deleted.
+                      description: Whether the operator has seen the pod exist. If so and the pod is missing, it was deleted.
                     readySince:
                       type: string
                       format: date-time
                       description: When its agent could first have started workers.
                     failedStarts:
                       type: integer
-                      description: How many of its predecessors in a row ended before they trained.
+                      description: How many pods in a row in this place, before this one, ended before they trained.
                     spare:
                       type: boolean
-                      description: It waits to take a node's place.
+                      description: Whether the pod is a spare, which waits to take a node's place.
                     index:
                       type: integer
                       description: 'The number in its name and its label, which it keeps when it changes places. Default:
                         its place in the list.'
                     dropped:
                       type: string
-                      description: Why it is being deleted. Kueue takes a successor only once it has ended.
+                      description: Why the pod is being deleted. It stays in the list until it has ended, since Kueue admits
+                        no replacement before.
                     check:
                       type: object
-                      description: Set once it is ready, in a job with node checks.
+                      description: The pod's node check. In a job with such checks, it is set once the pod is ready.
                       required:
                       - state
                       properties:
                         state:
                           type: string
-                          description: 'Skipped: it trains with no check passed. It cannot run one, has trained already, or
-                            is slow and was kept.'
+                          description: Due, Passed, Failed or Skipped. A skipped pod trains without having passed, because
+                            it cannot run a check, has trained already, or is slow and was kept.
                           enum:
                           - Due
                           - Passed
@@ -935,13 +964,13 @@ spec:
                           description: Its best time for the all-reduce.
                         ownFindings:
                           type: integer
-                          description: How often its product has failed or was slow, since it last passed.
+                          description: How often the pod's matrix product has failed or was slow, since it last passed a check.
                         linkFindings:
                           type: integer
-                          description: The same for its all-reduce.
+                          description: How often the pod's all-reduce has failed or was slow, since it last passed a check.
                         partners:
                           type: array
-                          description: The other pods in the last of those.
+                          description: The other pods in its last all-reduce that failed or was slow.
                           items:
                             type: string
                     failedChecks:
@@ -949,16 +978,16 @@ spec:
                       description: How many pods in a row have failed their check in its place.
               podsNamed:
                 type: integer
-                description: 'The operator''s own: how many pod names the job has used.'
+                description: The operator's own count of the pod names that the job has used.
               podGroup:
                 type: string
-                description: 'The operator''s own: the Kueue pod group of those pods.'
+                description: The operator's own record of the Kueue pod group that the job's pods belong to.
               checkRounds:
                 type: integer
-                description: 'The operator''s own: how many rounds of node checks have begun.'
+                description: The operator's own count of the rounds of node checks that have begun.
               checkGroups:
                 type: array
-                description: 'The operator''s own: the pods in the round that is open.'
+                description: The operator's own record of which pods are checked together in the current round of node checks.
                 items:
                   type: object
                   required:
@@ -968,7 +997,7 @@ spec:
                   properties:
                     pods:
                       type: array
-                      description: They do one all-reduce together.
+                      description: The pods that run one all-reduce together.
                       items:
                         type: string
                     address:
@@ -976,10 +1005,10 @@ spec:
                       description: The first pod's IP address.
                     port:
                       type: integer
-                      description: Where they meet, on that pod.
+                      description: The port on the first pod at which the group meets.
               clock:
                 type: object
-                description: 'The operator''s own: what the time limits count.'
+                description: The operator's own record of the times that count toward the job's time limits.
                 properties:
                   firstActive:
                     type: string
@@ -987,11 +1016,11 @@ spec:
                     description: When the job's time began to count, which is before its pods started.
                   activeSeconds:
                     type: number
-                    description: Time toward activeDeadlineSeconds, before activeSince.
+                    description: The time that had counted toward activeDeadlineSeconds before activeSince.
                   activeSince:
                     type: string
                     format: date-time
-                    description: Unset while the job is queued, suspended or finished.
+                    description: When the job last became active. Unset while it is queued, suspended or finished.
                   waitingSince:
                     type: string
                     format: date-time
@@ -1002,7 +1031,7 @@ spec:
                     description: When storage began to hold the job up, for storageTimeoutSeconds.
               currentAttempt:
                 type: object
-                description: 'The operator''s own: the attempt that is open.'
+                description: The operator's own record of the attempt that is under way.
                 required:
                 - members
                 - masterPort
@@ -1010,7 +1039,7 @@ spec:
                 properties:
                   members:
                     type: array
-                    description: In rank order.
+                    description: The pods that take part in the attempt, in rank order.
                     items:
                       type: object
                       required:
@@ -1034,13 +1063,14 @@ spec:
                           description: The cluster node that it runs on.
                         missed:
                           type: string
-                          description: How both the operator and another member have lost it.
+                          description: 'Set when both the operator and another pod have lost contact with this one: it has
+                            closed its connections, or leaves them unanswered.'
                           enum:
                           - closed
                           - unanswered
                         finished:
                           type: boolean
-                          description: All its workers have succeeded.
+                          description: Whether all the pod's workers have succeeded.
                         loss:
                           type: object
                           description: Why it is leaving the attempt, or has left.
@@ -1058,7 +1088,7 @@ spec:
                               description: The end of the traceback, or what else is known.
                             attempt:
                               type: integer
-                              description: The attempt that it ended.
+                              description: The number of the attempt that the fault ended.
                             time:
                               type: string
                               format: date-time
@@ -1068,7 +1098,7 @@ spec:
                               description: The rank that failed first.
                             pod:
                               type: string
-                              description: Its pod.
+                              description: The pod in which the fault happened.
                             node:
                               type: string
                               description: The cluster node of that pod.
@@ -1077,29 +1107,29 @@ spec:
                               description: The process's exit code. A signal counts as 128 plus its number.
                             cutOff:
                               type: string
-                              description: The ranks that then failed for a broken connection, as in "ranks 0, 2-7". Their
-                                tracebacks are in `logs/`.
+                              description: The other ranks that failed afterwards because their connection broke, as in "ranks
+                                0, 2-7". Their tracebacks are under `logs/` in the output folder.
                         gone:
                           type: boolean
-                          description: Nothing more is awaited from it.
+                          description: Whether the operator has stopped waiting for anything more from this pod.
                   masterPort:
                     type: integer
-                    description: Where the workers meet, on the first member.
+                    description: The port on the first member at which the workers meet.
                   startTime:
                     type: string
                     format: date-time
                     description: When it was opened.
                   ending:
                     type: object
-                    description: Set once it is being ended.
+                    description: Set once the operator has begun to end the attempt.
                     required:
                     - step
                     - since
                     properties:
                       step:
                         type: string
-                        description: 'stop: saving at a planned stop. blame: waiting to hear the cause. dump: taking stacks.
-                          kill: ending workers.'
+                        description: 'How far the ending is. stop: the workers save for a planned stop. blame: the operator
+                          waits to hear a fault''s cause. dump: the agents take stacks. kill: the agents kill the workers.'
                         enum:
                         - stop
                         - blame
@@ -1130,62 +1160,64 @@ spec:
                       checked:
                         type: string
                         format: date-time
-                        description: When it last did.
+                        description: When the operator last found the kill unfinished.
                   goodputBefore:
                     type: object
-                    description: The job's time up to the opening. Rank 0's report of this attempt is added to it.
+                    description: The job's goodput when the attempt started. Rank 0's report of this attempt is added to it.
                     properties:
                       ratio:
                         type: number
-                        description: usefulSeconds over wallSeconds.
+                        description: 'The share of the job''s time that was useful: usefulSeconds divided by wallSeconds.'
                       wallSeconds:
                         type: number
-                        description: 'The sum of the six parts: the time that the job has been active, up to rank 0''s last
-                          report.'
+                        description: The time that the job has been active, up to rank 0's last report. It is the sum of the
+                          six other times.
                       usefulSeconds:
                         type: number
-                        description: Steps that were done for the first time, and the script's own work between and after
-                          them.
+                        description: Time in steps that were done for the first time, and in the script's own work between
+                          and after them.
                       startupSeconds:
                         type: number
-                        description: Up to the training loop, at the first start and after a suspension, and the exit of the
-                          workers.
+                        description: Time until the training loop began, at the first start and after a suspension, and for
+                          the workers to exit.
                       dataSeconds:
                         type: number
-                        description: Rank 0 waited for its training loader.
+                        description: Time that rank 0 waited for its training data loader.
                       snapshotSeconds:
                         type: number
-                        description: Rank 0 took snapshots, or waited for a commit.
+                        description: Time that rank 0 spent copying the training state to memory, or waiting for a checkpoint
+                          to be written.
                       recoverySeconds:
                         type: number
-                        description: From the last progress before a fault or a resize, until the next attempt was in its
-                          loop.
+                        description: Time from the last progress before a fault or a resize, until the next attempt was in
+                          its training loop.
                       repeatedSeconds:
                         type: number
-                        description: Steps that an earlier attempt had done already.
+                        description: Time in steps that an earlier attempt had already done.
                   recovers:
                     type: boolean
-                    description: Its start is part of a recovery.
+                    description: Whether the attempt's start counts as recovery time in the goodput, and not as start-up.
               recovery:
                 type: object
-                description: 'The operator''s own: what the failure rules remember.'
+                description: The operator's own record of past faults, from which it decides on back-off and on giving up.
                 properties:
                   furthestStep:
                     type: integer
                     description: The furthest step that an ended attempt reached.
                   onlyWatched:
                     type: boolean
-                    description: The steps in `progress` are counted by the observer, and say nothing about where an attempt
-                      resumes.
+                    description: Whether ddpjob only counts the script's optimizer steps, and saves none of its state. The
+                      steps in `progress` then say nothing about where an attempt resumes.
                   setbacks:
                     type: integer
-                    description: Faults since the last new step. They set the back-off.
+                    description: How many faults have come since the job last reached a new step. The back-off grows with
+                      this number.
                   crashes:
                     type: integer
                     description: Crashes in a row without a new step.
                   restartTimes:
                     type: array
-                    description: Of the last 100 restarts that count, for restartWindowSeconds.
+                    description: The times of the last 100 restarts that count toward maxRestarts, for restartWindowSeconds.
                     items:
                       type: string
                       format: date-time
@@ -1206,7 +1238,7 @@ spec:
                         description: The end of the traceback, or what else is known.
                       attempt:
                         type: integer
-                        description: The attempt that it ended.
+                        description: The number of the attempt that the fault ended.
                       time:
                         type: string
                         format: date-time
@@ -1216,7 +1248,7 @@ spec:
                         description: The rank that failed first.
                       pod:
                         type: string
-                        description: Its pod.
+                        description: The pod in which the fault happened.
                       node:
                         type: string
                         description: The cluster node of that pod.
@@ -1225,8 +1257,8 @@ spec:
                         description: The process's exit code. A signal counts as 128 plus its number.
                       cutOff:
                         type: string
-                        description: The ranks that then failed for a broken connection, as in "ranks 0, 2-7". Their tracebacks
-                          are in `logs/`.
+                        description: The other ranks that failed afterwards because their connection broke, as in "ranks 0,
+                          2-7". Their tracebacks are under `logs/` in the output folder.
                   repeatedError:
                     type: object
                     description: The last exception.
@@ -1240,7 +1272,7 @@ spec:
                         description: The steps that the rank had finished.
                       traceback:
                         type: string
-                        description: A hash of its frames and of its class.
+                        description: A hash of the exception's stack frames and of its class.
                       times:
                         type: integer
                         description: How often it has come, with no other exception in between.
@@ -1261,7 +1293,7 @@ spec:
                         description: The end of the traceback, or what else is known.
                       attempt:
                         type: integer
-                        description: The attempt that it ended.
+                        description: The number of the attempt that the fault ended.
                       time:
                         type: string
                         format: date-time
@@ -1271,7 +1303,7 @@ spec:
                         description: The rank that failed first.
                       pod:
                         type: string
-                        description: Its pod.
+                        description: The pod in which the fault happened.
                       node:
                         type: string
                         description: The cluster node of that pod.
@@ -1280,12 +1312,12 @@ spec:
                         description: The process's exit code. A signal counts as 128 plus its number.
                       cutOff:
                         type: string
-                        description: The ranks that then failed for a broken connection, as in "ranks 0, 2-7". Their tracebacks
-                          are in `logs/`.
+                        description: The other ranks that failed afterwards because their connection broke, as in "ranks 0,
+                          2-7". Their tracebacks are under `logs/` in the output folder.
                   notBefore:
                     type: string
                     format: date-time
-                    description: The end of the back-off.
+                    description: When the back-off ends, and the next attempt may start.
                   nodeFaults:
                     type: object
                     description: Faults by cluster node. New pods prefer nodes with fewer than two.

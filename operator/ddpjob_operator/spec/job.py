@@ -50,23 +50,26 @@ class EnvVar(Section):
     name: Annotated[str, Field(max_length=253, pattern=r"^[ -<>-~]+$")]
     """The variable's name."""
     value: Annotated[str, Field(max_length=32768, pattern=_NO_NUL)] | None = None
-    """Its value. As in a container, $(NAME) stands for an earlier variable."""
+    """The variable's value. As in a container, $(NAME) stands for an earlier variable."""
     value_from: dict[str, Any] | None = None
-    """Its source, as in a container: secretKeyRef, configMapKeyRef, fieldRef or resourceFieldRef."""
+    """Where the value comes from, as in a container: secretKeyRef, configMapKeyRef, fieldRef or resourceFieldRef."""
 
 
 class Archive(Section):
     parts: Annotated[int, Field(ge=1, le=64)]
-    """Part 0 is in configMap, and part n in <configMap>-<n>. Each is under the key part-<n, in two digits>."""
+    """How many ConfigMaps the archive is split over. Part 0 is in configMap, and part n in <configMap>-<n>. Each is
+    under the key part-<n, in two digits>."""
     sha256: Annotated[str, Field(max_length=64, pattern=r"^[0-9a-f]{64}$")]
-    """Of the whole archive, so that a replaced pod runs what its peers run."""
+    """The checksum of the whole archive. Each pod checks it, so that a replaced pod runs the same code as its peers."""
 
 
 class Code(Section):
     config_map: ObjectName
-    """A ConfigMap in the job's namespace. It is copied when the job starts, so later edits do not reach the job."""
+    """The ConfigMap that holds the files, in the job's namespace. The operator copies it when the job starts, so later
+    edits do not reach the job."""
     archive: Archive | None = None
-    """Set by `ddpjob submit`: the code is a .tar.gz of a folder, in parts, and is not copied."""
+    """Set by `ddpjob submit`, which ships a whole folder as a .tar.gz that is split over ConfigMaps. The operator does
+    not copy those."""
     requirements: Text | None = None
     """A requirements.txt among the files, which pip installs once in each pod, on top of the image's packages."""
 
@@ -76,28 +79,33 @@ class Code(Section):
 
 class CheckpointPolicy(Section):
     claim_name: ObjectName | None = None
-    """A PersistentVolumeClaim that all the job's pods can mount. Without one, checkpoints end with their pod."""
+    """The PersistentVolumeClaim for the job's output folder, which holds its checkpoints, logs and results. All the
+    job's pods must be able to mount it. With neither a claim nor a uri, checkpoints are lost with their pod."""
     uri: Text | None = None
     """The job's output folder in a bucket, in place of a claim: s3://bucket/folder, gs://bucket/folder or
-    az://container/folder. The job resumes what it holds."""
+    az://container/folder. If the folder holds checkpoints, the job resumes from them."""
     secret_name: ObjectName | None = None
-    """A Secret whose entries become the pods' variables, such as AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL. Without one,
-    a bucket is reached with the pod's own identity."""
+    """A Secret with the bucket's keys, such as AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL. Its entries become environment
+    variables of the pods. Without one, the pods reach the bucket with their own identity."""
     path: Text | None = None
-    """The job's output folder on the volume, or below uri. A given path resumes what it holds. Default on a volume:
-    <name>-<start of uid>."""
+    """The job's output folder, relative to the volume or to uri. If the folder holds checkpoints, the job resumes from
+    them. Default on a volume: <name>-<start of uid>."""
     init_from: Text | None = None
-    """A checkpoint's folder or an exported file, on the volume or as a URI, whose weights the first start takes."""
+    """Weights to start from: a checkpoint's folder or an exported file, on the volume or as a URI. The job loads them
+    only if it has nothing to resume from."""
     from_step: Annotated[int, Field(ge=1, le=_INT32)] | None = None
-    """Resume from the checkpoint of this step, and set the later ones aside. `ddpjob retry --from-step` sets it."""
+    """Resume from the checkpoint of this step in place of the newest. Later checkpoints are set aside: they stay in
+    storage, but no job resumes from them. `ddpjob retry --from-step` sets this field."""
     every_seconds: Count = 300
-    """Commit a checkpoint this often. 0: not by time."""
+    """How often the job writes a checkpoint, in seconds. With 0, time triggers none."""
     every_steps: Count = 0
-    """Also commit a checkpoint every this many steps. 0: not by steps."""
+    """Also write a checkpoint every this many steps. With 0, the count of steps triggers none."""
     keep: Annotated[int, Field(ge=1, le=_INT32)] = 3
-    """How many checkpoints stay on the volume. Named checkpoints do not count."""
+    """How many of the newest checkpoints are kept. Those that the script saves under a name, such as best, do not
+    count."""
     save_timeout_seconds: Annotated[int, Field(ge=0, le=86400)] = 60
-    """How long a planned stop waits for the workers to save. The pod's grace period is 30 s more, for the commit."""
+    """How long the workers get to finish their step and save at a planned stop, such as a suspension, a resize or an
+    eviction. The pod's grace period is 30 s longer, which leaves time to write the checkpoint."""
 
     @property
     def output_uri(self) -> str | None:
@@ -112,27 +120,30 @@ class FailurePolicy(Section):
     max_restarts: Count = _USUAL_RESTARTS
     """How many crashes and hangs the job survives. Lost pods, lost nodes and resizes do not count."""
     restart_window_seconds: Annotated[int, Field(ge=1, le=_INT32)] | None = None
-    """Only restarts within this many seconds before a crash count toward maxRestarts, which may then be 100 at most.
-    Default: all of the job's restarts count."""
+    """If set, only the restarts within this many seconds before a crash count toward maxRestarts, which may then be 100
+    at most. Default: all of the job's restarts count."""
     on_repeated_error: Literal["auto", "fail", "restart"] | None = None
-    """For an exception that comes a third time at the same step with the same traceback. fail: the job fails. restart:
-    it counts as any crash does. auto: fail, unless maxRestarts is other than 5. Unset, it is auto without maxRestarts
-    and restart with it. On a cluster, any other field of failurePolicy makes the API server fill in maxRestarts."""
+    """What happens when an exception comes for the third time at the same step with the same traceback. With fail, the
+    job fails. With restart, it counts as any other crash. With auto, the job fails if maxRestarts is 5, and otherwise
+    restarts. If this field is unset, the job fails unless maxRestarts is set. On a cluster, the API server fills in
+    maxRestarts as soon as any field of failurePolicy is given, so set this one too in that case."""
     fatal_exit_codes: Annotated[list[Annotated[int, Field(ge=1, le=255)]], Field(max_length=255)] = []
     """Exit codes that fail the job at once. A signal counts as 128 plus its number."""
     hang_timeout_seconds: Count = 600
-    """A job has stalled when no worker has made progress for this long, counted from the first step on. One that uses
-    the library is then restarted. 0: never."""
+    """How long a job may go without progress on any worker, counted from its first step on. After that, a job whose
+    state ddpjob saves (Trainer, Lightning, ddpjob.protect or ddpjob.init) is restarted. For other scripts, see
+    restartOnStall. 0 turns the limit off."""
     restart_on_stall: bool = False
-    """Also restart a job whose ranks are all stuck inside a step, and a watched script that makes no step. A long step
-    or evaluation can look like that, so by default these only get an event, and their stacks are stored."""
+    """Also restart the job on a stall: when all its ranks are stuck inside a step, or when a script whose steps ddpjob
+    only watches makes none for hangTimeoutSeconds. A long step or evaluation can look the same, so by default ddpjob
+    only posts an event and stores the ranks' stacks."""
     start_timeout_seconds: Count = 900
-    """Fail, and free the pods, when the job has waited this long for enough of them: at its start or after a fault.
-    Time in a queue does not count. 0: never."""
+    """How long the job may wait for enough pods, at its start or after a fault. After that it fails and frees its pods.
+    Time in a queue does not count. 0 turns the limit off."""
     storage_timeout_seconds: Count = 600
-    """Fail when a volume that does not answer has held the job up for this long. It also limits how long a planned stop
-    keeps its pods for a commit that the volume refuses, and how long a job that must fail waits for its bucket.
-    0: never."""
+    """How long the job waits for a volume that does not answer, before it fails. It also limits how long a planned stop
+    keeps the pods while the volume refuses their checkpoint, and how long a job that is failing anyway waits for its
+    bucket. 0 turns the limit off."""
 
     @property
     def fails_on_repeated_error(self) -> bool:
@@ -144,9 +155,11 @@ class FailurePolicy(Section):
 
 class Scheduling(Section):
     queue: Annotated[str, Field(max_length=63, pattern=r"^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$")] = ""
-    """A Kueue LocalQueue, which admits all the job's pods together. The job cannot be elastic."""
+    """The Kueue LocalQueue in which the job waits. Kueue admits all the job's pods together, so minNodes cannot be
+    below nodes."""
     gang: Literal["", "volcano", "coscheduling"] = ""
-    """A gang scheduler, which places minNodes pods and the spares together or none: volcano or coscheduling."""
+    """The gang scheduler to use: volcano or coscheduling. It places minNodes pods and the spares all together, or none
+    of them."""
     volcano_queue: ObjectName | None = None
     """With gang: volcano, the Queue of the job's PodGroup. Default: Volcano's queue named default."""
 
@@ -160,8 +173,8 @@ class JobSpec(Section):
     module: Text | None = None
     """A Python module to run on every worker, as with python -m."""
     command: Annotated[list[Argument], Field(min_length=1, max_length=256)] | None = None
-    """A program to run once on every node, as given. It gets MASTER_ADDR, MASTER_PORT, WORLD_SIZE and RANK, which
-    count nodes, and torchrun's PET_* variables."""
+    """A program to run once on every node, exactly as given, in place of a script or module. It gets torchrun's PET_*
+    variables, and MASTER_ADDR, MASTER_PORT, WORLD_SIZE and RANK. The last two count nodes, not workers."""
     framework: Literal["pytorch", "tensorflow"] = "pytorch"
     """pytorch or tensorflow. With tensorflow each node runs one worker, which gets TF_CONFIG in place of torchrun's
     variables, and the job needs no torch."""
@@ -170,33 +183,36 @@ class JobSpec(Section):
     env: Annotated[list[EnvVar], Field(max_length=256)] = []
     """Environment variables, as in a container."""
     code: Code | None = None
-    """Files that appear in the working directory, so that a change needs no new image."""
+    """Files to put into the workers' working directory, so that a change to the code needs no new image."""
     nodes: NodeCount = 1
-    """How many pods train together. kubectl scale changes it."""
+    """How many pods train together. In these fields a node is one such pod, and the machine that it runs on is a
+    cluster node. kubectl scale changes this number."""
     min_nodes: NodeCount | None = None
-    """The job carries on with this many nodes while others are away. Default: nodes."""
+    """The fewest nodes with which the job keeps training while others are missing. Default: nodes."""
     spares: Annotated[int, Field(ge=0, le=MAX_SPARES)] = 0
-    """More pods, which wait with torch imported and take a lost node's place at once. Each holds a node's resources,
-    and counts in quotas and gangs."""
+    """How many extra pods wait, with torch imported, to take a lost node's place at once. Each holds a node's
+    resources, and counts in quotas and gangs."""
     preflight: bool | None = None
-    """Check each new pod before it trains, and a suspect one after a fault. One that is broken, computes wrongly or is
-    far slower than its peers is replaced. It needs a PyTorch script or module. Default: true if there are spares."""
+    """Run node checks: test each new pod before it trains, and test a pod again after a fault that its machine may have
+    caused. A pod that is broken, computes wrongly or is far slower than its peers is replaced. This needs a PyTorch
+    script or module. Default: true if there are spares."""
     gpus_per_node: Annotated[int, Field(ge=0, le=MAX_WORKERS)] = 0
     """GPUs for each pod. With 0 the job trains on CPUs."""
     gpu_resource_name: Text = "nvidia.com/gpu"
     """The extended resource that stands for a GPU, and the key of the taint that GPU pods tolerate."""
     workers_per_node: Annotated[int, Field(ge=1, le=MAX_WORKERS)] | None = None
-    """Training processes in each pod. Default: gpusPerNode, or 1. Always 1 with tensorflow."""
+    """How many workers, which are the training processes, each pod runs. Default: gpusPerNode, or 1 without GPUs.
+    Always 1 with tensorflow."""
     resources: dict[str, Any] = {}
     """Requests and limits of the trainer container, as in a container. GPUs go under gpusPerNode."""
     warm_start: bool = True
-    """Fork workers from a process that has imported torch and run the script's leading imports. With false each attempt
-    starts new interpreters, for scripts that must set something before torch is imported. TensorFlow is imported anew
-    either way."""
+    """Start workers faster, by forking them from a process that has already imported torch and run the script's leading
+    imports. Set it to false for a script that must set something before torch is imported: every start then uses new
+    interpreters. TensorFlow is imported anew either way."""
     protect: Literal["auto", "off"] = "auto"
-    """With auto, each worker of a script or module gets a seed, its optimizer steps are watched, and Trainer and
-    Lightning resume exactly. With "off" (in quotes, or YAML reads it as false) nothing is set up. A script's own calls
-    to the library work either way."""
+    """What ddpjob sets up by itself in a script or module. With auto, it seeds each worker, watches its optimizer
+    steps, and makes Hugging Face's Trainer and Lightning resume exactly. With "off" (in quotes, or YAML reads it as
+    false) it does none of that. A script's own calls to ddpjob work either way."""
     checkpoint: CheckpointPolicy = CheckpointPolicy()
     """Where and how often the job saves."""
     failure_policy: FailurePolicy = FailurePolicy()
@@ -204,15 +220,15 @@ class JobSpec(Section):
     scheduling: Scheduling = Scheduling()
     """Queues and gang schedulers."""
     active_deadline_seconds: Count = 0
-    """Save and fail once the job has been active for this long. Time in a queue or suspended does not count.
-    0: never."""
+    """How long the job may be active. After that it saves and fails. Time in a queue or suspended does not count. 0
+    turns the limit off."""
     ttl_seconds_after_finished: Count | None = None
     """Delete the job and its pods this long after it has succeeded or failed. Default: never."""
     suspend: bool = False
     """With true the job stops between two steps, saves and frees its pods. With false again it resumes."""
     pod_template: dict[str, Any] = {}
-    """The metadata and spec of a pod template, merged into every pod, lists by name. The container named trainer is
-    the job's."""
+    """A pod template's metadata and spec, which the operator merges into every pod. Lists such as containers, volumes
+    and env are merged by name. The container named trainer is the one that runs the job."""
 
     @property
     def entry(self) -> Literal["script", "module", "command"]:

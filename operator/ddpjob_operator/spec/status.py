@@ -30,33 +30,35 @@ class Condition(Record):
     type: str
     """Running, Suspended, Succeeded, Failed, CheckpointsWritten or Stalled."""
     status: Literal["True", "False"]
-    """Whether it holds."""
+    """Whether the condition holds."""
     reason: str
-    """Why, in one word."""
+    """Why the condition has that status, in one word."""
     message: str
-    """Why, for a person."""
+    """Why the condition has that status, in a sentence."""
     last_transition_time: datetime
     """When `status` last changed."""
 
 
 class ProgressRecord(Record):
     step: int
-    """Finished steps, with those of the script's earlier runs."""
+    """How many steps have finished. If the script trains several times in a row, the earlier runs' steps are
+    included."""
     epoch: int
     """Finished epochs."""
     metrics: dict[str, Any]
-    """The last values given to run.report, each from the lowest rank that gave one. NaN and infinity are strings."""
+    """The last value of each metric that the script gave to run.report, from the lowest rank that gave one. NaN and
+    infinity are written as strings."""
     total_steps: int | None = None
     """The step at which the script's current loop will end, where that is known."""
     steps_per_second: float | None = None
-    """Over the last ten seconds, or the last step if that took longer."""
+    """The pace of training over the last ten seconds, or over the last step if that took longer."""
 
 
 class CheckpointRecord(Record):
     step: int
-    """The step that it holds, counted as in `progress`."""
+    """The step whose state the checkpoint holds, counted as in `progress`."""
     path: str
-    """Its folder on the volume."""
+    """The checkpoint's folder, in the same form as outputPath."""
 
 
 class FailureRecord(Record):
@@ -68,45 +70,46 @@ class FailureRecord(Record):
     message: str
     """The end of the traceback, or what else is known."""
     attempt: int = 0
-    """The attempt that it ended."""
+    """The number of the attempt that the fault ended."""
     time: datetime | None = None
     """When that attempt ended."""
     rank: int | None = None
     """The rank that failed first."""
     pod: str | None = None
-    """Its pod."""
+    """The pod in which the fault happened."""
     node: str | None = None
     """The cluster node of that pod."""
     exit_code: int | None = None
     """The process's exit code. A signal counts as 128 plus its number."""
     cut_off: str | None = None
-    """The ranks that then failed for a broken connection, as in "ranks 0, 2-7". Their tracebacks are in `logs/`."""
+    """The other ranks that failed afterwards because their connection broke, as in "ranks 0, 2-7". Their tracebacks are
+    under `logs/` in the output folder."""
 
 
 class BreakpointRecord(Record):
     rank: int
-    """The rank."""
+    """The rank that waits."""
     place: str
-    """The file and the line, and the exception if one has opened the debugger."""
+    """The file and the line at which it waits, and the exception if one has opened the debugger."""
 
 
 class Goodput(Record):
     ratio: float = 0.0
-    """usefulSeconds over wallSeconds."""
+    """The share of the job's time that was useful: usefulSeconds divided by wallSeconds."""
     wall_seconds: float = 0.0
-    """The sum of the six parts: the time that the job has been active, up to rank 0's last report."""
+    """The time that the job has been active, up to rank 0's last report. It is the sum of the six other times."""
     useful_seconds: float = 0.0
-    """Steps that were done for the first time, and the script's own work between and after them."""
+    """Time in steps that were done for the first time, and in the script's own work between and after them."""
     startup_seconds: float = 0.0
-    """Up to the training loop, at the first start and after a suspension, and the exit of the workers."""
+    """Time until the training loop began, at the first start and after a suspension, and for the workers to exit."""
     data_seconds: float = 0.0
-    """Rank 0 waited for its training loader."""
+    """Time that rank 0 waited for its training data loader."""
     snapshot_seconds: float = 0.0
-    """Rank 0 took snapshots, or waited for a commit."""
+    """Time that rank 0 spent copying the training state to memory, or waiting for a checkpoint to be written."""
     recovery_seconds: float = 0.0
-    """From the last progress before a fault or a resize, until the next attempt was in its loop."""
+    """Time from the last progress before a fault or a resize, until the next attempt was in its training loop."""
     repeated_seconds: float = 0.0
-    """Steps that an earlier attempt had done already."""
+    """Time in steps that an earlier attempt had already done."""
 
     def parts(self) -> dict[str, float]:
         """Seconds by the name that metrics and reports use, the useful ones first."""
@@ -116,33 +119,33 @@ class Goodput(Record):
 
 class Straggler(Record):
     rank: int
-    """The rank."""
+    """The slow rank."""
     pod: str
     """Its pod."""
     node: str | None = None
     """The cluster node of that pod."""
     slowdown: float
-    """Its own time for a step, over that of the median rank."""
+    """The time that the rank's own work takes in a step, divided by that of the median rank."""
 
 
 class Spare(Record):
     pod: str
-    """Its pod."""
+    """The spare pod's name."""
     node: str | None = None
     """The cluster node of that pod."""
     ready: bool
-    """It could take a node's place at once."""
+    """Whether the spare could take a node's place at once."""
     message: str | None = None
-    """Why it could not."""
+    """Why the spare is not ready."""
 
 
 class AttemptSummary(Record):
     attempt: int
-    """Its number."""
+    """The attempt's number."""
     nodes: int
-    """Its size."""
+    """How many nodes took part."""
     start_time: datetime
-    """When it was opened."""
+    """When the operator started the attempt."""
     end_time: datetime | None = None
     """When its last worker was gone."""
     first_step: int | None = None
@@ -158,7 +161,8 @@ class AttemptSummary(Record):
 
 class CheckRecord(Record):
     state: Literal["Due", "Passed", "Failed", "Skipped"]
-    """Skipped: it trains with no check passed. It cannot run one, has trained already, or is slow and was kept."""
+    """Due, Passed, Failed or Skipped. A skipped pod trains without having passed, because it cannot run a check, has
+    trained already, or is slow and was kept."""
     message: str | None = None
     """Why it has failed."""
     product_seconds: float | None = None
@@ -166,52 +170,53 @@ class CheckRecord(Record):
     all_reduce_seconds: float | None = None
     """Its best time for the all-reduce."""
     own_findings: int = 0
-    """How often its product has failed or was slow, since it last passed."""
+    """How often the pod's matrix product has failed or was slow, since it last passed a check."""
     link_findings: int = 0
-    """The same for its all-reduce."""
+    """How often the pod's all-reduce has failed or was slow, since it last passed a check."""
     partners: list[str] = []
-    """The other pods in the last of those."""
+    """The other pods in its last all-reduce that failed or was slow."""
 
 
 class CheckGroup(Record):
     pods: list[str]
-    """They do one all-reduce together."""
+    """The pods that run one all-reduce together."""
     address: str
     """The first pod's IP address."""
     port: int
-    """Where they meet, on that pod."""
+    """The port on the first pod at which the group meets."""
 
 
 class FailedCheck(Record):
     pod: str
-    """The pod."""
+    """The pod that failed the check."""
     node: str | None = None
     """The cluster node of that pod."""
     message: str
     """What the check has found."""
     time: datetime
-    """When."""
+    """When the pod failed the check."""
 
 
 class PodRecord(Record):
     name: str
-    """Stored before the pod is created, so that no operator creates it twice."""
+    """The pod's name. It is stored before the pod is created, so that a restarted operator does not create it twice."""
     since: datetime
     """When the name was chosen."""
     seen: bool = False
-    """The pod has existed. If it is missing, it was deleted."""
+    """Whether the operator has seen the pod exist. If so and the pod is missing, it was deleted."""
     ready_since: datetime | None = None
     """When its agent could first have started workers."""
     failed_starts: int = 0
-    """How many of its predecessors in a row ended before they trained."""
+    """How many pods in a row in this place, before this one, ended before they trained."""
     spare: bool | None = None
-    """It waits to take a node's place."""
+    """Whether the pod is a spare, which waits to take a node's place."""
     index: int | None = None
     """The number in its name and its label, which it keeps when it changes places. Default: its place in the list."""
     dropped: str | None = None
-    """Why it is being deleted. Kueue takes a successor only once it has ended."""
+    """Why the pod is being deleted. It stays in the list until it has ended, since Kueue admits no replacement
+    before."""
     check: CheckRecord | None = None
-    """Set once it is ready, in a job with node checks."""
+    """The pod's node check. In a job with such checks, it is set once the pod is ready."""
     failed_checks: int | None = None
     """How many pods in a row have failed their check in its place."""
 
@@ -228,18 +233,20 @@ class Member(Record):
     node: str | None = None
     """The cluster node that it runs on."""
     missed: Literal["closed", "unanswered"] | None = None
-    """How both the operator and another member have lost it."""
+    """Set when both the operator and another pod have lost contact with this one: it has closed its connections, or
+    leaves them unanswered."""
     finished: bool = False
-    """All its workers have succeeded."""
+    """Whether all the pod's workers have succeeded."""
     loss: FailureRecord | None = None
     """Why it is leaving the attempt, or has left."""
     gone: bool = False
-    """Nothing more is awaited from it."""
+    """Whether the operator has stopped waiting for anything more from this pod."""
 
 
 class Ending(Record):
     step: Literal["stop", "blame", "dump", "kill"]
-    """stop: saving at a planned stop. blame: waiting to hear the cause. dump: taking stacks. kill: ending workers."""
+    """How far the ending is. stop: the workers save for a planned stop. blame: the operator waits to hear a fault's
+    cause. dump: the agents take stacks. kill: the agents kill the workers."""
     since: datetime
     """When that began."""
     planned: PlannedStop | None = None
@@ -251,29 +258,29 @@ class Ending(Record):
     kill_checks: int = 0
     """How often, at least 10 s apart, the operator has found the kill unfinished."""
     checked: datetime | None = None
-    """When it last did."""
+    """When the operator last found the kill unfinished."""
 
 
 class AttemptRecord(Record):
     members: list[Member]
-    """In rank order."""
+    """The pods that take part in the attempt, in rank order."""
     master_port: int
-    """Where the workers meet, on the first member."""
+    """The port on the first member at which the workers meet."""
     start_time: datetime
     """When it was opened."""
     ending: Ending | None = None
-    """Set once it is being ended."""
+    """Set once the operator has begun to end the attempt."""
     goodput_before: Goodput | None = None
-    """The job's time up to the opening. Rank 0's report of this attempt is added to it."""
+    """The job's goodput when the attempt started. Rank 0's report of this attempt is added to it."""
     recovers: bool = False
-    """Its start is part of a recovery."""
+    """Whether the attempt's start counts as recovery time in the goodput, and not as start-up."""
 
 
 class RepeatedError(Record):
     step: int
     """The steps that the rank had finished."""
     traceback: str
-    """A hash of its frames and of its class."""
+    """A hash of the exception's stack frames and of its class."""
     times: int
     """How often it has come, with no other exception in between."""
 
@@ -282,13 +289,14 @@ class Recovery(Record):
     furthest_step: int = 0
     """The furthest step that an ended attempt reached."""
     only_watched: bool = False
-    """The steps in `progress` are counted by the observer, and say nothing about where an attempt resumes."""
+    """Whether ddpjob only counts the script's optimizer steps, and saves none of its state. The steps in `progress`
+    then say nothing about where an attempt resumes."""
     setbacks: int = 0
-    """Faults since the last new step. They set the back-off."""
+    """How many faults have come since the job last reached a new step. The back-off grows with this number."""
     crashes: int = 0
     """Crashes in a row without a new step."""
     restart_times: list[datetime] = []
-    """Of the last 100 restarts that count, for restartWindowSeconds."""
+    """The times of the last 100 restarts that count toward maxRestarts, for restartWindowSeconds."""
     first_crash: FailureRecord | None = None
     """The first of the crashes in a row."""
     repeated_error: RepeatedError | None = None
@@ -296,7 +304,7 @@ class Recovery(Record):
     unexplained: FailureRecord | None = None
     """The loss of a pod whose end Kubernetes has not reported yet."""
     not_before: datetime | None = None
-    """The end of the back-off."""
+    """When the back-off ends, and the next attempt may start."""
     node_faults: dict[str, int] = {}
     """Faults by cluster node. New pods prefer nodes with fewer than two."""
     seconds_before: float | None = None
@@ -307,9 +315,9 @@ class Clock(Record):
     first_active: datetime | None = None
     """When the job's time began to count, which is before its pods started."""
     active_seconds: float = 0.0
-    """Time toward activeDeadlineSeconds, before activeSince."""
+    """The time that had counted toward activeDeadlineSeconds before activeSince."""
     active_since: datetime | None = None
-    """Unset while the job is queued, suspended or finished."""
+    """When the job last became active. Unset while it is queued, suspended or finished."""
     waiting_since: datetime | None = None
     """When the wait for the next attempt began, for startTimeoutSeconds."""
     storage_wait_since: datetime | None = None
@@ -318,9 +326,10 @@ class Clock(Record):
 
 class Images(Record):
     trainer: str
-    """What the trainer container runs: by digest, once a pod has pulled it from a registry."""
+    """The image of the trainer container. Once a pod has pulled it from a registry, it is pinned by its digest."""
     agent: str | None = None
-    """Where the init container copies the agent from. Unset for the chart's trainer image, which has it."""
+    """The image from which an init container copies the agent, which is ddpjob's process in each pod. Unset with the
+    chart's trainer image, which already has the agent."""
 
 
 class JobStatus(Record):
@@ -329,72 +338,78 @@ class JobStatus(Record):
     reason: str = "Starting"
     """Why the job is in that phase, in one word."""
     message: str = ""
-    """Why the job is in that phase, for a person."""
+    """Why the job is in that phase, in a sentence."""
     conditions: list[Condition] = []
     """Standard conditions, as for kubectl wait --for=condition=Succeeded."""
     observed_generation: int = 0
-    """The generation of the spec that this status answers."""
+    """The metadata.generation of the spec that this status reflects."""
     attempt: int = 0
-    """The number of the current or last attempt, from 1."""
+    """The number of the current or last attempt, from 1. An attempt is one start of all the workers, and lasts until
+    they finish or are stopped."""
     restarts: int = 0
-    """Restarts that count toward maxRestarts, also those that have left restartWindowSeconds."""
+    """How many restarts have counted toward maxRestarts. This includes those that are now older than
+    restartWindowSeconds."""
     nodes: int = 0
-    """Nodes in the current attempt."""
+    """How many nodes take part in the current attempt."""
     spares: list[Spare] | None = None
     """The spare pods, and whether each is ready."""
     failed_checks: list[FailedCheck] | None = None
-    """The last 8 pods that have failed a node check, oldest first."""
+    """The last 8 pods that have failed a node check (see spec.preflight), oldest first."""
     output_path: str = ""
-    """The job's output folder on the volume."""
+    """The job's output folder, which holds its checkpoints, logs and results: a path relative to the volume, a bucket's
+    URI, or for a local run a path on that machine."""
     start_time: datetime | None = None
-    """When the first attempt was opened."""
+    """When the operator started the first attempt."""
     completion_time: datetime | None = None
     """When the job succeeded or failed."""
     protection: Literal["Exact", "Watched", "None"] | None = None
-    """Exact: a fault does not change the result. Watched: steps and stalls are seen, but a fault may change the result.
-    None: the job is only restarted."""
+    """What a fault does to the job's result. Exact: a fault does not change it. Watched: ddpjob sees the job's steps
+    and stalls, but a fault may change the result. None: ddpjob sees no steps, and only restarts the job."""
     protection_reason: str | None = None
-    """Why that is so."""
+    """Why the job has that level of protection."""
     progress: ProgressRecord | None = None
     """How far training is. Unset while `protection` is None."""
     last_checkpoint: CheckpointRecord | None = None
-    """The newest checkpoint on the volume. Needs the library."""
+    """The newest checkpoint that ddpjob has written. Unset for a script whose state ddpjob does not save."""
     last_checkpoint_time: datetime | None = None
     """When the operator heard of that checkpoint."""
     last_failure: FailureRecord | None = None
-    """The first cause of the last fault."""
+    """The job's last fault. When one rank dies the others crash too, so this describes what failed first."""
     attempts: list[AttemptSummary] = []
     """The last 20 attempts, oldest first."""
     restarts_by_reason: dict[str, int] = {}
-    """How often an attempt was followed by another, by the reason of its end, whether that counted or not."""
+    """How often the workers were started again, by the reason why the attempt before had ended. It includes restarts
+    that do not count toward maxRestarts."""
     goodput: Goodput | None = None
-    """Where the job's time has gone. Time in a queue or suspended is left out. Needs the library."""
+    """How the job's time splits into useful training and overhead. Time in a queue or suspended is left out. Unset for
+    a script whose state ddpjob does not save."""
     last_recovery_seconds: float | None = None
-    """What the last fault or resize added to goodput.recoverySeconds."""
+    """How long the recovery from the last fault or resize took, as counted in goodput.recoverySeconds."""
     stragglers: list[Straggler] = []
     """Up to 8 ranks that are steadily slower than the others, slowest first."""
     breakpoints: list[BreakpointRecord] | None = None
     """Up to 16 ranks that wait in the debugger."""
     initial_nodes: int | None = None
-    """`nodes` at the first attempt, which fixes the default global batch."""
+    """The value of spec.nodes at the first attempt. ddpjob.init computes its default global batch size from it, so that
+    a resize does not change that size."""
     images: Images | None = None
-    """The images that the job started with."""
+    """The images that the job started with. A replaced pod runs the same ones."""
     pods: list[PodRecord] = []
-    """The operator's own: the pod for each node in rank order, and then the spares."""
+    """The operator's own record of the job's pods: one for each node in rank order, and then the spares."""
     pods_named: int = 0
-    """The operator's own: how many pod names the job has used."""
+    """The operator's own count of the pod names that the job has used."""
     pod_group: str | None = None
-    """The operator's own: the Kueue pod group of those pods."""
+    """The operator's own record of the Kueue pod group that the job's pods belong to."""
     check_rounds: int | None = None
-    """The operator's own: how many rounds of node checks have begun."""
+    """The operator's own count of the rounds of node checks that have begun."""
     check_groups: list[CheckGroup] | None = None
-    """The operator's own: the pods in the round that is open."""
+    """The operator's own record of which pods are checked together in the current round of node checks."""
     clock: Clock = Clock()
-    """The operator's own: what the time limits count."""
+    """The operator's own record of the times that count toward the job's time limits."""
     current_attempt: AttemptRecord | None = None
-    """The operator's own: the attempt that is open."""
+    """The operator's own record of the attempt that is under way."""
     recovery: Recovery = Recovery()
-    """The operator's own: what the failure rules remember."""
+    """The operator's own record of past faults, from which it decides on back-off and on giving up."""
 
     @property
     def is_final(self) -> bool:
