@@ -368,3 +368,18 @@ def test_a_checkpoint_of_format_2_resumes(tmp_path):
     assert [steps for _, _, steps in resumed] == [20] * 3
     # Another processor may round differently than the one that wrote it.
     torch.testing.assert_close([each[:2] for each in resumed], [each[:2] for each in plain])
+
+
+def test_after_a_resume_within_an_epoch_the_total_of_steps_stays_right(tmp_path):
+    def script(training):
+        guard = training.protect()
+        for _ in guard(range(4)):
+            for _ in guard(range(5)):
+                with (tmp_path / "totals").open("a") as totals:
+                    print(guard._session.counters.total_steps, file=totals)
+                training.step()
+                guard.save()
+
+    interrupt(script, tmp_path, 7)
+    run(script, tmp_path)
+    assert set((tmp_path / "totals").read_text().split()) - {"0"} == {"20"}

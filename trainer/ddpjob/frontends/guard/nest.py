@@ -272,7 +272,9 @@ class Nest:
         if saves:
             self._checks.before_saving(self.open)
             self.place.loops = self.open.copy()
-            self._session.counters.total_steps = self._estimate_total_steps(loop)
+            # The inner loop's estimate is the better one: after a resume, the outer loop has seen part of an item.
+            if not (loop.has_training_children and self._session.counters.total_steps):
+                self._session.counters.total_steps = self._estimate_total_steps(loop)
         self._session.safe_point(lambda: saves)
 
     def _estimate_total_steps(self, loop: Loop) -> int:
