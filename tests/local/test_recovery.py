@@ -165,6 +165,26 @@ def test_the_library_recovers_under_a_command_too(start, undisturbed):
     assert_same_bits(run.weights(), undisturbed(*LONG).weights())
 
 
+def test_a_frozen_worker_is_a_hang_while_the_other_node_is_busy(start, tmp_path):
+    script = """
+        import os, signal, torch, ddpjob
+
+        run = ddpjob.init()
+        model = torch.nn.Linear(1, 1)
+        model, optimizer = run.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        for _ in run.epochs(4):
+            with run.busy(3600):
+                if (run.step, run.rank, os.environ["DDPJOB_ATTEMPT"]) == (2, 0, "1"):
+                    os.kill(os.getpid(), signal.SIGSTOP)
+                run.backward(model(torch.ones(1, 1)).sum())
+            optimizer.step()
+            optimizer.zero_grad()
+    """
+    run = start(script=write_script(tmp_path, script), nodes=2, failurePolicy={"hangTimeoutSeconds": 2})
+    failure = run.succeeds()["lastFailure"]
+    assert (failure["reason"], failure["rank"]) == ("Hung", 0)
+
+
 def footprint(pid):
     """Resident KiB, open files and threads."""
     status = dict(line.split(":") for line in Path(f"/proc/{pid}/status").read_text().splitlines())

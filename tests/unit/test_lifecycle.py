@@ -113,6 +113,12 @@ def test_one_busy_node_keeps_the_others_from_counting_as_hung():
     assert world.settle(seconds=20).attempt == 1
 
 
+def test_a_frozen_worker_is_a_hang_whatever_the_other_nodes_say():
+    world = training()
+    world.pod(1).set(stalled=True, has_frozen_worker=True)
+    assert world.settle(seconds=20).attempt == 2
+
+
 @pytest.mark.parametrize(
     ("spec", "details", "reason", "attempts"),
     [

@@ -212,6 +212,11 @@ class Attempt:
         resuming = [worker for worker in self.connected().values() if worker.capabilities.resumes]
         return self._watch.stalled(self._live_pids().values(), resuming, timeout)
 
+    @property
+    def has_frozen_worker(self) -> bool:
+        """As the last call of `stalled` has found."""
+        return self._watch.has_frozen_worker
+
     def looks_stalled(self, timeout: int) -> bool | None:
         """Workers are stuck in a step, or are only watched and make none. Stores their stacks, and sets `stall`."""
         workers = self.connected().values()

@@ -227,6 +227,7 @@ class Agent:
         # A restart does not cure a wait for the volume, so the hang rule counts from the volume's return.
         is_excused = time.monotonic() < self._silent_at + timeout
         is_debugged = self._visitors.breakpoints.was_in_use_within(timeout)
+        stalled = not is_debugged and stalled and not is_excused
         return AgentState(
             address=self._address,
             port=self._reserved_port.getsockname()[1],
@@ -239,7 +240,8 @@ class Agent:
             finished_rank=attempt.finished_rank,
             uses_library=attempt.resumes,
             can_pause=attempt.can_pause,
-            stalled=not is_debugged and stalled and not is_excused,
+            stalled=stalled,
+            has_frozen_worker=bool(stalled) and attempt.has_frozen_worker,
             looks_stalled=not is_debugged and attempt.looks_stalled(timeout) and not is_excused,
             stall=attempt.stall,
             protection=attempt.protection,

@@ -237,6 +237,8 @@ class AgentState:
     # The same for workers that are only watched, which may just be evaluating. With `stall`, their stacks are stored.
     looks_stalled: bool | None = None
     stall: Failure | None = None
+    # It is stalled because a signal has stopped a worker. Then another node's progress or `busy` block is no excuse.
+    has_frozen_worker: bool = False
     protection: Protection | None = None
     progress: Progress | None = None
     committing: bool = False

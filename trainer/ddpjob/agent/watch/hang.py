@@ -21,6 +21,7 @@ _WRITE_SECONDS = 1.0
 class HangWatch:
     def __init__(self) -> None:
         self._frozen_since: dict[int, float] = {}
+        self.has_frozen_worker = False
 
     def stalled(self, pids: Collection[int], joined: Collection[JoinedWorker], timeout: int) -> bool | None:
         """None while there is no telling: the first step may take any time."""
@@ -30,7 +31,8 @@ class HangWatch:
             return None
         now = time.monotonic()
         self._frozen_since = {pid: self._frozen_since.get(pid, now) for pid in pids if processes.is_stopped(pid)}
-        if any(now - since > timeout for since in self._frozen_since.values()):
+        self.has_frozen_worker = any(now - since > timeout for since in self._frozen_since.values())
+        if self.has_frozen_worker:
             return True  # even in the first step, a save or `run.busy`
         return are_idle(joined, timeout)
 
