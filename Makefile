@@ -11,12 +11,12 @@ BUILD := docker build --force-rm $(NETWORK) \
 # Tests start hundreds of interpreters, and each would compile our sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-quick test-oldest soak lint format generate images dist released-operator cluster test-cluster test-schedulers cluster-down bench
+.PHONY: install demo test test-quick test-oldest soak lint format generate docs images dist released-operator cluster bucket test-cluster test-schedulers cluster-down bench
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+	[ -x $(BIN)/python ] || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[trainer,onnx,transformers,tensorboard,wandb,dev]'
 	@# Compiles only the modules that a job imports.
 	$(BIN)/python -c 'import torch._dynamo, torch.distributed.run, ddpjob.frontends.run, ddpjob.frontends.guard.api'
@@ -33,9 +33,9 @@ test: install
 test-quick: install
 	$(BIN)/pytest -q tests/unit tests/local/test_guarded_loops.py tests/local/test_loop_forms.py
 
-# Every test, with the storms at their full length and the tests that are marked `soak`.
+# What `make test` leaves out or cuts short: the long tests, and the storms of faults at their full length.
 soak: install
-	DDPJOB_TEST_FULL_STORMS=1 $(BIN)/pytest
+	dev/soak
 
 # The front ends under the oldest releases that they protect. These go into a folder of their own, in front of .venv's.
 OLDEST := transformers==4.57.1 tokenizers==0.22.1 huggingface_hub==0.36.0 accelerate==1.10.1 peft==0.17.1 trl==0.24.0 \
@@ -51,6 +51,8 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python -m ddpjob_operator.spec.generate --check
+	$(BIN)/python dev/reference.py --check
+	$(MAKE) docs
 	helm lint --strict charts/ddpjob --set metrics.podMonitor.enabled=true --set networkPolicy.enabled=true --set namespaces={a} \
 		--set metrics.prometheusRule.enabled=true --set metrics.dashboard.enabled=true
 
@@ -60,6 +62,10 @@ format: install
 
 generate: install
 	$(BIN)/python -m ddpjob_operator.spec.generate
+	$(BIN)/python dev/reference.py
+
+docs: install
+	$(BIN)/mkdocs build --strict
 
 images:
 	$(BUILD) --target operator -t ddpjob-operator -t ddpjob-operator:$(VERSION) .
@@ -79,6 +85,9 @@ released-operator:
 
 cluster: images
 	dev/cluster up $(VERSION)
+
+bucket:
+	dev/bucket
 
 # With an image as a user's own would be: Python and torch, and nothing of ours.
 test-cluster: images

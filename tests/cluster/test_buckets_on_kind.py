@@ -13,8 +13,7 @@ import ddpjob as library
 from ddpjob_operator.client.request import request_for
 from support.cluster import CLAIM, ENVIRONMENT, ClusterJob, client, config_map, get, kubectl
 from support.local import DDPJOB, write_script
-from support.s3 import KEY, SECRET
-from support.s3_on_kind import NO_IDENTITY, S3OnKind
+from support.s3_on_kind import KEY, NO_IDENTITY, SECRET, S3OnKind
 from support.trainee import TRAINEE, assert_same_bits
 from support.waiting import wait_for
 

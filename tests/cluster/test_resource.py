@@ -26,7 +26,7 @@ def test_validate_and_the_api_server_agree(name, tmp_path):
 
 
 def test_the_api_server_takes_every_manifest_of_the_examples_and_the_docs(namespace):
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
     blocks = [block for page in pages for block in re.findall(r"(?s)```yaml\n(.*?)```", page.read_text())]
     texts = [text for text in blocks if "\nkind: " in text] + [
         each.read_text() for each in ROOT.glob("examples/**/*.yaml")

@@ -7,7 +7,7 @@ import pytest
 import support.workers  # noqa: F401  # which has imported all that the examples' forks need
 from support.local import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 EXAMPLES = {page.name: blocks for page in PAGES if (blocks := re.findall(r"(?s)```python\n(.*?)```", page.read_text()))}
 
 
@@ -34,5 +34,6 @@ def test_every_link_leads_to_a_file_and_a_heading():
         path, _, anchor = link.partition("#")
         target = page.parent / path if path else page
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{page.name}: {link}"
-    linked = {link for page, link in links if page.name == "README.md"}
-    assert {f"docs/{page.name}" for page in PAGES[2:]} <= linked
+    for table in (ROOT / "README.md", ROOT / "docs/index.md"):
+        linked = {table.parent / link for page, link in links if page == table}
+        assert set(PAGES[2:]) - {table} <= linked

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import re
 import signal
 import time
 
@@ -68,8 +69,12 @@ def storm(start, request):
 def test_200_faults_under_init(storm, undisturbed):
     size = ("--epochs", "200")
     run = storm(FIFTY * 4, script=TRAINEE, args=[*size, *PACE])
-    assert run.history() == undisturbed(*size).history()
     assert_same_bits(run.weights(), undisturbed(*size).weights())
+    # With rank 0's node go its last two seconds of lines, and those of rank 1 stand in for them.
+    handovers = [int(step) for step in re.findall(r"resuming at step (\d+) from the snapshot of rank 1", run.printed)]
+    for line, calm in zip(run.history(), undisturbed(*size).history(), strict=True):
+        assert line["step"] == calm["step"]
+        assert line == calm or any(0 <= step - line["step"] <= 2 / float(PACE[1]) for step in handovers)
 
 
 def test_250_faults_under_protect(storm, tmp_path):
