@@ -66,9 +66,9 @@ def storm(start, request):
     return storm
 
 
-def test_200_faults_under_init(storm, undisturbed):
+def test_300_faults_under_init(storm, undisturbed):
     size = ("--epochs", "200")
-    run = storm(FIFTY * 4, script=TRAINEE, args=[*size, *PACE])
+    run = storm(FIFTY * 6, script=TRAINEE, args=[*size, *PACE])
     assert_same_bits(run.weights(), undisturbed(*size).weights())
     # With rank 0's node go its last two seconds of lines, and those of rank 1 stand in for them.
     handovers = [int(step) for step in re.findall(r"resuming at step (\d+) from the snapshot of rank 1", run.printed)]
@@ -103,7 +103,10 @@ def test_150_faults_under_each_framework(storm, tmp_path, name, imports):
     frameworks.assert_same(frameworks.results_in(run.output), frameworks.results_in(tmp_path / "plain"))
 
 
-def test_150_faults_for_a_script_that_is_only_watched(storm, tmp_path):
-    script, size = SCRIPTS / "resumes_by_itself.py", {"EPOCHS": "600"}
-    run = storm(FIFTY * 3, protection="Watched", script=HARNESS, args=[*PACE, script], env=size)
-    assert_same_bits(results_in(run.output), under_torchrun(tmp_path / "plain", script, **size))
+def test_50_faults_for_a_script_that_is_only_watched(storm, tmp_path):
+    script, size = SCRIPTS / "resumes_by_itself.py", {"EPOCHS": "40"}
+    calm = under_torchrun(tmp_path / "plain", script, **size)
+    # Each quick fault in a row doubles the wait before such a script's next attempt. So ten jobs get five each.
+    for job in range(10):
+        options = {"script": HARNESS, "args": [*PACE, script], "env": size, "output": f"out-{job}"}
+        assert_same_bits(results_in(storm(FIFTY[job::10], protection="Watched", **options).output), calm)
