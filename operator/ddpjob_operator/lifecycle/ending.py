@@ -118,7 +118,7 @@ def _begin(situation: Situation) -> Ending | None:
     hangs = True in stalled and False not in stalled and len(reports) == len(situation.members)
     hangs = hangs or any(report.has_frozen_worker for report in reports)
     if hangs or (situation.spec.failure_policy.restart_on_stall and protection.looks_stalled(situation)):
-        situation.enter("Restarting", "Hung", "no worker makes progress, so their stacks are being taken")
+        situation.enter("Restarting", "Hung", "the workers are stuck, so their stacks are being taken")
         return Ending(step="dump", since=situation.time)
     if any(member.loss for member in situation.members):
         return _planned_stop(situation, "PodLeaving")

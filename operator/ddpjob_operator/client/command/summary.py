@@ -36,7 +36,7 @@ def pace(status: JobStatus) -> list[str]:
 
 
 def vitals(status: JobStatus) -> list[str]:
-    checkpoint = f"checkpoint {status.last_checkpoint.step}" if status.last_checkpoint else "no new checkpoint"
+    checkpoint = f"checkpoint {status.last_checkpoint.step}" if status.last_checkpoint else "no checkpoint written yet"
     known = [*metrics(status.progress, 1), *pace(status)] if status.progress else []
     saves = status.progress and not status.recovery.only_watched
     return [*known, f"{status.restarts} restart(s)", *([checkpoint] if saves else [])]

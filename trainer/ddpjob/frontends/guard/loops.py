@@ -109,8 +109,9 @@ class Loop:
     children: Siblings | None = None
     # The model has run in this item, outside the inner loops that train.
     model_has_run: bool = False
+    # The index and the step from which its steps per item are counted. None within an item that a resume has cut short.
+    counted_from: tuple[int, int] | None = None
     # Where this attempt has entered it.
-    first_index: int = 0
     first_step: int = 0
     has_trained: bool = False
     has_safe_points: bool = False

@@ -78,6 +78,7 @@ class Nest:
         can_be_found = parent is None or (parent.can_be_found and parent.item is not None and not parent.model_has_run)
         loop = Loop(siblings.name_next(site), siblings, feeds.feed_for(source), can_be_found)
         loop.first_step = loop.step_at_item = self._cursor.step
+        loop.counted_from = 0, loop.first_step
         loop.first_value = source.start if isinstance(source, range) else None
         if self.way_back is not None and self.way_back.depth == len(self.open):
             self.way_back.recognize(loop)
@@ -209,7 +210,8 @@ class Nest:
             raise
         finally:
             self._fetching = None
-        loop.first_index, loop.has_training_children = loop.index, self._session.is_resuming
+        loop.has_training_children = self._session.is_resuming
+        loop.counted_from = None if loop.has_training_children else (loop.index, loop.first_step)
         if not self._session.is_resuming:
             self._arrive()
             # A finished loop that has become longer has noted its end, and no item.
@@ -272,15 +274,15 @@ class Nest:
         if saves:
             self._checks.before_saving(self.open)
             self.place.loops = self.open.copy()
-            # The inner loop's estimate is the better one: after a resume, the outer loop has seen part of an item.
-            if not (loop.has_training_children and self._session.counters.total_steps):
-                self._session.counters.total_steps = self._estimate_total_steps(loop)
+            if loop.counted_from is not None:
+                self._session.counters.total_steps = self._estimate_total_steps(loop, *loop.counted_from)
+        loop.counted_from = loop.counted_from or (loop.index, self._cursor.step)
         self._session.safe_point(lambda: saves)
 
-    def _estimate_total_steps(self, loop: Loop) -> int:
+    def _estimate_total_steps(self, loop: Loop, from_index: int, from_step: int) -> int:
         """0 where a loop has no length."""
-        step, items = self._cursor.step, loop.index - loop.first_index
-        per_item, left = (step - loop.first_step) / max(1, items), 0.0
+        step, items = self._cursor.step, loop.index - from_index
+        per_item, left = (step - from_step) / max(1, items), 0.0
         for each in reversed(self.open):
             if each.feed.length is None:
                 return 0
