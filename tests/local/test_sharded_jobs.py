@@ -83,7 +83,7 @@ def test_where_the_copies_do_not_fit_the_job_says_so_and_a_lost_node_goes_back_t
         from ddpjob.linux import cgroup
 
         cgroup.available_bytes = lambda: 2**20
-        runpy.run_path({str(HARNESS)!r}, run_name="__main__")
+        kept = runpy.run_path({str(HARNESS)!r}, run_name="__main__")
     """
     run = start(script=write_script(tmp_path, cramped), args=[*PACED, "fsdp"], nodes=2, checkpoint={"everySteps": 10})
     wait_for(lambda: list(run.output.glob("checkpoints/step-*")), run.describe)

@@ -64,4 +64,5 @@ if victim == rank:
     sys.settrace(count_lines)
     os.register_at_fork(after_in_child=lambda: sys.settrace(None))
 sys.argv = [options.script, *arguments]
-runpy.run_path(options.script, run_name="__main__")
+# As under `python`, the script's variables live until the exit. Freeing a DDP model sooner can deadlock in gloo.
+variables = runpy.run_path(options.script, run_name="__main__")

@@ -91,4 +91,5 @@ if options.slow_slots and attempt == 1:
 register_optimizer_step_post_hook(after_step)
 torch.nn.modules.module.register_module_forward_pre_hook(before_forward)
 sys.argv = [options.script, *arguments]
-runpy.run_path(options.script, run_name="__main__")
+# As under `python`, the script's variables live until the exit. Freeing a DDP model sooner can deadlock in gloo.
+variables = runpy.run_path(options.script, run_name="__main__")
