@@ -12,6 +12,9 @@ def test_the_commands_print_what_the_page_shows_and_all_four_runs_end_in_one_che
         printed = reader.follow("laptop.md")
     checksums = re.findall(r"checksum (\w+)", printed)
     assert (len(checksums), len(set(checksums))) == (4, 1)
+    after_the_kill, after_ctrl_c = map(int, re.findall(r"resuming at step (\d+)", printed))
+    assert after_the_kill > 0
+    assert f"Stopped at step {after_ctrl_c}," in printed
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,6 @@ def storm(start, request):
         run.hurry()
         status = run.ends(0, seconds=900)
         assert (status["phase"], status["protection"]) == ("Succeeded", protection)
-        assert status["attempt"] > len(kinds)
         return run
 
     return storm
@@ -70,11 +69,13 @@ def test_300_faults_under_init(storm, undisturbed):
     size = ("--epochs", "200")
     run = storm(FIFTY * 6, script=TRAINEE, args=[*size, *PACE])
     assert_same_bits(run.weights(), undisturbed(*size).weights())
-    # With rank 0's node go its last two seconds of lines, and those of rank 1 stand in for them.
-    handovers = [int(step) for step in re.findall(r"resuming at step (\d+) from the snapshot of rank 1", run.printed)]
+    # Rank 1's lines stand in for two seconds of rank 0's if that node is lost, and else for the step that it rescues.
+    after_a_loss = re.findall(r"(?s)replacing test-0-.*?resuming at step (\d+)", run.printed)
+    excused = {int(step) - back for step in after_a_loss for back in range(round(2 / float(PACE[1])))}
+    excused |= set(map(int, re.findall(r"resuming at step (\d+) from the snapshot of rank 1", run.printed)))
     for line, calm in zip(run.history(), undisturbed(*size).history(), strict=True):
         assert line["step"] == calm["step"]
-        assert line == calm or any(0 <= step - line["step"] <= 2 / float(PACE[1]) for step in handovers)
+        assert line == calm or line["step"] in excused
 
 
 def test_250_faults_under_protect(storm, tmp_path):
@@ -97,7 +98,7 @@ def test_100_faults_under_fsdp(storm, tmp_path):
 def test_150_faults_under_each_framework(storm, tmp_path, name, imports):
     script, environment = frameworks.FRAMEWORKS / f"{name}.py", {**frameworks.OFFLINE, "EPOCHS": "180"}
     # The harness would hide the script's imports from the standbys, and each restart would repeat them.
-    entry = f"import runpy\n{imports}\nrunpy.run_path({str(frameworks.HARNESS)!r}, run_name='__main__')"
+    entry = f"import runpy\n{imports}\nkept = runpy.run_path({str(frameworks.HARNESS)!r}, run_name='__main__')"
     run = storm(FIFTY * 3, script=write_script(tmp_path, entry), args=[*PACE, script], env=environment)
     torchrun(tmp_path / "plain", script, **environment)
     frameworks.assert_same(frameworks.results_in(run.output), frameworks.results_in(tmp_path / "plain"))

@@ -65,7 +65,7 @@ class Reader:
         self._folder, self._terminals = folder, []
         self.home = folder / "home"
         self.work = self.home / "ddpjob-tutorial"
-        self.work.mkdir(parents=True)
+        self.home.mkdir()
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         self._environment = {**os.environ, "HOME": str(self.home), "PATH": path, "BROWSER": "true"}
         self._state = folder / "state.sh"
@@ -156,4 +156,4 @@ class Terminal:
 
     def close(self):
         self._process.terminate()
-        self._process.communicate()
+        self._process.communicate(timeout=30)
