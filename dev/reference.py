@@ -28,6 +28,8 @@ _PAGES = {
 _NOTICE = "<!-- Written from the docstrings by `make generate`. Change those, and not this page. -->"
 _STARS = {griffe.ParameterKind.var_positional: "*", griffe.ParameterKind.var_keyword: "**"}
 _WIDTH = 100
+# Users receive these, and never call their constructors.
+_MADE_BY_US = {"Guard", "Run", "Job", "JobFailed", "InvalidJob", "LogLine", "Result"}
 
 
 class Undescribed(Exception):
@@ -74,8 +76,7 @@ def _class(cls: griffe.Class, name: str, shown: dict[str, str]) -> Iterator[str]
     sections, constructor = _sections(cls), members.get("__init__")
     if isinstance(constructor, griffe.Function) and constructor.docstring:
         sections += _sections(constructor)
-    # A class that users only receive does not describe its constructor.
-    if isinstance(constructor, griffe.Function) and _described(sections):
+    if isinstance(constructor, griffe.Function) and cls.name not in _MADE_BY_US:
         yield from _callable(constructor, name, sections)
     else:
         yield from _prose(sections)
@@ -111,15 +112,19 @@ def _callable(function: griffe.Function, name: str, sections: list[griffe.Docstr
 
 
 def _signature(function: griffe.Function, name: str, parameters: list[griffe.Parameter]) -> str:
-    words = [
-        _starred(each) + (f"={each.default}" if each.default and each.kind not in _STARS else "") for each in parameters
-    ]
+    words = [_starred(each) + _default_of(each) for each in parameters]
     kinds = [each.kind for each in parameters]
     if griffe.ParameterKind.keyword_only in kinds and griffe.ParameterKind.var_positional not in kinds:
         words.insert(kinds.index(griffe.ParameterKind.keyword_only), "*")
-    result = "" if function.name == "__init__" else f" -> {function.returns}"
+    result = "" if function.name == "__init__" else f" -> {function.returns}".replace("builtins.", "")
     line = f"{name}({', '.join(words)}){result}"
     return line if len(line) <= _WIDTH else "\n".join([f"{name}(", *(f"    {word}," for word in words), f"){result}"])
+
+
+def _default_of(parameter: griffe.Parameter) -> str:
+    if not parameter.default or parameter.kind in _STARS:
+        return ""
+    return "=..." if str(parameter.default).startswith("_") else f"={parameter.default}"
 
 
 def _starred(parameter: griffe.Parameter) -> str:
