@@ -22,7 +22,7 @@ from ddpjob_operator.lifecycle.situation import Cause, Event, Situation
 from ddpjob_operator.spec.status import AttemptRecord, Ending, FailureRecord, Member, PlannedStop
 
 _EXPLANATIONS = {
-    "Suspending": "stopping between two steps, to save and free the pods",
+    "Suspending": "stopping between two steps, to save",
     "Resizing": "stopping between two steps, to change the number of nodes",
     "PodLeaving": "stopping between two steps, since a pod is leaving",
     "DeadlineExceeded": "stopping between two steps, to save before the job fails",

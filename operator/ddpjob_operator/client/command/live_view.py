@@ -109,7 +109,8 @@ class LiveView(PlainView):
         top.add_row(
             Text(status.phase, f"bold {colour}"), bar, Text(f"step {summary.steps(progress)}" if progress else "")
         )
-        is_waiting = status.reason != "Training" and not status.is_final and status.message
+        # A local run that Ctrl-C has stopped is Suspended too, and that message's advice is for a cluster.
+        is_waiting = status.reason not in ("Training", "Suspended") and not status.is_final and status.message
         rows: list[RenderableType] = [
             top,
             Text(inert(status.message if is_waiting else " · ".join(summary.vitals(status))), "dim"),
