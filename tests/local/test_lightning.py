@@ -52,6 +52,11 @@ def test_kills_in_an_epochs_last_step_in_an_evaluation_and_in_a_save_change_noth
     assert "last.ckpt" in results_in(killed.output)[0]["checkpoints"]
 
 
+def test_a_row_that_a_callback_logs_at_an_epochs_start_survives_a_kill_in_its_first_step(tmp_path):
+    killed = assert_survives(tmp_path, SCRIPT, "bar", kills=["0,step,19"])
+    assert "resuming at step 18 " in killed.log()
+
+
 def test_a_torn_checkpoint_of_lightning_does_not_matter(tmp_path):
     arguments, options = (SCRIPT, "best"), {"workers": 1, "EPOCHS": 2, "CKPT_PATH": "last"}
     job, plain = Attempts(tmp_path / "job", *arguments), Attempts(tmp_path / "plain", *arguments, is_protected=False)

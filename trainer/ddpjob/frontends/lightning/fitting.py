@@ -179,6 +179,7 @@ class Fitting(Patches):
     def _advance(self, original: Method, fetcher: Any) -> None:
         if self._call.stage is Stage.SEEKING:  # after its own checkpoint, Lightning may validate before the first batch
             self._epoch_loop._restarting = False
+        logged.write_waiting_rows(self._trainer)
         self._call.expect_step()  # Lightning talks to the other ranks before it fetches
         original(Fetching(self._call, fetcher))
         self._call.allow_time()

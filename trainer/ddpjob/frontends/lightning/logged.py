@@ -83,3 +83,10 @@ def _kept(value: Any) -> Any:
 
 def _placed(value: Any, trainer: Any) -> Any:
     return value.to(trainer.strategy.root_device, copy=True) if isinstance(value, torch.Tensor) else value
+
+
+def write_waiting_rows(trainer: Any) -> None:
+    """A callback's rows wait in a `CSVLogger` until Lightning next logs, and a resume would not log them again."""
+    for logger in trainer.loggers:
+        if type(logger).__name__ == "CSVLogger" and getattr(getattr(logger, "_experiment", None), "metrics", None):
+            logger.save()
