@@ -82,12 +82,12 @@ def test_it_is_as_exact_with_one_worker_and_with_three(tmp_path, workers, set_up
 def test_a_call_that_starts_from_a_checkpoint_of_another_run_is_exact(tmp_path):
     Attempts(tmp_path / "first", SCRIPT, "interval", is_protected=False).run(EPOCHS=1)
     (start,) = (tmp_path / "first").rglob("*.ckpt")
-    script = edited(tmp_path, "if self.current_epoch:", "if self.means:")
+    script = edited(tmp_path, "if 0 < self.current_epoch < 20:", "if self.means:")
     assert_survives(tmp_path, script, "interval", kills=["0,step,6", "1,step,6"], CKPT_PATH=start)
 
 
 def test_the_scripts_own_checkpoint_wins_if_it_is_newer(tmp_path):
-    arguments = edited(tmp_path, "if self.current_epoch:", "if self.means:"), "best"
+    arguments = edited(tmp_path, "if 0 < self.current_epoch < 20:", "if self.means:"), "best"
     job, options = Attempts(tmp_path / "job", *arguments), {"workers": 1, "CKPT_PATH": "last"}
     job.is_killed("0,step,6", **options)
     Attempts(job.output, *arguments, is_protected=False).is_killed("0,step,40", **options)
