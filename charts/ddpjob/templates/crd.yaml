@@ -293,8 +293,8 @@ spec:
                     maximum: 2147483647
                   keep:
                     type: integer
-                    description: How many of the newest checkpoints are kept. Those that the script saves under a name, such
-                      as best, do not count.
+                    description: How many checkpoints stay on the volume or in the bucket. The oldest go first. Those that
+                      the script saves under a name, such as best, do not count.
                     default: 3
                     minimum: 1
                     maximum: 2147483647

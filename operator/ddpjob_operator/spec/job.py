@@ -101,8 +101,8 @@ class CheckpointPolicy(Section):
     every_steps: Count = 0
     """Also write a checkpoint every this many steps. With 0, the count of steps triggers none."""
     keep: Annotated[int, Field(ge=1, le=_INT32)] = 3
-    """How many of the newest checkpoints are kept. Those that the script saves under a name, such as best, do not
-    count."""
+    """How many checkpoints stay on the volume or in the bucket. The oldest go first. Those that the script saves under
+    a name, such as best, do not count."""
     save_timeout_seconds: Annotated[int, Field(ge=0, le=86400)] = 60
     """How long the workers get to finish their step and save at a planned stop, such as a suspension, a resize or an
     eviction. The pod's grace period is 30 s longer, which leaves time to write the checkpoint."""
