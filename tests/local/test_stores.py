@@ -194,6 +194,27 @@ def test_a_name_leads_to_the_newer_version_if_the_older_ones_writer_links_last(t
     assert place.named("best").step == 3
 
 
+@pytest.mark.parametrize("late", [{"step": 5}, {"step": 3, "attempt": 2}], ids=["a higher step", "a higher attempt"])
+def test_a_late_writer_of_a_name_and_the_newer_one_that_it_overtakes_do_not_delete_each_other(
+    s3, tmp_path, monkeypatch, late
+):
+    place, put, slow_deletions = InBucket(s3.new_uri(), tmp_path), Bucket.put, []
+
+    def overtaken(bucket, key, *arguments):
+        if key.endswith("manifest.json"):
+            with monkeypatch.context() as patch:
+                patch.setattr(Bucket, "put", put)
+                patch.setattr(Bucket, "delete", lambda bucket, keys: slow_deletions.append((bucket, list(keys))))
+                place.commit(**late, name="best", taken_at=100)
+        put(bucket, key, *arguments)
+
+    monkeypatch.setattr(Bucket, "put", overtaken)
+    newer = place.commit(3, name="best", taken_at=200)
+    for bucket, keys in slow_deletions:
+        bucket.delete(keys)
+    assert (place.named("best").time, place.folders()) == (200, [newer])
+
+
 def test_a_retrys_first_attempt_replaces_a_later_attempts_damaged_checkpoint(tmp_path):
     place = OnVolume(tmp_path)
     place.change(f"{place.commit(5, attempt=3)}/state.pt", lambda data: b"x")

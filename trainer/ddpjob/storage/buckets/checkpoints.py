@@ -2,7 +2,8 @@
 
 On a volume a rename makes a checkpoint appear whole, but a bucket cannot rename. So the manifest is written last and
 deleted first, and a folder counts only while it has one. A folder's name ends in its manifest's checksum, which keeps
-writers apart. A writer deletes only folders that sort before its own, so two writers never delete each other's.
+writers apart. A writer deletes only folders that come before its own, so two writers never delete each other's. The
+versions of a named checkpoint are in order of time, and the other checkpoints in order of step and attempt.
 """
 
 import contextlib
@@ -35,6 +36,8 @@ from ddpjob.storage.store import Sharded, Whole
 
 # An object of this name in a folder keeps it from counting as a checkpoint, and from being deleted.
 DAMAGED, SET_ASIDE = "damaged", "set-aside"
+# Written first to a named checkpoint's folder, which has no manifest yet to tell the time of its state.
+_TAKEN_AT = "taken-at"
 _FILE = re.compile(r"((?:named/([^/]+)/)?step-(\d+)-a(\d+)(?:-[0-9a-f]{8})?)/([^/]+)")
 _UNUSED_SECONDS = 3600
 
@@ -98,10 +101,16 @@ class Checkpoints:
                 return later
             for path in frozen:
                 self._send_frozen(path)
+            self.begin(own, manifest, name)
             for file, opened in files.items():
                 self._put(f"{own}/{file}", opened)
         self.bucket.put(f"{own}/{MANIFEST}", text)
         return self.settle(own, manifest, name)
+
+    def begin(self, own: str, manifest: Manifest, name: str | None) -> None:
+        """Before any file goes to the folder `own`."""
+        if name is not None:
+            self.bucket.put(f"{own}/{_TAKEN_AT}", f"{manifest.time}\n".encode())
 
     def settle(self, own: str, manifest: Manifest, name: str | None) -> Folder:
         """Once the folder `own` has its manifest: checks that it is still whole, and removes what it outdates."""
@@ -190,12 +199,19 @@ class Checkpoints:
 
     def _prune(self, own: Folder, manifest: Manifest, folders: list[Folder]) -> None:
         others = [each for each in folders if each != own and not each.is_marked]
-        unfinished = [each for each in others if not each.counts and each < own]
+        unfinished = [each for each in others if not each.counts and self._comes_before(each, own, manifest)]
         if own.name is None:
             outdated = [each for each in others if each.counts and each < own][self._keep - 1 :]
         else:
             outdated = [each for each in others if each.counts and self._time_of(each) < manifest.time]
         self._remove([*outdated, *unfinished])
+
+    def _comes_before(self, unfinished: Folder, own: Folder, manifest: Manifest) -> bool:
+        """If it does not, its writer may be about to finish it and to delete `own`."""
+        if own.name is not None:
+            with contextlib.suppress(Damaged, ValueError):  # half deleted, so nobody will finish it
+                return float(self._read(f"{unfinished.path}/{_TAKEN_AT}")) < manifest.time
+        return unfinished < own
 
     def _remove(self, folders: Iterable[Folder]) -> None:
         for folder in folders:

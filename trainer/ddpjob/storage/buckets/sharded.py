@@ -35,7 +35,9 @@ class Delivery:
     def send(self, remote: Checkpoints) -> Folder | None:
         """Returns the checkpoint if it is whole now. The local files are gone afterwards."""
         paths = [self._path.with_name(file) for file in self._receipt.files]
-        if (whole := remote.as_far_as(shares.manifest_of([self._receipt]), self._name)) is None:
+        manifest = shares.manifest_of([self._receipt])
+        if (whole := remote.as_far_as(manifest, self._name)) is None:
+            remote.begin(self._folder, manifest, self._name)
             for key, path in zip(self.keys, paths, strict=True):
                 with path.open("rb") as file:
                     remote.bucket.put(key, file, path.stat().st_size)
