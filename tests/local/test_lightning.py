@@ -53,7 +53,7 @@ def test_kills_in_an_epochs_last_step_in_an_evaluation_and_in_a_save_change_noth
 
 
 def test_a_row_that_a_callback_logs_at_an_epochs_start_survives_a_kill_in_its_first_step(tmp_path):
-    killed = assert_survives(tmp_path, SCRIPT, "bar", kills=["0,step,19"])
+    killed = assert_survives(tmp_path, SCRIPT, "bar", "--kill-after=checkpoints/step-18-a1", kills=["0,step,19"])
     assert "resuming at step 18 " in killed.log()
 
 

@@ -19,6 +19,7 @@ parser.add_argument(
     help="RANK,EVENT,COUNT: one for each attempt in turn. An event is `step` (an optimizer's), `forward` (an "
     "embedding's), `evaluation` (the same without gradients), `save` (the framework's torch.save), or a printed line",
 )
+parser.add_argument("--kill-after", type=Path, help="a kill waits for this path, since commits run in the background")
 parser.add_argument("--hang", action="store_true", help="the worker hangs, in place of ending")
 parser.add_argument("--pace", type=float, default=0, help="seconds per step, until the file `hurry` exists")
 parser.add_argument("script")
@@ -36,6 +37,8 @@ def note(event):
     if int(victim) == rank and event == fatal_event:
         left -= 1
         if not left:
+            while options.kill_after and not options.kill_after.exists():
+                time.sleep(0.01)
             time.sleep(3600 * options.hang)
             os._exit(9)
 
