@@ -13,8 +13,9 @@ from pathlib import Path
 import pytest
 
 import ddpjob
-from ddpjob.storage import store
+from ddpjob.storage import setting_aside, store
 from ddpjob.storage.buckets import unfinished_uploads
+from ddpjob.storage.buckets.checkpoints import Checkpoints
 from ddpjob.storage.buckets.client import PART_BYTES, Bucket
 from support.stores import InBucket, OnVolume, save
 from support.waiting import wait_for
@@ -213,6 +214,19 @@ def test_a_late_writer_of_a_name_and_the_newer_one_that_it_overtakes_do_not_dele
     for bucket, keys in slow_deletions:
         bucket.delete(keys)
     assert (place.named("best").time, place.folders()) == (200, [newer])
+
+
+def test_a_slow_writer_whose_checkpoint_was_set_aside_leaves_the_one_that_a_job_went_back_to(s3, tmp_path, monkeypatch):
+    place, settle = InBucket(s3.new_uri(), tmp_path), Checkpoints.settle
+    place.commit(8)
+
+    def overtaken(*arguments):
+        setting_aside.in_bucket(Bucket(place.uri), tmp_path / "checkpoints", 8)
+        return settle(*arguments)
+
+    monkeypatch.setattr(Checkpoints, "settle", overtaken)
+    place.commit(10, keep=1)
+    assert place.newest()[1].step == 8
 
 
 def test_a_retrys_first_attempt_replaces_a_later_attempts_damaged_checkpoint(tmp_path):

@@ -120,7 +120,8 @@ class Checkpoints:
                 raise OSError(errno.ENOENT, "its objects were deleted while it was written")
             self._remove(each for each in folders if each.path == own)  # a writer that is further has swept it away
             return later
-        self._prune(sent, manifest, folders)
+        if sent.counts:  # a job that went back may have set it aside already
+            self._prune(sent, manifest, folders)
         self._sweep_frozen(sent.files[MANIFEST].time)
         return sent
 
