@@ -37,12 +37,12 @@ class Weights(NamedTuple):
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
-    return _explained(Path(path), lambda: dict(each_leaf(_open(Path(path)).outline)))
+    return _explained(Path(path), lambda: _take(Path(path), lambda weights: dict(each_leaf(weights.outline))))
 
 
 def open_weights(path: str | os.PathLike[str]) -> Weights:
     """Checks a checkpoint's bytes, and keeps none of its tensors in memory."""
-    return _explained(Path(path), lambda: _open(Path(path)))
+    return _explained(Path(path), lambda: _take(Path(path), lambda weights: weights))
 
 
 def write(path: Path, shapes: layout.Tensors, fetch: Callable[[str], torch.Tensor], beside: Mapping[str, str]) -> None:
@@ -78,15 +78,26 @@ def _explained(path: Path, action: Callable[[], T]) -> T:
         raise Error(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def _open(path: Path) -> Weights:
+def _take(path: Path, use: Callable[[Weights], T]) -> T:
+    """Starts again if a running job replaces the checkpoint meanwhile."""
     if path.is_file():
-        return Weights(_open_export(path), {})
+        return use(Weights(_open_export(path), {}))
     if (path / MANIFEST).exists():
-        manifest = verify(path)
+        # A name's link is followed once, or two files could come from two versions.
+        folder, manifest = path.resolve() if path.is_symlink() else path, None
     elif newest := Store(path.parent if path.name == "checkpoints" else path).newest_whole(_warn):
-        path, manifest = newest
+        folder, manifest = newest
     else:
         raise Error(f"there is no checkpoint at {path}. Give a checkpoint's folder, an output folder or an export.")
+    try:
+        return use(_open(folder, manifest or verify(folder)))
+    except Exception:
+        if folder.exists():
+            raise
+    return _take(path, use)
+
+
+def _open(path: Path, manifest: Manifest) -> Weights:
     stored = trees.load((path / STATE_FILE).read_bytes(), path / STATE_FILE)["objects"].get(str(FIRST_MODEL))
     if stored is None:
         raise Error(f"the checkpoint {path} holds no model. Pass the model to run.prepare when training.")

@@ -85,7 +85,13 @@ class Checkpoints:
 
     def newest_version(self, name: str) -> Folder | None:
         """By the time of its state, since a name may go back to an earlier step."""
-        return max((folder for folder in self.folders(name) if folder.counts), key=self._time_of, default=None)
+        versions = [folder for folder in self.folders(name) if folder.counts]
+        newest = max(versions, key=self._time_of, default=None)
+        return self.newest_version(name) if any(map(self.was_pruned, versions)) else newest
+
+    def was_pruned(self, folder: Folder) -> bool:
+        """Since it was listed. Then a newer checkpoint is there."""
+        return MANIFEST in folder.files and self.bucket.find(f"{folder.path}/{MANIFEST}") is None
 
     def send(self, local: Path, name: str | None = None) -> Folder:
         """Returns the checkpoint that stands for `local`, which is another if the bucket is that far already."""
@@ -153,7 +159,7 @@ class Checkpoints:
                 target = into / f"step-{folder.step}-a{folder.attempt}"
                 return target, self.fetch(folder, target, into / FROZEN_FOLDER)
             except Damaged as damage:
-                if self.bucket.find(f"{folder.path}/{MANIFEST}") is None:  # pruned under us, so a newer one is there
+                if self.was_pruned(folder):
                     return self.fetch_newest(into, warn, marks, damaged)
                 problems.append(f"{folder.path}: {damage}")
                 warn(f"skipping the damaged checkpoint {self.bucket.uri}/{folder.path}: {damage}")

@@ -52,7 +52,12 @@ def _fetch(uri: str, scratch: Path) -> Path | None:
         is_wanted = re.compile(rf"{re.escape(wanted)}(-[0-9a-f]{{8}})?").fullmatch
         matching = (each for each in checkpoints.all_folders() if is_wanted(each.path))
         if (folder := next(matching, None) or checkpoints.newest_version(wanted)) is not None:
-            checkpoints.fetch(folder, scratch / "checkpoint", scratch / FROZEN_FOLDER)
+            try:
+                checkpoints.fetch(folder, scratch / "checkpoint", scratch / FROZEN_FOLDER)
+            except Damaged:
+                if checkpoints.was_pruned(folder):
+                    return _fetch(uri, scratch)
+                raise
             return scratch / "checkpoint"
     # A bucket's own prefix may be named `checkpoints` too.
     for each in (Checkpoints(Bucket(uri)), *[checkpoints] * (wanted is None and output != uri)):
