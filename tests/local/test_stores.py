@@ -216,15 +216,24 @@ def test_a_late_writer_of_a_name_and_the_newer_one_that_it_overtakes_do_not_dele
     assert (place.named("best").time, place.folders()) == (200, [newer])
 
 
-def test_a_slow_writer_whose_checkpoint_was_set_aside_leaves_the_one_that_a_job_went_back_to(s3, tmp_path, monkeypatch):
-    place, settle = InBucket(s3.new_uri(), tmp_path), Checkpoints.settle
+def test_a_slow_writer_whose_checkpoint_was_set_aside_leaves_the_one_that_a_job_went_back_to(
+    place, tmp_path, monkeypatch
+):
     place.commit(8)
+    settle, write = Checkpoints.settle, store._write
 
-    def overtaken(*arguments):
+    def overtaken_in_bucket(*arguments):
         setting_aside.in_bucket(Bucket(place.uri), tmp_path / "checkpoints", 8)
         return settle(*arguments)
 
-    monkeypatch.setattr(Checkpoints, "settle", overtaken)
+    def overtaken_on_volume(*arguments):
+        write(*arguments)
+        setting_aside.on_volume(tmp_path / "checkpoints", 8)
+
+    if isinstance(place, InBucket):
+        monkeypatch.setattr(Checkpoints, "settle", overtaken_in_bucket)
+    else:
+        monkeypatch.setattr(store, "_write", overtaken_on_volume)
     place.commit(10, keep=1)
     assert place.newest()[1].step == 8
 

@@ -123,6 +123,8 @@ class Store:
                 return later
             raise
         listed = _newest_first(self.folder)
+        if (stamp.step, target) not in listed:  # a job that went back has set it aside, or a later commit has pruned it
+            return stamp.step, target
         # Only what sorts before our own, so two writers never remove each other's. What sorts after it does not count
         # toward `keep` either: it may be damaged, and skipped by the resume.
         older = [folder for _, folder in listed if _order_of(folder) < _order_of(target)]
