@@ -23,7 +23,7 @@ from ddpjob.state.references import references_in
 from ddpjob.state.shards.reading import ShardSet
 from ddpjob.storage.manifest import MANIFEST, MODEL_FILE, STATE_FILE, Damaged, Manifest, frozen_files, verify
 from ddpjob.storage.ranges import FolderRanges
-from ddpjob.storage.rereading import reread
+from ddpjob.storage.rereading import Replaced, reread, until_not_replaced
 from ddpjob.storage.store import Store
 
 T = TypeVar("T")
@@ -71,7 +71,7 @@ def replacing_in(path: Path) -> Iterator[Path]:
 
 def _explained(path: Path, action: Callable[[], T]) -> T:
     try:
-        return reread(path, action)
+        return until_not_replaced(path, lambda: reread(path, action))
     except (Damaged, ValueError) as damage:
         raise Error(f"{path} is damaged: {damage}. Use another checkpoint.") from None
     except OSError as error:
@@ -79,7 +79,7 @@ def _explained(path: Path, action: Callable[[], T]) -> T:
 
 
 def _take(path: Path, use: Callable[[Weights], T]) -> T:
-    """Starts again if a running job replaces the checkpoint meanwhile."""
+    """Raises Replaced."""
     if path.is_file():
         return use(Weights(_open_export(path), {}))
     if (path / MANIFEST).exists():
@@ -90,11 +90,14 @@ def _take(path: Path, use: Callable[[Weights], T]) -> T:
     else:
         raise Error(f"there is no checkpoint at {path}. Give a checkpoint's folder, an output folder or an export.")
     try:
-        return use(_open(folder, manifest or verify(folder)))
+        taken = use(_open(folder, manifest or verify(folder)))
     except Exception:
         if folder.exists():
             raise
-    return _take(path, use)
+        raise Replaced from None
+    if folder == path and path.is_symlink():  # in a copied output folder, a name is a folder until its next save
+        raise Replaced
+    return taken
 
 
 def _open(path: Path, manifest: Manifest) -> Weights:
@@ -106,7 +109,9 @@ def _open(path: Path, manifest: Manifest) -> Weights:
 
 
 def _join_shards(folder: Path, manifest: Manifest) -> dict[str, Any]:
-    shards = ShardSet(FolderRanges(folder), {name: each.size for name, each in manifest.files.items()}, str(folder))
+    ranges = FolderRanges(folder)
+    ranges.hold(manifest.files)
+    shards = ShardSet(ranges, {name: each.size for name, each in manifest.files.items()}, str(folder))
     is_pipeline = len({frozenset(each) for each in shards.outlines(FIRST_MODEL)}) > 1
     joined: dict[str, Any] = {}
     # A rank of an interleaved pipeline has several stages, and the script passes each as a model.

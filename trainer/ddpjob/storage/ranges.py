@@ -5,6 +5,7 @@
 
 import os
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol
 
@@ -40,6 +41,11 @@ class FolderRanges:
 
     def check(self, name: str, record: FileRecord) -> None:
         check_file(self._folder / name, record, name)
+
+    def hold(self, names: Iterable[str]) -> None:
+        """Opens these files now, so that they can still be read after the folder is removed."""
+        for name in names:
+            self.read_into(name, 0, memoryview(b""))
 
     def read_into(self, name: str, offset: int, buffer: memoryview) -> None:
         def read() -> None:

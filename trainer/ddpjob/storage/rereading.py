@@ -3,6 +3,7 @@
 An I/O error does not show that a file is damaged. Taking it for damage would send a run back to an older checkpoint.
 """
 
+import contextlib
 import errno
 import time
 from collections.abc import Callable
@@ -15,12 +16,17 @@ from ddpjob.storage import pulse
 Value = TypeVar("Value")
 
 _PAUSES = (0.1, 0.4, 1.5, 3.0, 5.0)
+_MOST_STARTS = 10
 # With these the volume has answered: no such file is there.
 _MISSING = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
 class Unreadable(Error):
     """What is on the volume may well be whole."""
+
+
+class Replaced(Exception):
+    """A running job has put a newer checkpoint in place of the one that was being read."""
 
 
 def is_missing(error: OSError) -> bool:
@@ -46,3 +52,14 @@ def reread(path: Path, read: Callable[[], Value]) -> Value:
                 ) from None
         pulse.beat()
         time.sleep(pause)
+
+
+def until_not_replaced(place: Path | str, read: Callable[[], Value]) -> Value:
+    """Starts again while `read` raises Replaced, up to a limit."""
+    for _ in range(_MOST_STARTS):
+        with contextlib.suppress(Replaced):
+            return read()
+    raise Error(
+        f"a running job replaced the checkpoint in {place} {_MOST_STARTS} times, each time before it was read. "
+        "Let the job save less often, or suspend it."
+    )

@@ -90,7 +90,7 @@ class Checkpoints:
         return self.newest_version(name) if any(map(self.was_pruned, versions)) else newest
 
     def was_pruned(self, folder: Folder) -> bool:
-        """Since it was listed. Then a newer checkpoint is there."""
+        """Whether its manifest has gone since the listing. Then a newer checkpoint is there."""
         return MANIFEST in folder.files and self.bucket.find(f"{folder.path}/{MANIFEST}") is None
 
     def send(self, local: Path, name: str | None = None) -> Folder:

@@ -106,7 +106,12 @@ class Bucket:
 
         def part(start: int) -> memoryview:
             with self._translating():
-                return memoryview((get(start, if_match=meta["e_tag"]) if start else first).bytes())
+                try:
+                    return memoryview((get(start, if_match=meta["e_tag"]) if start else first).bytes())
+                except _obstore().exceptions.PreconditionError:
+                    # Some servers give this answer for a deleted object too. Then `head` raises FileNotFoundError.
+                    self._store.head(self._prefix + name)
+                    raise
 
         def parts() -> Iterator[memoryview]:
             starts = iter(range(0, meta["size"] if size > _RANGE_BYTES else 1, _RANGE_BYTES))

@@ -1,6 +1,7 @@
 """Brings a checkpoint or an export from a bucket to this machine, for a worker or for `load_weights`."""
 
 import contextlib
+import functools
 import logging
 import re
 import tempfile
@@ -17,6 +18,7 @@ from ddpjob.storage.buckets.patience import OUTAGE_SECONDS, patiently
 from ddpjob.storage.buckets.sharded import BucketRanges
 from ddpjob.storage.manifest import FROZEN_FOLDER, Damaged
 from ddpjob.storage.ranges import CheckedRanges
+from ddpjob.storage.rereading import Replaced, until_not_replaced
 from ddpjob.storage.store import Sharded, Store, Whole
 from ddpjob.uris import is_uri
 
@@ -32,7 +34,8 @@ def local_copy(uri: str, patience: float) -> Iterator[Path]:
     Bucket(uri)  # refuses a URI that is none
     with tempfile.TemporaryDirectory(prefix="ddpjob-") as scratch:
         try:
-            path = patiently(lambda: _fetch(uri.rstrip("/"), Path(scratch)), uri, patience)
+            fetch = functools.partial(_fetch, uri.rstrip("/"), Path(scratch))
+            path = until_not_replaced(uri, lambda: patiently(fetch, uri, patience))
         except Damaged as damage:
             raise Error(f"{uri} is damaged: {damage}. Use another checkpoint.") from None
         if path is None:
@@ -56,7 +59,7 @@ def _fetch(uri: str, scratch: Path) -> Path | None:
                 checkpoints.fetch(folder, scratch / "checkpoint", scratch / FROZEN_FOLDER)
             except Damaged:
                 if checkpoints.was_pruned(folder):
-                    return _fetch(uri, scratch)
+                    raise Replaced from None
                 raise
             return scratch / "checkpoint"
     # A bucket's own prefix may be named `checkpoints` too.
