@@ -67,14 +67,13 @@ def test_where_two_snapshots_do_not_fit_the_limit_checkpoints_go_straight_to_the
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.storm
+@pytest.mark.soak
 def test_a_storm_of_faults_gives_the_same_bits(undisturbed):
     kinds = ["kill"] * 10 + ["freeze", "delete", "evict", "force"] * 2 + ["kill agent", "pause node"]
-    kinds = kinds if FULL_STORMS else ["kill", "kill", "freeze", "force", "kill agent", "pause node"]
     chance = random.Random(1)
     chance.shuffle(kinds)
     policy = {"maxRestarts": 20, "hangTimeoutSeconds": 3}
-    job = ClusterJob.trainee("storm", *PACED, spares=1, preflight=FULL_STORMS, failurePolicy=policy)
+    job = ClusterJob.trainee("storm", *PACED, spares=1, preflight=True, failurePolicy=policy)
     attempt = job.trains().attempt
     for kind in kinds:
         rank, pods = chance.randrange(2), job.pods()

@@ -33,7 +33,7 @@ def unbroken(tmp_path_factory):
 
 
 @pytest.mark.parametrize("layout", ["fsdp", "hsdp", "tp", "2d", "zero", "pipeline"])
-@pytest.mark.soak("tp", "hsdp", "pipeline", "zero")
+@pytest.mark.soak("tp", "hsdp", "2d", "pipeline", "zero")
 @pytest.mark.storm
 def test_each_layout_survives_kills_in_steps_snapshots_and_commits(start, unbroken, layout):
     chance = random.Random(layout)
