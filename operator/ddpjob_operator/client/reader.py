@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import re
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,6 +23,8 @@ _LOOK_SECONDS = 0.25
 # A pod that has no node or no volume after this long will hardly get one. An image may take longer.
 _PLACE_SECONDS, _START_SECONDS = 150, 900
 _ON_ITS_WAY = (None, "ContainerCreating", "PodInitializing")
+# The kubelet of a busy node reports these, and then tries again.
+_PASSING = re.compile("timed out|deadline exceeded")
 # A command travels in a URL, whose length a proxy may limit. The input is unbuffered, since the script selects on it.
 _SCRIPT_FROM_INPUT = [
     *("python3", "-I", "-c"),
@@ -103,7 +106,7 @@ def _wait_until_running(connection: Connection, path: str, job: Job) -> None:
     started = time.monotonic()
     while (status := (pod := connection.request("GET", path))["status"])["phase"] == "Pending":
         waiting = [each["state"].get("waiting", {}) for each in status.get("containerStatuses", [])]
-        problem = next((each for each in waiting if each.get("reason") not in _ON_ITS_WAY), None)
+        problem = next(filter(_is_lasting, waiting), None)
         if problem is None and time.monotonic() > started + _PLACE_SECONDS:
             problem = _last_warning(connection, pod)
         if problem is None and time.monotonic() > started + _START_SECONDS:
@@ -114,6 +117,10 @@ def _wait_until_running(connection: Connection, path: str, job: Job) -> None:
     if status["phase"] != "Running":
         ends = (each["state"].get("terminated") for each in status.get("containerStatuses", []))
         raise _no_start(job, next(filter(None, ends), status))
+
+
+def _is_lasting(waiting: Object) -> bool:
+    return waiting.get("reason") not in _ON_ITS_WAY and not _PASSING.search(waiting.get("message", ""))
 
 
 def _last_warning(connection: Connection, pod: Object) -> Object | None:
