@@ -1,6 +1,7 @@
 """Retries a read from the volume that has failed, and raises `Unreadable` if it keeps failing.
 
 An I/O error does not show that a file is damaged. Taking it for damage would send a run back to an older checkpoint.
+Nor is a checkpoint damaged that a running job replaces during the read, so `until_not_replaced` starts that read again.
 """
 
 import contextlib
